@@ -1,0 +1,1 @@
+"""The coordinator: sums the silos' releases and runs the jobs."""

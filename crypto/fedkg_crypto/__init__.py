@@ -1,0 +1,1 @@
+"""Certificates, signatures, masks and the secure sum. Nothing here touches files, sockets or torch."""

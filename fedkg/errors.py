@@ -1,0 +1,29 @@
+"""Failures that a user can act on. Each is one line that names its cause, and has a stable exit code."""
+
+
+class FedkgError(Exception):
+    exit_code = 1
+
+
+class InputError(FedkgError):
+    """A file, option or message is malformed. Nothing was changed."""
+
+    exit_code = 2
+
+
+class RefusedError(FedkgError):
+    """Going on would break a privacy or security rule."""
+
+    exit_code = 3
+
+
+class UnreachableError(FedkgError):
+    """The other side did not answer. Trying again may work."""
+
+    exit_code = 4
+
+
+class StateError(FedkgError):
+    """Stored state is missing, damaged, locked or cannot be written."""
+
+    exit_code = 5

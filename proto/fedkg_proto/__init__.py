@@ -1,0 +1,1 @@
+"""The gRPC contract between a coordinator, its silos and its admins."""
