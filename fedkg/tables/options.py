@@ -7,12 +7,24 @@ from pydantic import Field
 
 from fedkg.settings import Settings
 
+Kind = Literal["number", "text"]
+Frequency = Literal["daily", "weekly", "monthly"]
+
 
 class ReadOptions(Settings):
+    """What is left out is worked out from the table, and returned in that table's `options`."""
+
     columns: dict[str, str] = Field(default_factory=dict)
     """Our name for a column -> the table's."""
+    kinds: dict[str, Kind] = Field(default_factory=dict)
+    """The types of a sales table's further columns, by our names for them."""
     date_format: str | None = None
     timezone: str | None = None
     encoding: str | None = None
+    separator: str | None = Field(default=None, min_length=1, max_length=1)
+    decimal: Literal[".", ","] | None = None
+    header_row: int | None = Field(default=None, ge=1, le=100)
+    sheet: str | None = None
+    frequency: Frequency | None = None
     preset: Literal["foursquare", "snap", "m5"] | None = None
     calendar: Path | None = None

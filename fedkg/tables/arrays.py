@@ -1,0 +1,37 @@
+"""Rows kept in flat arrays, grouped by unit."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Texts = NDArray[np.object_]
+
+
+def number_texts(values: Iterable[Any]) -> tuple[Texts, NDArray[np.int32]]:
+    """The distinct values as text, in order, and each value's index among them."""
+    texts = [str(value) for value in values]
+    distinct = sorted(set(texts))
+    index = {text: code for code, text in enumerate(distinct)}
+    return np.array(distinct, object), np.fromiter(map(index.__getitem__, texts), np.int32, len(texts))
+
+
+def owners(starts: NDArray[np.int64]) -> NDArray[np.int32]:
+    """Each row's group, where group `i` has the rows from `starts[i]` up to `starts[i + 1]`."""
+    return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+
+
+def group_starts(owner: NDArray[Any], groups: int) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+    """Which groups have rows, and where those start once the rows are sorted by group."""
+    sizes = np.bincount(owner, minlength=groups)
+    return sizes > 0, np.concatenate([[0], np.cumsum(sizes[sizes > 0])]).astype(np.int64)
+
+
+def drop_unused(names: Texts, codes: NDArray[np.int32]) -> tuple[Texts, NDArray[np.int32]]:
+    """Remove the names that no code points to. The code -1 stays."""
+    used = np.zeros(len(names) + 1, bool)
+    used[codes] = True
+    renumbered = np.cumsum(used, dtype=np.int32) - 1
+    renumbered[-1] = -1
+    return names[used[:-1]], renumbered[codes]

@@ -1,0 +1,14 @@
+"""Column names, whatever their letter case or style."""
+
+import re
+import unicodedata
+
+
+def key(name: str) -> str:
+    """The same for `userId`, `User ID` and `user_id`, with or without accents."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
+
+
+def snake_case(name: str) -> str:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", unicodedata.normalize("NFC", name))
+    return re.sub(r"[\W_]+", "_", words).strip("_").lower()

@@ -1,0 +1,52 @@
+"""The one CSV writer. Its output is safe to open in a spreadsheet, and the reader gets the same text back."""
+
+import csv
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from fedkg.errors import InputError
+
+FORMULA = r"'*[=+\-@\t\r]"
+"""Text that starts so gets one more apostrophe in front, which the reader takes off again."""
+PLAIN_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+
+_needs_guard = re.compile(rf"(?!{PLAIN_NUMBER}\Z){FORMULA}").match
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return f"'{value}" if _needs_guard(value) else value
+    return None if value != value else value
+
+
+def _cells(values: Any) -> Iterable[Any]:
+    if getattr(values, "dtype", None) == "float32":
+        # Widening would print 0.1 as 0.10000000149011612.
+        values = values.astype(str).astype(float)
+    return map(_cell, values.tolist() if hasattr(values, "tolist") else values)
+
+
+def write_csv(columns: Mapping[str, Any], file: IO[str] | Path) -> None:
+    """Write columns of equal length to an open file or a path. None and NaN become blanks."""
+    if isinstance(file, Path):
+        try:
+            with file.open("w", encoding="utf-8", newline="") as opened:
+                return write_csv(columns, opened)
+        except OSError as error:
+            raise InputError(f"cannot write {file}: {error.strerror}") from None
+    writer = csv.writer(_UnixLines(file))
+    writer.writerow(map(_cell, columns))
+    writer.writerows(zip(*map(_cells, columns.values()), strict=True))
+    return None
+
+
+class _UnixLines:
+    """Told to end lines in LF, `csv` would leave a cell with a CR unquoted, and so let it start a new row."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._write = file.write
+
+    def write(self, line: str) -> None:
+        self._write(line[:-2] + "\n")

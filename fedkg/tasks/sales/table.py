@@ -1,0 +1,113 @@
+"""One silo's sales, in memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkg.tables.arrays import Texts, group_starts, owners
+from fedkg.tables.names import key
+from fedkg.tables.options import Frequency, Kind, ReadOptions
+from fedkg.tables.tally import Tally
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SalesTable:
+    """Rows sorted by series, then date. Series `i` has the rows from `starts[i]` up to `starts[i + 1]`."""
+
+    series: Texts
+    starts: NDArray[np.int64]
+    day: NDArray[np.int32]
+    """Days since 1970."""
+    sales: NDArray[np.float64]
+    """NaN where blank, as in `numbers`."""
+    numbers: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
+    texts: Mapping[str, Texts] = field(default_factory=dict)
+    frequency: Frequency = "daily"
+    unit: Texts | None = None
+    """Each series' privacy unit, where the silo names one coarser than the series."""
+    dates: Texts | None = None
+    """Each row's date as it was written. Only `read_future` keeps these."""
+    options: ReadOptions = field(default_factory=ReadOptions)
+    tally: Tally = field(default_factory=Tally)
+
+    def __len__(self) -> int:
+        return len(self.day)
+
+    @property
+    def owner(self) -> NDArray[np.int32]:
+        """Each row's index into `series`."""
+        return owners(self.starts)
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """The further columns, by name."""
+        numbers: dict[str, Kind] = dict.fromkeys(self.numbers, "number")
+        texts: dict[str, Kind] = dict.fromkeys(self.texts, "text")
+        return dict(sorted((numbers | texts).items()))
+
+    def find(self, name: str) -> str | None:
+        """This table's spelling of a further column's name, if it has the column."""
+        return next((own for own in self.kinds if key(own) == key(name)), None)
+
+    def column(self, name: str, kind: Kind) -> NDArray[Any]:
+        """A further column as `kind`, converted cell by cell. All blank if the table lacks it."""
+        own = self.find(name)
+        if own is None:
+            return np.full(len(self), np.nan) if kind == "number" else np.full(len(self), "", object)
+        values = self.numbers[own] if own in self.numbers else self.texts[own]
+        if self.kinds[own] == kind:
+            return values
+        if kind == "number":
+            known = {text: _as_number(text) for text in set(values)}
+            return np.array([known[text] for text in values], float)
+        distinct, codes = np.unique(values, return_inverse=True)
+        return np.array([_as_text(number) for number in distinct.tolist()], object)[codes]
+
+    def select(self, keep: NDArray[np.bool_]) -> SalesTable:
+        """The rows where `keep` is true. Series left with none go."""
+        present, starts = group_starts(self.owner[keep], len(self.series))
+        return replace(
+            self,
+            series=self.series[present],
+            starts=starts,
+            day=self.day[keep],
+            sales=self.sales[keep],
+            numbers={name: values[keep] for name, values in self.numbers.items()},
+            texts={name: values[keep] for name, values in self.texts.items()},
+            unit=None if self.unit is None else self.unit[present],
+            dates=None if self.dates is None else self.dates[keep],
+        )
+
+    def columns(self) -> dict[str, Any]:
+        """The table as `write_csv` takes it and the reader reads it."""
+        columns = {
+            "series_id": self.series[self.owner],
+            "date": np.datetime_as_string(self.day.astype("datetime64[D]")),
+            "sales": replace(self, numbers={"sales": self.sales}).column("sales", "text"),
+        }
+        return columns | {name: self.column(name, "text") for name in self.kinds}
+
+
+def _as_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        return math.nan
+    return number if math.isfinite(number) else math.nan
+
+
+def _as_text(number: float) -> str:
+    return "" if math.isnan(number) else repr(number + 0.0).removesuffix(".0")
+
+
+def read_future(source: Any, options: ReadOptions | None = None) -> SalesTable:
+    """The rows to forecast. `sales` is all blank, and `dates` holds the dates as they were written."""
+    from fedkg.tasks.sales import reading
+
+    return reading.read_future(source, options or ReadOptions())
