@@ -1,5 +1,6 @@
 """A job's plan: stages of rounds of steps, and the part of the privacy budget that each step takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -51,11 +52,14 @@ class Step:
 
 def lay_out(stages: Sequence[Stage], groups: int = 1) -> list[Step]:
     """Number the steps and divide the budget so that no group's shares add up to more than 1."""
+    # fsum, because `sum` rounds differently from Python 3.12 on, and all sides must agree to the bit.
     places = [(s, r, p) for s in stages for r in range(s.rounds) for p in range(s.steps)]
-    weight = sum(stage.weight for stage in stages if stage.rounds * stage.steps)
+    weight = math.fsum(stage.weight for stage in stages if stage.rounds * stage.steps)
     shares = [min(groups * s.weight / weight / (s.rounds * s.steps), LARGEST_SHARE) for s, _, _ in places]
-    excess = max(1.0, *(sum(shares[group::groups]) for group in range(groups)))
+    excess = max(1.0, *(math.fsum(shares[group::groups]) for group in range(groups)))
     return [
-        Step(index=i, stage=stage, round=round_, position=position, group=i % groups, share=shares[i] / excess)
+        Step(
+            index=i, stage=stage, round=round_, position=position, group=i % groups, share=shares[i] / excess
+        )
         for i, (stage, round_, position) in enumerate(places)
     ]

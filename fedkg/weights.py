@@ -41,5 +41,7 @@ def adam_step(
     move = rate * (mean / (1 - betas[0] ** count)) / ((square / (1 - betas[1] ** count)).sqrt() + 1e-8)
     trainable = {f"{name}.{key}": p for key, p in module.named_parameters() if p.requires_grad}
     pieces = move.split([p.numel() for p in trainable.values()])
-    moved = {key: state[key] - piece.view_as(state[key]) for key, piece in zip(trainable, pieces, strict=True)}
+    moved = {
+        key: state[key] - piece.view_as(state[key]) for key, piece in zip(trainable, pieces, strict=True)
+    }
     return {**state, **moved, prefix + "count": count, prefix + "mean": mean, prefix + "square": square}

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from fedkg.track import State
     from fedkg.unit import Unit
 
+METHODS = ("private", "alone", "pooled", "fedavg", "published")
+
 
 class Table(Protocol):
     """All of one silo's rows."""

@@ -1,0 +1,3 @@
+from fedkg_cli.main import main
+
+main()

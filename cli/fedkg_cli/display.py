@@ -1,0 +1,88 @@
+"""Results go to standard output. Progress and hints go to standard error."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from fedkg.reports.section import Section, cell_text
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def next_step(command: str, where: str = "Next") -> None:
+    note(f"{where}: {command}")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    cells = [list(columns), *([cell_text(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    numeric = [any(not isinstance(row[i], str) for row in rows) for i in range(len(columns))]
+    for row in cells:
+        padded = (
+            c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric, strict=True)
+        )
+        print("".join(letter if letter.isprintable() else " " for letter in "  ".join(padded).rstrip()))
+
+
+def print_records(records: Sequence[Mapping[str, Any]], as_json: bool, *, none: str) -> None:
+    if as_json:
+        print_json(records)
+    elif records:
+        columns = [name.replace("_", " ") for name in records[0]]
+        print_table(columns, [[_plain(cell) for cell in record.values()] for record in records])
+    else:
+        note(none)
+
+
+def _plain(cell: Any) -> str | int | float:
+    if isinstance(cell, bool):
+        return "yes" if cell else "no"
+    if isinstance(cell, Mapping):
+        return ", ".join(f"{name} {cell_text(value)}" for name, value in cell.items())
+    return cell if isinstance(cell, int | float) else str(cell or "-")
+
+
+def print_section(section: Section) -> None:
+    print(f"\n{section.title}")
+    print_table(section.columns, section.rows)
+    for paragraph in section.paragraphs:
+        print(paragraph)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+    """A live bar on a terminal; elsewhere, a line at each tenth."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(*columns, console=console, disable=not console.is_terminal, refresh_per_second=4) as bar:
+        task = bar.add_task("", total=None)
+        shown = -1
+
+        def update(done: int, total: int, text: str) -> None:
+            nonlocal shown
+            bar.update(task, completed=done, total=total, description=text)
+            if not console.is_terminal and (tenth := 10 * done // max(total, 1)) != shown:
+                shown = tenth
+                note(f"{done}/{total} {text}")
+
+        yield update

@@ -1,0 +1,52 @@
+"""`fedkg simulate`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedkg_cli import job_options as job
+from fedkg_cli.display import note, print_section, progress_bar
+from fedkg_cli.options import reads_tables
+
+if TYPE_CHECKING:
+    from fedkg.tables.options import ReadOptions
+
+
+@reads_tables
+def simulate(
+    task: job.TaskName,
+    data: Annotated[Path, typer.Option(help="A folder with silos/<name>.csv and, for poi, catalog.csv.")],
+    out: Annotated[Path, typer.Option(help="Where models/<name>/ and report.html go.")],
+    method: Annotated[str, typer.Option(help="private, alone, pooled, fedavg or published.")] = "private",
+    epsilon: job.Epsilon = 4.0,
+    seed: job.Seed = 0,
+    rounds: job.Rounds = None,
+    horizon: job.Horizon = None,
+    known_ahead: job.KnownAhead = None,
+    settings_file: job.SettingsFile = None,
+    overrides: job.Overrides = None,
+    *,
+    options: "ReadOptions",
+) -> None:
+    """Train in one process, with no network, to see what joining would bring."""
+    from fedkg import simulation
+    from fedkg.reports.page import write_report
+    from fedkg.reports.sections import scores_section
+
+    settings = job.task_settings(settings_file, overrides, rounds, horizon, known_ahead)
+    with progress_bar() as progress:
+        run = simulation.simulate(
+            task,
+            data,
+            out,
+            method=method,
+            epsilon=epsilon,
+            seed=seed,
+            settings=settings,
+            options=options,
+            progress=progress,
+        )
+    write_report(out / "report.html", run)
+    print_section(scores_section(run.cards))
+    note(f"Models are in {out / 'models'}, and the report is {out / 'report.html'}")

@@ -1,0 +1,2 @@
+class SecurityError(Exception):
+    """A key, signature, certificate or sum did not pass its check."""

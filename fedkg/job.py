@@ -1,0 +1,95 @@
+"""A job made ready to run, and the coordinator's half of a step. Nothing here does I/O."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fedkg.errors import RefusedError
+from fedkg.history import StepRecord
+from fedkg.plan import Step
+from fedkg.privacy.clipping import read_total, vector_size, whole_clip
+from fedkg.privacy.population import Population
+from fedkg.privacy.terms import Terms, settle
+from fedkg.snapshot import Snapshot
+from fedkg.spec import JobSpec
+from fedkg.tasks import Task
+from fedkg.tasks.interface import Context
+from fedkg.track import READING, Gradient, Query, State, Total
+from fedkg_crypto.hashing import sha256
+from fedkg_crypto.secure_sum import RunningSum
+
+
+class Job:
+    def __init__(self, spec: JobSpec, public: bytes) -> None:
+        spec.check_versions()
+        if sha256(public).hex() != spec.public:
+            raise RefusedError("the public table is not the one that the job pins")
+        self.spec = spec
+        self.task = Task(spec.task)
+        self.context = Context(
+            settings=spec.task_settings(), public=self.task.data.open_public(public), seed=spec.seed
+        )
+        self.track = self.task.shared.SharedTrack(self.context)
+
+    def start(self, earlier: State | None = None) -> Snapshot:
+        return Snapshot().followed_by(self.track.start(earlier))
+
+    def population(self, table: Any, *, group_key: bytes) -> Population:
+        units = self.task.data.units(table, self.context)
+        return Population(
+            self.track, units, seed=self.spec.seed, groups=self.spec.groups, group_key=group_key
+        )
+
+    def terms(self, step: Step, query: Query, members: int) -> Terms:
+        return settle(
+            step=step.index,
+            group=step.group,
+            size=vector_size(query),
+            members=members,
+            colluders=self.spec.colluders,
+            clip=whole_clip(step.stage.clip),
+            cost=self.spec.cost * step.share,
+            max_units=self.spec.max_units,
+        )
+
+    def first_terms(self, state: State, members: int) -> list[tuple[Step, Terms]]:
+        """The terms of each stage. Raises unless every sum has headroom."""
+        firsts = [step for step in self.spec.steps if step.in_stage == 0]
+        return [(step, self.terms(step, self.track.query(step, state), members)) for step in firsts]
+
+
+@dataclass(frozen=True)
+class Summed:
+    """All members' releases for one step, added up."""
+
+    terms: Terms
+    words: RunningSum
+
+
+def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> tuple[Snapshot, StepRecord]:
+    """The state after a step, which was lost if `summed` is None. Raises if the masks did not cancel."""
+    total, readings = None, {}
+    if summed:
+        query = job.track.query(step, snapshot.state)
+        noised = summed.words.total(grid=summed.terms.grid)
+        total = read_total(query, noised, step.stage.clip, summed.terms.total_deviation)
+        readings = _readings(query, total)
+    state = job.track.absorb(step, snapshot.state, total)
+    readings |= {
+        name.removeprefix(READING): float(tensor)
+        for name, tensor in state.items()
+        if name.startswith(READING) and tensor is not snapshot.state.get(name) and tensor.isfinite()
+    }
+    record = StepRecord(step.index, step.stage.name, step.round, total is None, readings)
+    return snapshot.followed_by(state), record
+
+
+def _readings(query: Query, total: Total) -> dict[str, float]:
+    noise_power = total.deviation**2 * len(total.vector)
+    signal_power = max(float(total.vector.double().square().sum()) - noise_power, 0)
+    readings = {
+        "units": total.units,
+        "clipped": total.clipped,
+        "signal_to_noise": math.sqrt(signal_power / noise_power),
+    }
+    return readings | {"loss": total.loss} if isinstance(query, Gradient) else readings

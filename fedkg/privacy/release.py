@@ -1,0 +1,30 @@
+"""The release, from a silo's units to the bytes that leave it. It does no I/O.
+
+one vector per unit -> clip each -> sum -> integers -> + noise share -> + masks
+"""
+
+from functools import partial
+
+from fedkg.errors import RefusedError
+from fedkg.job import Job
+from fedkg.plan import Step
+from fedkg.privacy.clipping import sum_of_units
+from fedkg.privacy.population import Population
+from fedkg.privacy.terms import Terms
+from fedkg.snapshot import Snapshot
+from fedkg_crypto.masks import Masks
+from fedkg_crypto.noise import rounded_gaussian
+from fedkg_crypto.secure_sum import to_words
+
+
+def make_release(
+    job: Job, step: Step, terms: Terms, snapshot: Snapshot, population: Population, masks: Masks
+) -> memoryview:
+    query = job.track.query(step, snapshot.state)
+    if terms != job.terms(step, query, masks.cohort_size):
+        raise RefusedError("the step's clip, noise or grid is not what the job and the cohort call for")
+    clipped = sum_of_units(query, population.batches(step, snapshot.state), step.stage.clip)
+    noise_share = partial(rounded_gaussian, deviation=terms.share_deviation)
+    words = to_words(clipped, grid=terms.grid, bits=terms.bits, noise=noise_share)
+    masks.apply(words, terms.request(snapshot.digest))
+    return words.data.cast("B")

@@ -1,0 +1,162 @@
+"""A whole federation in one process. It opens no socket. Nothing else trains without privacy."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from fedkg.errors import InputError
+from fedkg.folder import public_file, silo_files
+from fedkg.history import StepRecord
+from fedkg.job import Job, Summed, advance
+from fedkg.models import ModelCard, save
+from fedkg.names import checked_name
+from fedkg.plan import Step
+from fedkg.privacy.accounting import cost_of, guarantee_of
+from fedkg.privacy.clipping import read_total, sum_of_units
+from fedkg.privacy.population import Population
+from fedkg.privacy.release import make_release
+from fedkg.run import Run
+from fedkg.snapshot import Snapshot
+from fedkg.spec import JobRequest
+from fedkg.tables.options import ReadOptions
+from fedkg.tasks import Task
+from fedkg.tasks.interface import METHODS, Fit
+from fedkg.track import State
+from fedkg_crypto.cohort import Handshake
+from fedkg_crypto.identity import IdentityKey
+from fedkg_crypto.masks import Masks
+from fedkg_crypto.secure_sum import RunningSum
+
+Progress = Callable[[int, int, str], None]
+"""Told how many pieces of work are done, of how many, and what is under way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulation(Run):
+    fits: Mapping[str, Fit]
+
+
+def simulate(
+    task: str,
+    data: str | Path | Mapping[str, Any],
+    out: str | Path | None = None,
+    *,
+    public: Any = None,
+    method: str = "private",
+    epsilon: float = 4.0,
+    seed: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    options: ReadOptions | None = None,
+    progress: Progress = lambda *_: None,
+) -> Simulation:
+    """Train one personal model per silo, and save each as `out/models/<name>`.
+
+    `data` is a data folder, or maps silos' names to files or frames; `public` is then the catalogue.
+    """
+    kind = Task(task)
+    if method not in METHODS:
+        raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+    if not isinstance(data, Mapping):
+        data, public = silo_files(Path(data)), public_file(kind, Path(data)) if public is None else public
+    tables = {checked_name(name): kind.data.read(source, options) for name, source in data.items()}
+    if len(tables) < (2 if method == "private" else 1):
+        raise InputError(f"{len(tables)} silo(s) are too few for the method {method}")
+    job = plan_job(kind, list(tables.values()), public, epsilon=epsilon, seed=seed, settings=settings or {})
+    if method == "private":
+        fits, state, history = _private(job, tables, progress)
+        guarantee = guarantee_of(job.spec, job.spec.cost_of(job.spec.steps))
+    else:
+        progress(0, 1, method)
+        fits = kind.baselines.train(method, tables, job.context, partial(train_without_privacy, job))
+        state, history, guarantee = None, [], None
+    cards = {
+        name: ModelCard.of(fit, task=task, method=method, guarantee=guarantee) for name, fit in fits.items()
+    }
+    if out is not None:
+        for name, fit in fits.items():
+            save(Path(out, "models", name), fit, cards[name])
+    return Simulation(
+        task=task,
+        method=method,
+        context=job.context,
+        state=state,
+        history=history,
+        guarantee=guarantee,
+        tables=tables,
+        models={name: fit.model for name, fit in fits.items()},
+        cards=cards,
+        fits=fits,
+    )
+
+
+def plan_job(
+    task: Task, tables: Sequence[Any], public: Any, *, settings: Mapping[str, Any], **choices: Any
+) -> Job:
+    """The job that an admin would submit for these silos. `choices` are fields of `JobRequest`."""
+    settings = task.data.suggest_settings(tables, settings)
+    least_cohort = 2 if len(tables) == 2 else None
+    request = JobRequest.parse(
+        {"task": task.name, "settings": settings, "least_cohort": least_cohort} | choices
+    )
+    packed = task.data.pack_public(public)
+    cost = cost_of(request.epsilon, request.delta)
+    return Job(request.fix(number=0, cost=cost, public=packed, roster_size=len(tables)), packed)
+
+
+def _private(
+    job: Job, tables: Mapping[str, Any], progress: Progress
+) -> tuple[Mapping[str, Fit], State | None, list[StepRecord]]:
+    steps = job.spec.steps
+    work = len(steps) + len(tables) * sum(job.spec.personalises_after(step) for step in steps)
+    history: list[StepRecord] = []
+    fits: dict[str, Fit] = {}
+    fitted = 0
+    for step, snapshot, record in private_steps(job, list(tables.values())):
+        history.append(record)
+        progress(len(history) + fitted, work, step.stage.name)
+        for name, table in tables.items() if job.spec.personalises_after(step) else ():
+            previous = fits[name].model if name in fits else None
+            fit = job.task.personal.fit(table, job.context, snapshot.for_silos.state, previous)
+            if previous is None or fit.no_worse:
+                fits[name] = fit
+            fitted += 1
+            progress(len(history) + fitted, work, "personal models")
+    return fits, snapshot.state, history
+
+
+def _populations(job: Job, tables: Sequence[Any]) -> list[Population]:
+    return [job.population(table, group_key=os.urandom(32)) for table in tables]
+
+
+def form_cohort(size: int, job: bytes = b"") -> list[Masks]:
+    keys = [IdentityKey.generate() for _ in range(size)]
+    handshakes = [Handshake(key, job, [key.identity for key in keys]) for key in keys]
+    return [handshake.complete([other.offer for other in handshakes]) for handshake in handshakes]
+
+
+def private_steps(job: Job, tables: Sequence[Any]) -> Iterator[tuple[Step, Snapshot, StepRecord]]:
+    """The shared track, through the very releases that agents make."""
+    silos = list(zip(_populations(job, tables), form_cohort(len(tables)), strict=True))
+    snapshot = job.start()
+    for step in job.spec.steps:
+        terms = job.terms(step, job.track.query(step, snapshot.state), len(silos))
+        words = RunningSum(terms.size, bits=terms.bits)
+        for population, masks in silos:
+            words.add(make_release(job, step, terms, snapshot.for_silos, population, masks))
+        snapshot, record = advance(job, step, snapshot, Summed(terms, words))
+        yield step, snapshot, record
+
+
+def train_without_privacy(job: Job, tables: Sequence[Any]) -> State:
+    populations = _populations(job, tables)
+    state = job.track.start()
+    for step in job.spec.steps:
+        query = job.track.query(step, state)
+        batches = chain.from_iterable(population.batches(step, state) for population in populations)
+        summed = sum_of_units(query, batches, step.stage.clip, clipping=False)
+        state = job.track.absorb(step, state, read_total(query, summed, step.stage.clip, deviation=0.0))
+    return state
