@@ -1,0 +1,80 @@
+"""The catalogue laid along a Hilbert curve, so that places near each other are found by position.
+
+Equal runs of the curve are the home cells. They follow the catalogue's density, so one definition suits a
+town and a continent.
+"""
+
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkg.tasks.poi.catalog import Catalog, on_sphere
+
+Array: TypeAlias = NDArray[Any]
+
+CELLS = 128
+_BITS = 22  # About ten metres.
+_ANY_CATEGORY = -2
+
+
+def hilbert_index(x: Array, y: Array, bits: int) -> Array:
+    """How far along the curve each cell of a square grid lies."""
+    index = np.zeros_like(x)
+    for bit in reversed(range(bits)):
+        right, up = (x >> bit) & 1, (y >> bit) & 1
+        index = 4 * index + ((3 * right) ^ up)
+        mirror = -(right & ~up & 1)
+        x, y = np.where(up, x, y ^ mirror), np.where(up, y, x ^ mirror)
+    return index
+
+
+class Atlas:
+    """All that the generator derives from the catalogue alone."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        size = len(catalog)
+        x, y = (
+            ((degrees + 180) / 360 * (2**_BITS - 1)).astype(np.int64)
+            for degrees in (catalog.longitude, catalog.latitude)
+        )
+        along = np.argsort(hilbert_index(x, y, _BITS), kind="stable")
+        self.rank = np.argsort(along)
+        self.cell = self.rank * CELLS // size
+        self.point = on_sphere(catalog.latitude, catalog.longitude).T.astype(np.float32, order="C")
+        # The curve twice over: with every place, then category by category.
+        by_category = along[np.argsort(catalog.category[along], kind="stable")]
+        self.places = np.concatenate([along, by_category])
+        groups = np.concatenate([np.full(size, _ANY_CATEGORY), catalog.category[by_category]])
+        self.keys = groups * size + self.rank[self.places]
+        self.category_share = np.bincount(catalog.category + 1, minlength=1)[1:] / size
+
+
+@lru_cache(maxsize=2)
+def atlas_of(catalog: Catalog) -> Atlas:
+    return Atlas(catalog)
+
+
+class Neighbourhoods:
+    """Draws places in proportion to their popularity, at every scale of distance from a given place."""
+
+    def __init__(self, atlas: Atlas, popularity: Array) -> None:
+        self._atlas = atlas
+        self._mass = np.concatenate([[0.0], np.cumsum((popularity / popularity.mean())[atlas.places])])
+
+    def around(self, place: Array, category: Array | None, count: int, rng: np.random.Generator) -> Array:
+        """[len(place), count] places, of the given categories if any, at log-uniform offsets on the curve."""
+        atlas, size = self._atlas, len(self._atlas.rank)
+        group = np.full(len(place), _ANY_CATEGORY) if category is None else category.astype(np.int64)
+        keys = group * size + np.array([[0], [size], [0], [1]])
+        keys[2:] += atlas.rank[place]
+        low, high, before, after = self._mass[np.searchsorted(atlas.keys, keys)][..., None]
+        span = high - low
+        scale = (np.arange(count) + rng.random((len(place), count))) / count
+        reach = ((span + 1) ** scale - 1) / 2
+        spot = np.where(rng.random(reach.shape) < 0.5, before - reach, after + reach)
+        found = np.searchsorted(self._mass, low + (spot - low) % span, "right") - 1
+        places: Array = atlas.places[np.minimum(found, 2 * size - 1)]
+        return places

@@ -1,0 +1,72 @@
+"""Where histories start and how long they are: two histograms over users."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkg.tasks.poi.stgan.atlas import CELLS, Array, Atlas
+from fedkg.tasks.poi.stgan.generator import bin_of, draw_within
+from fedkg.tasks.poi.stgan.trails import LONGEST
+from fedkg.track import State
+from fedkg.unit import Unit
+
+POPULARITY = "popularity.places"
+CELL_SHARES = "homes.cells"
+LENGTH_SHARES = "homes.lengths"
+LENGTH_EDGES = np.array([1, 2, 4, 8, 12, 20, 32, 52, 84, 140, LONGEST + 1])
+SIZE = CELLS + len(LENGTH_EDGES) - 1
+VALUES = np.array([0.8, 0.6], np.float32)
+"""What a user adds to their cell and to their length's bin: a vector of norm 1."""
+
+
+def start() -> dict[str, Tensor]:
+    lengths = torch.from_numpy(LENGTH_EDGES[:-1] >= 8).float()
+    return {CELL_SHARES: torch.full([CELLS], 1 / CELLS), LENGTH_SHARES: lengths / lengths.sum()}
+
+
+def popularity_in(state: State, places: int) -> Array:
+    """A positive weight for every place. Noise may have made a released count zero or negative."""
+    counts = np.maximum(state[POPULARITY].double().numpy(), 0) if POPULARITY in state else np.zeros(places)
+    weights: Array = counts + (counts.mean() / 10 or 1)
+    return weights
+
+
+def entries(unit: Unit, atlas: Atlas) -> Array | None:
+    """The two places in the histograms to which a user adds. Home is the median cell along the curve."""
+    place = unit.rows["place"]
+    cells = np.sort(atlas.cell[place[place >= 0]])
+    if not len(cells):
+        return None
+    return np.array([cells[len(cells) // 2], CELLS + bin_of(LENGTH_EDGES, np.array(len(place)))])
+
+
+def estimate(total: Array, deviation: float, state: State, atlas: Atlas) -> dict[str, Tensor]:
+    """Shares from noised counts. Cells lean on their places' popularity as far as the noise requires."""
+    cells, lengths = total[:CELLS] / VALUES[0], total[CELLS:] / VALUES[1]
+    users = max(float(lengths.sum()), 1.0)
+    prior = np.bincount(atlas.cell, popularity_in(state, len(atlas.cell)), CELLS)
+    prior *= users / prior.sum()
+    noise = (deviation / VALUES[0]) ** 2
+    trust = 1 - noise / max(float(np.square(cells - prior).mean()), noise, 1e-9)
+    shares = {CELL_SHARES: prior + trust * (cells - prior), LENGTH_SHARES: lengths - deviation / VALUES[1]}
+    return {
+        name: torch.from_numpy(counts.clip(0) / counts.clip(0).sum()).float()
+        for name, counts in shares.items()
+        if counts.max() > 0
+    }
+
+
+def draw(
+    state: State, atlas: Atlas, popularity: Array, users: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Each synthetic user's first place, and their history's length, longest first."""
+    within = popularity / np.bincount(atlas.cell, popularity)[atlas.cell]
+    places = _choose(state[CELL_SHARES].numpy()[atlas.cell] * within, users, rng)
+    lengths = draw_within(LENGTH_EDGES, _choose(state[LENGTH_SHARES].numpy(), users, rng), rng)
+    return places, np.sort(lengths.astype(np.int64))[::-1]
+
+
+def _choose(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    # In a catalogue with fewer places than cells, noise can leave all the weight on empty cells.
+    positive = weights.astype(np.float64) + 1e-15
+    return rng.choice(len(positive), count, p=positive / positive.sum())
