@@ -12,7 +12,8 @@ from fedkg.errors import InputError
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "column": (list[str], "OURS=THEIRS", "Name a column, as in user_id=Member. May be repeated."),
-    "date_format": (str, "FORMAT", "How dates are written, as in %d/%m/%Y; or iso, unix or unix-ms."),
+    "text": (list[str], "COLUMN", "Read a further sales column as labels, not numbers. May be repeated."),
+    "date_format": (str, "FORMAT", "How dates are written, as in %d/%m/%Y; or unix, unix-ms, excel."),
     "timezone": (str, "ZONE", "Where the check-ins took place, as in Europe/Paris."),
     "encoding": (str, "NAME", "The text's encoding, as in cp1252. Default: UTF-8."),
     "separator": (str, "CHAR", "What stands between cells."),
@@ -53,6 +54,7 @@ def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
 
         given = {name: arguments.pop(name, None) for name in _OPTIONS}
         given["columns"] = _column_names(given.pop("column") or [])
+        given["kinds"] = dict.fromkeys(given.pop("text") or [], "text")
         if given["separator"] in ("tab", r"\t"):
             given["separator"] = "\t"
         command(**arguments, options=ReadOptions.parse(given, "options"))

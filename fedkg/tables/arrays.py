@@ -35,3 +35,11 @@ def drop_unused(names: Texts, codes: NDArray[np.int32]) -> tuple[Texts, NDArray[
     renumbered = np.cumsum(used, dtype=np.int32) - 1
     renumbered[-1] = -1
     return names[used[:-1]], renumbered[codes]
+
+
+def commonest(owner: NDArray[Any], value: NDArray[Any]) -> NDArray[np.int64]:
+    """For each owner that has rows, in order, its most frequent value; the least of them in a tie."""
+    span = int(value.max(initial=0)) + 2
+    pairs, counts = np.unique(owner.astype(np.int64) * span + value + 1, return_counts=True)
+    pairs = pairs[np.lexsort((-counts, pairs // span))]
+    return np.asarray(pairs[np.diff(pairs // span, prepend=-1) > 0] % span - 1)

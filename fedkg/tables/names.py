@@ -12,3 +12,8 @@ def key(name: str) -> str:
 def snake_case(name: str) -> str:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", unicodedata.normalize("NFC", name))
     return re.sub(r"[\W_]+", "_", words).strip("_").lower()
+
+
+def shown(text: str) -> str:
+    """Someone else's text, short and safe to print."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")

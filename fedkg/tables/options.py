@@ -21,9 +21,10 @@ class ReadOptions(Settings):
     date_format: str | None = None
     timezone: str | None = None
     encoding: str | None = None
-    separator: str | None = Field(default=None, min_length=1, max_length=1)
+    separator: str | None = Field(default=None, pattern=r"^[\t !#-/:-@^|~]$")
     decimal: Literal[".", ","] | None = None
-    header_row: int | None = Field(default=None, ge=1, le=100)
+    header_row: int | None = Field(default=None, ge=0)
+    """Counted from 1; 0 for a preset that has no header."""
     sheet: str | None = None
     frequency: Frequency | None = None
     preset: Literal["foursquare", "snap", "m5"] | None = None

@@ -11,3 +11,4 @@ class Tally:
     set_aside: Counter[str] = field(default_factory=Counter)
     noted: Counter[str] = field(default_factory=Counter)
     """Oddities in rows that were kept."""
+    ignored_columns: tuple[str, ...] = ()

@@ -8,11 +8,14 @@ from typing import IO, Any
 
 from fedkg.errors import InputError
 
-FORMULA = r"'*[=+\-@\t\r]"
-"""Text that starts so gets one more apostrophe in front, which the reader takes off again."""
-PLAIN_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+_NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+# Text that a spreadsheet would run gets an apostrophe in front. So does such text that already has some,
+# so that taking one off again is never a guess.
+_needs_guard = re.compile(rf"'*(?!{_NUMBER}\Z)[=+\-@\t\r]").match
 
-_needs_guard = re.compile(rf"(?!{PLAIN_NUMBER}\Z){FORMULA}").match
+
+def unguard(text: str) -> str:
+    return text[1:] if text.startswith("'") and _needs_guard(text) else text
 
 
 def _cell(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """The public list of places, and how a silo's rows are matched to it."""
 
-import json
 import struct
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedkg.errors import InputError
 from fedkg.tables.arrays import Texts
+from fedkg.tables.limits import MAX_CELL_CHARACTERS
 
 MATCH_RADIUS_METRES = 50.0
 EARTH_RADIUS_METRES = 6_371_000.0
@@ -28,7 +28,7 @@ def on_sphere(latitude: ArrayLike, longitude: ArrayLike) -> NDArray[np.float64]:
     """Points in metres from the Earth's centre, where distance has no seam at the poles or the date line."""
     north, east = np.radians(latitude), np.radians(longitude)
     axes = [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
-    return EARTH_RADIUS_METRES * np.stack(axes, axis=-1)
+    return np.asarray(EARTH_RADIUS_METRES * np.stack(axes, axis=-1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Catalog:
         return np.fromiter((self._index.get(each, -1) for each in ids), np.int32, len(ids))
 
     def match(self, ids: Any, latitude: ArrayLike, longitude: ArrayLike) -> NDArray[np.int32]:
-        """Each row's place: by id, else the nearest within the radius, else -1. Rows never affect each other."""
+        """Each row's place, from that row alone: by id, else the nearest within the radius, else -1."""
         return self.fill_by_position(self.find(ids), latitude, longitude)
 
     def fill_by_position(
@@ -81,19 +81,49 @@ class Catalog:
         return columns
 
     def pack(self) -> bytes:
-        """A header, the numbers, then the texts as JSON. Equal catalogues give equal bytes."""
+        """A header, the numbers, then the ids and categories with NUL between them."""
         numbers = np.empty(len(self), _COLUMNS)
         for name in ("latitude", "longitude", "category"):
             numbers[name] = getattr(self, name)
-        texts = json.dumps([self.ids.tolist(), self.categories], separators=(",", ":"))
-        return _HEADER.pack(_MAGIC, _VERSION, len(self)) + numbers.tobytes() + texts.encode()
+        texts = "\0".join([*self.ids, *self.categories])
+        packed = _HEADER.pack(_MAGIC, _VERSION, len(self)) + numbers.tobytes() + texts.encode()
+        if len(packed) > MAX_PACKED_BYTES:
+            raise InputError("the catalogue takes more than 1 GiB; shorten its ids")
+        return packed
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
         """Parse bytes that may come from anyone."""
-        _, _, count = _HEADER.unpack_from(packed)
-        numbers = np.frombuffer(packed, _COLUMNS, count, _HEADER.size)
-        ids, categories = json.loads(packed[_HEADER.size + numbers.nbytes :])
-        if len(ids) != count:
+        if len(packed) < _HEADER.size or not packed.startswith(_MAGIC):
+            raise InputError("the job's public table is not a catalogue")
+        _, version, count = _HEADER.unpack_from(packed)
+        if version != _VERSION:
+            raise InputError(f"the catalogue has format {version}; this release reads format {_VERSION}")
+        if not 0 < count <= MAX_PLACES or len(packed) > MAX_PACKED_BYTES:
+            raise InputError(f"a catalogue has 1 to {MAX_PLACES:,} places, in at most 1 GiB")
+        try:
+            numbers = np.frombuffer(packed, _COLUMNS, count, _HEADER.size)
+            text = packed[_HEADER.size + numbers.nbytes :].decode()
+        except ValueError:
+            raise InputError("the catalogue is damaged") from None
+        texts = text.split("\0", count + MAX_CATEGORIES)
+        catalog = cls(
+            np.array(texts[:count], object),
+            numbers["latitude"].copy(),
+            numbers["longitude"].copy(),
+            numbers["category"].copy(),
+            tuple(texts[count:]),
+        )
+        if len(texts) < count or not catalog._is_sound():
             raise InputError("the catalogue is damaged")
-        return cls(np.array(ids, object), *(numbers[n].copy() for n in _COLUMNS.names), tuple(categories))
+        return catalog
+
+    def _is_sound(self) -> bool:
+        lengths = np.fromiter(map(len, (*self.ids, *self.categories)), int)
+        return bool(
+            np.all((lengths > 0) & (lengths <= MAX_CELL_CHARACTERS))
+            and len(set(self.ids)) == len(self)
+            and len(set(self.categories)) == len(self.categories) <= MAX_CATEGORIES
+            and np.all((np.abs(self.latitude) <= 90) & (np.abs(self.longitude) <= 180))
+            and np.all((self.category >= -1) & (self.category < len(self.categories)))
+        )

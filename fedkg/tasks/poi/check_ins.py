@@ -106,7 +106,7 @@ class CheckIns:
         return cls.from_rows(*map(np.concatenate, zip(*columns, strict=True)))
 
     def select(self, keep: NDArray[np.bool_]) -> CheckIns:
-        """The rows where `keep` is true. Users left with none go; place and category codes stay as they are."""
+        """The rows where `keep` is true. Users left with none go; place and category codes stay."""
         present, starts = group_starts(self.user[keep], len(self.users))
         return replace(
             self,

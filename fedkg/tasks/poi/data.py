@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.summary import spelt_alike, summary
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi import reading
-from fedkg.tasks.poi.catalog import Catalog
+from fedkg.tasks.poi.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.unit import Unit
 
@@ -20,7 +21,51 @@ def read(source: Any, options: ReadOptions | None = None, *, strict: bool = True
 
 
 def describe(table: CheckIns, public: Catalog | None = None) -> dict[str, Any]:
-    return {"rows": table.tally.rows, "units": len(table.users), "first": None, "last": None}
+    first, last = (
+        f"{np.datetime64(int(end(table.time)), 's')}Z" if len(table) else None for end in (np.min, np.max)
+    )
+    noted = {
+        "places with several coordinates": _moving_places(table),
+        "categories spelt almost alike": spelt_alike(table.categories),
+        "local time unknown (see --timezone)": int(np.isnan(table.utc_offset).sum()),
+    }
+    facts = {
+        "rows": table.tally.rows,
+        "kept": len(table),
+        "units": len(table.users),
+        "places": len(table.place_ids),
+        "categories": len(table.categories),
+        "first": first,
+        "last": last,
+    } | summary(table.options, table.tally, noted)
+    return facts if public is None else facts | {"catalog": _matching(table, public)}
+
+
+def _moving_places(table: CheckIns) -> int:
+    known = ~np.isnan(table.latitude)
+    place = table.place[known]
+    moves = np.zeros(len(table.place_ids), bool)
+    for axis in (table.latitude[known], table.longitude[known]):
+        one_of_them = np.zeros(len(moves))
+        one_of_them[place] = axis
+        moves[place[axis != one_of_them[place]]] = True
+    return int(moves.sum())
+
+
+def _matching(table: CheckIns, catalog: Catalog) -> dict[str, Any]:
+    place = table.match(catalog)
+    by_id = catalog.find(table.place_ids)[table.place] >= 0
+    listed = on_sphere(catalog.latitude, catalog.longitude)[place[by_id]]
+    apart = np.linalg.norm(on_sphere(table.latitude[by_id], table.longitude[by_id]) - listed, axis=1)
+    return {
+        "places": len(catalog),
+        "match_rate": round(float(np.mean(place >= 0)), 4) if len(table) else None,
+        "rows_by_id": int(by_id.sum()),
+        "rows_by_position": int(np.sum(place[~by_id] >= 0)),
+        "rows_unmatched": int(np.sum(place < 0)),
+        # Many of these mean that the silo's ids only happen to look like the catalogue's.
+        "rows_by_id_over_1_km_away": int(np.sum(apart > 1000)),
+    }
 
 
 def without(table: CheckIns, forgotten: Callable[[str], bool]) -> CheckIns:

@@ -1,43 +1,218 @@
+"""Reads check-ins, requests and catalogues."""
+
+import math
+import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedkg.tables.arrays import number_texts
-from fedkg.tables.thin import NUMBER, load
-from fedkg.tasks.poi.catalog import Catalog
+from fedkg.errors import InputError
+from fedkg.tables.arrays import Texts, drop_unused, group_starts
+from fedkg.tables.cells import Cells
+from fedkg.tables.dates import EARLIEST, MAX_OFFSET, read_clock
+from fedkg.tables.layout import Field, Layout
+from fedkg.tables.names import key
+from fedkg.tables.numbers import read_numbers, settle_decimal
+from fedkg.tables.numerals import parse_number
+from fedkg.tables.options import ReadOptions
+from fedkg.tables.source import open_table
+from fedkg.tables.zones import find_zone, named_zone, zone_offsets
+from fedkg.tasks.poi.catalog import MAX_CATEGORIES, MAX_PLACES, Catalog
 from fedkg.tasks.poi.check_ins import CheckIns, Requests
 
-CASTS = {
-    "timestamp": "epoch({}::timestamp)::bigint",
-    "latitude": NUMBER,
-    "longitude": NUMBER,
-    "tz_offset_min": NUMBER + "*60",
-}
+Floats = NDArray[np.float64]
+
+_USER = Field("user_id", "user uid customer_id customer member_id member visitor_id visitor person_id")
+_PLACE = Field("poi_id", "venue_id place_id location_id loc_id spot_id business_id poi venue place location")
+_TIME = Field(
+    "timestamp",
+    "utc_timestamp timestamp_utc utc_time time_utc datetime_utc checkin_time checkin_at visit_time visited_at"
+    " datetime event_time created_at ts date+time local_time local_timestamp time checkin_date date",
+    joiner=" ",
+)
+_OFFSET = Field(
+    "tz_offset_min", "timezone_offset tz_offset utc_offset_min utc_offset timezone tz", required=False
+)
+_POSITION = (
+    Field("latitude", "lat venue_lat poi_lat"),
+    Field("longitude", "lon lng long venue_lon venue_lng poi_lon"),
+)
+_CATEGORY = Field(
+    "category",
+    "venue_category venue_category_name category_name poi_category poi_catname place_category amenity",
+    required=False,
+)
+CHECK_INS = Layout(
+    fields=(_USER, _PLACE, _TIME, *_POSITION, _CATEGORY, _OFFSET),
+    presets={
+        "foursquare": ("user_id", "poi_id", "category_id", "category", "lat", "lon", "tz_offset", "utc_time"),
+        "snap": ("user_id", "utc_time", "latitude", "longitude", "poi_id"),
+    },
+)
+REQUESTS = Layout(fields=(_USER, _TIME, _OFFSET), companion=True)
+CATALOG = Layout(
+    fields=(replace(_PLACE, aliases=f"id osm_id {_PLACE.aliases}"), *_POSITION, _CATEGORY),
+    companion=True,
+    max_rows=MAX_PLACES,
+)
 
 
-def read_check_ins(source: Any, options: Any, *, strict: bool) -> CheckIns:
-    c = load(source, CASTS)
-    return CheckIns.from_rows(
-        c["user_id"],
-        c["poi_id"],
-        c["timestamp"],
-        c["latitude"],
-        c["longitude"],
-        c.get("tz_offset_min"),
-        c.get("category"),
+def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckIns:
+    if options.preset == "m5":
+        raise InputError("--preset m5 is for sales")
+    with open_table(source, CHECK_INS, options, strict=strict) as cells:
+        users, user = _ids(cells, "user_id")
+        place_ids, place = _ids(cells, "poi_id")
+        categories, category = cells.texts("category")
+        latitude, longitude = _positions(cells)
+        time, offset = _times(cells)
+        cells.require(np.isnan(time), "timestamp")
+        rows = _in_order(cells, user, time, place, latitude, longitude, category, offset)
+        cells.note(np.isnan(latitude), "unknown coordinates")
+    present, starts = group_starts(user[cells.keep], len(users))
+    table = CheckIns(
+        users=users[present],
+        starts=starts,
+        time=time[rows].astype(np.int64),
+        utc_offset=offset.astype(np.float32)[rows],
+        place=place[rows],
+        latitude=latitude[rows],
+        longitude=longitude[rows],
+        category=category[rows],
+        place_ids=place_ids,
+        categories=tuple(categories),
+        options=cells.options,
+        tally=cells.tally,
     )
+    return table.compact() if cells.tally.set_aside else table
 
 
-def read_requests(source: Any, options: Any) -> Requests:
-    c = load(source, CASTS)
-    offset = c.get("tz_offset_min", np.full(len(c["user_id"]), np.nan)).astype(np.float32)
-    return Requests(
-        user_id=c["user_id"], timestamp=load(source, {})["timestamp"], time=c["timestamp"], utc_offset=offset
+def read_requests(source: Any, options: ReadOptions) -> Requests:
+    with open_table(source, REQUESTS, options) as cells:
+        users, user = cells.texts("user_id")
+        cells.refuse(user < 0, "user_id", "is blank")
+        time, offset = _times(cells)
+        cells.refuse(np.isnan(time), "timestamp", "is blank")
+        return Requests(
+            user_id=users[user],
+            timestamp=np.array(cells.written("timestamp", cells.keep), object),
+            time=time.astype(np.int64),
+            utc_offset=offset.astype(np.float32),
+        )
+
+
+def read_catalog(source: Any, options: ReadOptions) -> Catalog:
+    with open_table(source, CATALOG, options) as cells:
+        ids, place = _ids(cells, "poi_id")
+        categories, category = cells.texts("category")
+        if len(categories) > MAX_CATEGORIES:
+            raise InputError(f"more than {MAX_CATEGORIES:,} categories")
+        latitude, longitude = _positions(cells)
+        cells.set_aside(np.isnan(latitude), "unknown coordinates")
+        rows = _first_of_each(cells, place, [latitude, longitude, category], 0, "place listed again")
+        if not len(rows):
+            raise InputError("the catalogue has no place with known coordinates")
+    categories, category = drop_unused(categories, category[rows])
+    return Catalog(ids[place[rows]], latitude[rows], longitude[rows], category, tuple(categories))
+
+
+def _ids(cells: Cells, name: str) -> tuple[Texts, NDArray[np.int32]]:
+    ids, codes = cells.texts(name)
+    cells.require(codes < 0, name)
+    return ids, codes
+
+
+def _positions(cells: Cells) -> tuple[Floats, Floats]:
+    settle_decimal(cells, ["latitude", "longitude"], grouped=False)
+    north, east = read_numbers(cells, "latitude"), read_numbers(cells, "longitude")
+    cells.refuse(np.abs(north) > 90, "latitude", "is not within -90 to 90; are the coordinates swapped?")
+    cells.refuse(np.abs(east) > 180, "longitude", "is not within -180 to 180")
+    unknown = np.isnan(north) | np.isnan(east) | ((north == east) & ((north == 0) | (north == -1)))
+    north[unknown] = east[unknown] = np.nan
+    return north, east
+
+
+def _times(cells: Cells) -> tuple[Floats, Floats]:
+    """Each row's time in UTC, and its local offset or NaN."""
+    clock, written = read_clock(cells, "timestamp")
+    title = key(cells.titles["timestamp"])
+    if "utc" in title:
+        written[np.isnan(written)] = 0
+    elif "local" in title:
+        # Some programs stamp +00:00 on a local time.
+        written[written == 0] = np.nan
+    unzoned = np.isnan(written)
+    time = np.where(unzoned, clock, clock - written)
+    # UTC says nothing about the local clock.
+    offset = np.where(written == 0, np.nan, written)
+    local = np.zeros(len(cells), bool)
+    for rows, zone in _zones(cells, ~np.isnan(clock)):
+        # Beside an offset in minutes, a time with no zone is UTC by custom. Beside a zone's name it is local.
+        local[rows] = unzoned[rows] & ("local" in title or not isinstance(zone, float))
+        for part, is_local in ((rows[local[rows]], True), (rows[~local[rows]], False)):
+            offset[part] = zone if isinstance(zone, float) else zone_offsets(zone, time[part], local=is_local)
+    time[local] -= offset[local]
+    cells.note(unzoned & ~local & ~np.isnan(clock), "time with no zone, taken as UTC (see --timezone)")
+    return time, offset
+
+
+def _zones(cells: Cells, timed: NDArray[np.bool_]) -> list[tuple[NDArray[np.intp], Any]]:
+    """Groups of rows, each with its offset in seconds or its zone: the row's own, or else `--timezone`."""
+    default = named_zone(cells.options.timezone) if cells.options.timezone else None
+    if "tz_offset_min" not in cells:
+        return [(np.flatnonzero(timed), default)] if default else []
+    texts, codes = cells.texts("tz_offset_min")
+    zones = [*map(_zone, texts), math.nan]
+    unreadable = np.array([zone == math.inf for zone in zones])
+    cells.refuse(
+        unreadable[codes], "tz_offset_min", "is neither minutes ahead of UTC, nor like +05:30, nor a zone"
     )
+    zones = [default if zone != zone else zone for zone in zones]
+    rows = np.flatnonzero(timed & cells.keep)
+    rows = rows[np.argsort(codes[rows], kind="stable")]
+    groups = np.split(rows, np.flatnonzero(np.diff(codes[rows])) + 1) if len(rows) else []
+    return [(group, zones[codes[group[0]]]) for group in groups if zones[codes[group[0]]] is not None]
 
 
-def read_catalog(source: Any, options: Any) -> Catalog:
-    c = load(source, CASTS)
-    o = np.argsort(c["poi_id"])
-    names, codes = number_texts(["", *c.get("category", [""] * len(o))])
-    return Catalog(c["poi_id"][o], c["latitude"][o], c["longitude"][o], codes[1:][o] - 1, tuple(names[1:]))
+def _zone(text: str) -> Any:
+    """An offset in seconds (NaN if blank, infinite if unreadable), or a zone."""
+    if clock := re.fullmatch(r"([+-])(\d\d):?(\d\d)", text):
+        minutes = float(int(clock[2]) * 60 + int(clock[3])) * (-1 if clock[1] == "-" else 1)
+    else:
+        minutes = parse_number(text.replace(",", "."), ".")
+    # Real offsets are whole quarter hours, which also shows up a column of hours.
+    if math.isnan(minutes) or (abs(minutes) * 60 <= MAX_OFFSET and minutes % 15 == 0):
+        return minutes * 60
+    return find_zone(text) or math.inf
+
+
+def _in_order(
+    cells: Cells, user: NDArray[np.int32], time: Floats, *details: NDArray[Any]
+) -> NDArray[np.intp]:
+    """The rows by user, time and place. One user at one place at one time is one check-in."""
+    seconds = np.where(cells.keep, time - (EARLIEST - MAX_OFFSET), 0).astype(np.int64)
+    # Three centuries of seconds take 34 bits.
+    return _first_of_each(cells, user.astype(np.int64) << 34 | seconds, list(details), 1, "duplicate")
+
+
+def _first_of_each(
+    cells: Cells, rank: NDArray[Any], details: list[NDArray[Any]], identifying: int, reason: str
+) -> NDArray[np.intp]:
+    """Sort the rows by rank and details, and set aside those that repeat a rank and its first details.
+
+    Which repeat stays depends on the repeats' own content, and never on their order in the file.
+    """
+    rows = np.argsort(rank)
+    rows = rows if cells.keep.all() else rows[cells.keep[rows]]
+    ranks = rank[rows]
+    same = np.flatnonzero(ranks[1:] == ranks[:-1])
+    tied = np.union1d(same, same + 1)
+    rows[tied] = rows[tied][np.lexsort([each[rows[tied]] for each in (*details[::-1], rank)])]
+    for detail in details[:identifying]:
+        same = same[detail[rows[same]] == detail[rows[same + 1]]]
+    repeats = np.zeros(len(cells), bool)
+    repeats[rows[same + 1]] = True
+    cells.set_aside(repeats, reason)
+    return np.delete(rows, same + 1)

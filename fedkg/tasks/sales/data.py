@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedkg.errors import InputError
-from fedkg.tables.arrays import Texts
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.summary import spelt_alike, summary
 from fedkg.tasks.interface import Context
 from fedkg.tasks.sales import reading
+from fedkg.tasks.sales.periods import CLOCKS
 from fedkg.tasks.sales.table import SalesTable
 from fedkg.unit import Unit
 
@@ -20,11 +21,28 @@ def read(source: Any, options: ReadOptions | None = None, *, strict: bool = True
 
 
 def describe(table: SalesTable, public: None = None) -> dict[str, Any]:
-    return {"rows": table.tally.rows, "units": len(table.series), "first": None, "last": None}
+    first, last = (
+        str(np.datetime64(int(end(table.day)), "D")) if len(table) else None for end in (np.min, np.max)
+    )
+    period = CLOCKS[table.frequency].period(table.day)
+    spans = period[table.starts[1:] - 1] - period[table.starts[:-1]] + 1
+    noted = {"dates missing within a series": int(spans.sum()) - len(table)} | {
+        f"labels in {name} spelt almost alike": spelt_alike(values) for name, values in table.texts.items()
+    }
+    return {
+        "rows": table.tally.rows,
+        "kept": len(table),
+        "units": len(set(table.unit_ids)),
+        "series": len(table.series),
+        "first": first,
+        "last": last,
+        "frequency": table.frequency,
+        "further_columns": table.kinds,
+    } | summary(table.options, table.tally, noted)
 
 
 def without(table: SalesTable, forgotten: Callable[[str], bool]) -> SalesTable:
-    gone = np.fromiter(map(forgotten, _unit_ids(table)), bool, len(table.series))
+    gone = np.fromiter(map(forgotten, table.unit_ids), bool, len(table.series))
     return table.select(~gone[table.owner]) if gone.any() else table
 
 
@@ -41,7 +59,9 @@ def open_public(packed: bytes) -> None:
 
 def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> dict[str, Any]:
     silos = list(tables)
-    frequencies = sorted({table.frequency for table in silos})
+    # A silo with one row for each series cannot tell how often it has one.
+    telling = [table for table in silos if len(table) > len(table.series)] or silos
+    frequencies = sorted({table.frequency for table in telling})
     if len(frequencies) > 1:
         raise InputError(f"the silos mix {' and '.join(frequencies)} sales; a job has one frequency")
     settings = {"frequency": frequencies[0], "shared": _common_columns(silos), **given}
@@ -51,12 +71,15 @@ def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> 
 
 
 def _common_columns(tables: list[SalesTable]) -> list[dict[str, str]]:
-    common = []
-    for name in tables[0].kinds:
-        kinds = {table.kinds.get(table.find(name) or "") for table in tables}
-        if None not in kinds:
-            common.append({"name": name, "kind": "text" if "text" in kinds else "number"})
-    return common
+    names = [name for name in tables[0].kinds if all(table.find(name) for table in tables)]
+    return [{"name": name, "kind": _common_kind(name, tables)} for name in names]
+
+
+def _common_kind(name: str, tables: list[SalesTable]) -> str:
+    """Numbers, unless a silo has labels there. One with only blanks and zeros goes along with the others."""
+    texts = [table.texts[own] for table in tables if (own := table.find(name) or "") in table.texts]
+    labelled = any(set(values) - {"", "0"} for values in texts)
+    return "text" if labelled or len(texts) == len(tables) else "number"
 
 
 def _spelling(name: str, tables: list[SalesTable]) -> str:
@@ -64,17 +87,13 @@ def _spelling(name: str, tables: list[SalesTable]) -> str:
 
 
 def units(table: SalesTable, context: Context) -> Iterator[Unit]:
-    columns = {"day": table.day, "sales": table.sales} | {
+    columns: dict[str, Any] = {"day": table.day, "sales": table.sales} | {
         f"column.{column.name}": table.column(column.name, column.kind) for column in context.settings.shared
     }
     members = defaultdict(list)
-    for series, unit in enumerate(_unit_ids(table)):
+    for series, unit in enumerate(table.unit_ids):
         members[unit].append(np.arange(table.starts[series], table.starts[series + 1]))
     for unit, spans in sorted(members.items()):
         rows = np.concatenate(spans)
         within = np.repeat(np.arange(len(spans), dtype=np.int32), [len(span) for span in spans])
         yield Unit(unit, {"series": within} | {name: values[rows] for name, values in columns.items()})
-
-
-def _unit_ids(table: SalesTable) -> Texts:
-    return table.series if table.unit is None else table.unit

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedkg.tables.arrays import Texts, group_starts, owners
 from fedkg.tables.names import key
+from fedkg.tables.numerals import parse_number
 from fedkg.tables.options import Frequency, Kind, ReadOptions
 from fedkg.tables.tally import Tally
 
@@ -45,6 +46,11 @@ class SalesTable:
         return owners(self.starts)
 
     @property
+    def unit_ids(self) -> Texts:
+        """Each series' privacy unit."""
+        return self.series if self.unit is None else self.unit
+
+    @property
     def kinds(self) -> dict[str, Kind]:
         """The further columns, by name."""
         numbers: dict[str, Kind] = dict.fromkeys(self.numbers, "number")
@@ -64,10 +70,9 @@ class SalesTable:
         if self.kinds[own] == kind:
             return values
         if kind == "number":
-            known = {text: _as_number(text) for text in set(values)}
+            known = {text: _as_number(text, self.options.decimal or ".") for text in set(values)}
             return np.array([known[text] for text in values], float)
-        distinct, codes = np.unique(values, return_inverse=True)
-        return np.array([_as_text(number) for number in distinct.tolist()], object)[codes]
+        return _as_texts(self.numbers[own])
 
     def select(self, keep: NDArray[np.bool_]) -> SalesTable:
         """The rows where `keep` is true. Series left with none go."""
@@ -89,21 +94,20 @@ class SalesTable:
         columns = {
             "series_id": self.series[self.owner],
             "date": np.datetime_as_string(self.day.astype("datetime64[D]")),
-            "sales": replace(self, numbers={"sales": self.sales}).column("sales", "text"),
+            "sales": _as_texts(self.sales),
         }
         return columns | {name: self.column(name, "text") for name in self.kinds}
 
 
-def _as_number(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        return math.nan
+def _as_number(text: str, mark: str) -> float:
+    number = parse_number(text, mark)
     return number if math.isfinite(number) else math.nan
 
 
-def _as_text(number: float) -> str:
-    return "" if math.isnan(number) else repr(number + 0.0).removesuffix(".0")
+def _as_texts(numbers: NDArray[np.float64]) -> Texts:
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    texts = ["" if math.isnan(each) else repr(each).removesuffix(".0") for each in distinct.tolist()]
+    return np.array(texts, object)[codes]
 
 
 def read_future(source: Any, options: ReadOptions | None = None) -> SalesTable:

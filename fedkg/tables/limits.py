@@ -1,0 +1,9 @@
+"""How much the reader takes. docs/data.md states these."""
+
+MAX_ROWS = 200_000_000
+MAX_COLUMNS = 10_000
+MAX_CELL_CHARACTERS = 10_000
+MAX_LINE_CHARACTERS = 250_000
+MAX_FILE_BYTES = 64 * 10**9
+MAX_WORKBOOK_BYTES = 10**9
+MAX_HEADER_ROW = 100

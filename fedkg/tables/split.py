@@ -1,0 +1,148 @@
+"""Deals one table's units into silos, for research and rehearsal. A unit is never divided."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkg.errors import InputError
+from fedkg.tables.arrays import Texts, commonest
+from fedkg.tables.folder import Columns, write_folder
+
+DEFAULT_SILOS = 5
+MAX_SILOS = 1000
+_MAX_NAME = 40
+
+Codes = NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Population:
+    """What a task tells the splitter. Arrays have one value for each row."""
+
+    unit: Codes
+    """Numbered from 0 with no gaps."""
+    group: Codes
+    """The classes of which a Dirichlet split gives each silo its own mix."""
+    trait: Codes
+    """What the silos are compared by."""
+    trait_name: str
+    column: Callable[[str], tuple[Texts, Codes]]
+    """A column's distinct values, and each row's index among them."""
+    regions: Callable[[int, np.random.Generator], Codes]
+    """Each unit's region, out of so many."""
+    rows: Callable[[NDArray[np.bool_]], Columns]
+    public: Mapping[str, Columns]
+
+
+@dataclass(frozen=True)
+class Silo:
+    name: str
+    units: int
+    rows: int
+    distance: float
+    """Total variation between its trait and everyone's: 0 if alike, near 1 if nothing is shared."""
+
+
+@dataclass(frozen=True)
+class Split:
+    silos: list[Silo]
+    compared_by: str
+    heterogeneity: float
+    """The silos' mean distance."""
+    random_heterogeneity: float
+    """The same for random silos of these sizes, which is what chance alone gives."""
+
+
+def split(people: Population, folder: Path, by: str, silos: int | None, alpha: float, seed: int) -> Split:
+    if not len(people.unit):
+        raise InputError("there are no rows to split")
+    random = np.random.default_rng(seed)
+    names, home = _assign(people, by, silos, alpha, random)
+    row_home = home[people.unit]
+    write_folder(
+        folder, ((name, people.rows(row_home == at)) for at, name in enumerate(names)), people.public
+    )
+    distances = _distances(row_home, people.trait)
+    sizes = np.bincount(home).tolist(), np.bincount(row_home).tolist()
+    return Split(
+        silos=[Silo(*each) for each in zip(names, *sizes, distances.round(3).tolist(), strict=True)],
+        compared_by=people.trait_name,
+        heterogeneity=round(float(distances.mean()), 3),
+        random_heterogeneity=round(
+            float(_distances(random.permutation(home)[people.unit], people.trait).mean()), 3
+        ),
+    )
+
+
+def _assign(
+    people: Population, by: str, silos: int | None, alpha: float, random: np.random.Generator
+) -> tuple[list[str], Codes]:
+    units, count = int(people.unit.max()) + 1, silos or DEFAULT_SILOS
+    if by.startswith("column:"):
+        values, codes = people.column(by.removeprefix("column:"))
+        used, home = np.unique(commonest(people.unit, codes), return_inverse=True)
+        if silos is None or silos == len(used):
+            if len(used) > MAX_SILOS:
+                raise InputError(f"--by {by} gives {len(used):,} silos; group its values with --silos N")
+            return silo_names(values[used].tolist()), home
+        home = pack(home, count)
+    elif by not in ("region", "dirichlet", "random"):
+        raise InputError(f"--by {by}: choose from region, dirichlet, random and column:NAME")
+    elif count > units:
+        raise InputError(f"{units:,} units cannot fill {count} silos; lower --silos")
+    elif by == "region":
+        home = people.regions(count, random)
+    elif by == "dirichlet":
+        home = _dirichlet(commonest(people.unit, people.group), count, alpha, random)
+    else:
+        home = random.permutation(units) % count
+    if (filled := len(np.unique(home))) < count:
+        raise InputError(f"--by {by} fills only {filled} of {count} silos; lower --silos")
+    return [f"silo-{at + 1:0{len(str(count))}}" for at in range(count)], home
+
+
+def pack(group: Codes, silos: int) -> Codes:
+    """Each unit's silo, keeping groups together: the largest group left goes to the smallest silo."""
+    sizes, loads = np.bincount(group), np.zeros(silos, int)
+    home = np.zeros(len(sizes), int)
+    for each in np.argsort(-sizes, kind="stable"):
+        home[each] = loads.argmin()
+        loads[home[each]] += sizes[each]
+    return home[group]
+
+
+def _dirichlet(group: Codes, silos: int, alpha: float, random: np.random.Generator) -> Codes:
+    group = np.unique(group, return_inverse=True)[1]
+    shares = random.dirichlet(np.full(silos, alpha), group.max() + 1).cumsum(axis=1)
+    home = (random.random((len(group), 1)) > shares[group, :-1]).sum(axis=1)
+    for empty in np.setdiff1d(np.arange(silos), home):
+        home[random.choice(np.flatnonzero(home == np.bincount(home).argmax()))] = empty
+    return np.asarray(home)
+
+
+def _distances(home: Codes, trait: Codes) -> NDArray[np.float64]:
+    overall = np.bincount(trait) / len(trait)
+    parts = (trait[home == silo] for silo in range(home.max() + 1))
+    return np.array(
+        [np.abs(np.bincount(part, minlength=len(overall)) / len(part) - overall).sum() / 2 for part in parts]
+    )
+
+
+def silo_names(values: Sequence[str]) -> list[str]:
+    """Distinct names of lower-case letters, digits and hyphens."""
+    names: list[str] = []
+    for value in values:
+        plain = unicodedata.normalize("NFKD", value.casefold()).encode("ascii", "ignore").decode()
+        stem = re.sub(r"[^a-z0-9]+", "-", plain).strip("-")[: _MAX_NAME - 5].strip("-") or "silo"
+        name, number = stem, 1
+        while name in names:
+            number += 1
+            name = f"{stem}-{number}"
+        names.append(name)
+    return names
