@@ -1,0 +1,29 @@
+"""`fedkg forecast`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedkg_cli.options import reads_tables
+
+if TYPE_CHECKING:
+    from fedkg.tables.options import ReadOptions
+
+
+@reads_tables
+def forecast(
+    model: Annotated[Path, typer.Argument(help="A personal sales model's folder.")],
+    history: Annotated[Path, typer.Option(help="Past sales, with the columns that the model learnt from.")],
+    future: Annotated[
+        Path, typer.Option(help="The rows wanted: series_id, date and the known-ahead columns.")
+    ],
+    *,
+    options: "ReadOptions",
+) -> None:
+    """Forecast sales with an 80% interval, as CSV."""
+    from fedkg.models import load
+    from fedkg.tables.write import write_csv
+
+    write_csv(load(model, "sales").forecast(history, future, options).columns(), sys.stdout)

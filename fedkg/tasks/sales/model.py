@@ -1,0 +1,158 @@
+"""A silo's personal sales model: forecasting, saving and loading. Nothing here loads torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from fedkg import settings as base
+from fedkg.errors import InputError
+from fedkg.tables.names import shown
+from fedkg.tables.options import Kind, ReadOptions
+from fedkg.tasks.sales import data
+from fedkg.tasks.sales.forecaster import Choices, Forecaster, View
+from fedkg.tasks.sales.periods import Array
+from fedkg.tasks.sales.samples import Rows
+from fedkg.tasks.sales.series import Layout
+from fedkg.tasks.sales.table import SalesTable, read_future
+from fedkg.tasks.sales.teacher import Teacher, under
+from fedkg.tasks.sales.windows import Windows, windows
+
+_DESCRIPTION, _WEIGHTS = "sales.json", "sales.safetensors"
+_FURTHEST_YEARS = 3
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """One entry for each row asked for, sorted by series and date. `lower` to `upper` is an 80% interval."""
+
+    series_id: Array
+    date: Array
+    """As it was given."""
+    forecast: Array
+    lower: Array
+    upper: Array
+
+    def columns(self) -> dict[str, Array]:
+        """What `pandas.DataFrame` and `polars.DataFrame` take."""
+        return dict(vars(self))
+
+
+class _Description(base.Settings):
+    format: Literal[1] = 1
+    layout: Layout
+    teacher: Layout | None
+    choices: Choices
+    kinds: dict[str, Kind]
+    usual_sales: tuple[float, float, float]
+
+
+@dataclass(frozen=True)
+class SalesModel:
+    forecaster: Forecaster
+    kinds: dict[str, Kind]
+    """The silo's columns that the model reads."""
+    usual_sales: tuple[float, float, float]
+    """The median, first and last decile of the silo's series: all that is known of a brand-new one."""
+
+    def forecast(self, history: Any, future: Any, options: ReadOptions | None = None) -> Forecast:
+        """Forecast the rows of `future` (series_id, date and the known-ahead columns).
+
+        Each is a file, or a pandas or Polars frame. Of a series' history, only what came before its first
+        date in `future` is used. `history` may be None, or lack a series.
+        """
+        options = options or ReadOptions()
+        settled = {"kinds": self.kinds, "frequency": self.forecaster.layout.frequency}
+        options = options.model_copy(update=settled)
+        past = None if history is None else data.read(history, options)
+        return self.forecast_tables(past, read_future(future, options))
+
+    def forecast_tables(self, history: SalesTable | None, future: SalesTable) -> Forecast:
+        self._check_columns(history, future)
+        history = future.select(np.zeros(len(future), bool)) if history is None else history
+        request = _Request(history, future, self.forecaster)
+        answers = [self._answer(request, index) for index in range(len(future.series))]
+        forecast, lower, upper = np.concatenate([np.empty((3, 0)), *answers], axis=1).astype(np.float32)
+        assert future.dates is not None
+        return Forecast(future.series[future.owner], future.dates, forecast, lower, upper)
+
+    def _check_columns(self, history: SalesTable | None, future: SalesTable) -> None:
+        for column in self.forecaster.layout.columns:
+            if column.name not in self.kinds:
+                continue
+            if column.ahead and future.find(column.name) is None:
+                raise InputError(f"the future rows lack the known-ahead column {shown(column.name)}")
+            if history is not None and len(history) and history.find(column.name) is None:
+                raise InputError(f"the history lacks the column {shown(column.name)}, which the model reads")
+
+    def _answer(self, request: "_Request", index: int) -> Array:
+        view, leads = request.view(index)
+        seen = self.forecaster.look(view)
+        if not seen["new"][0]:
+            return self.forecaster.predict(seen)[:, 0, leads]
+        shape = self.forecaster.predict(seen | {"scale": np.ones(1)})[0, 0, leads]
+        median, low, high = self.usual_sales
+        return np.outer([median, min(low, median / 2), max(high, median * 2)], shape)
+
+    def save(self, folder: Path) -> None:
+        student, teacher = self.forecaster, self.forecaster.teacher
+        description = _Description(
+            layout=student.layout,
+            teacher=teacher and teacher.layout,
+            choices=student.choices,
+            kinds=self.kinds,
+            usual_sales=self.usual_sales,
+        )
+        (folder / _DESCRIPTION).write_text(description.model_dump_json(indent=1), encoding="utf-8")
+        tensors = {f"student.{name}": values for name, values in student.weights.items()}
+        save_file(tensors | (teacher.tensors() if teacher else {}), folder / _WEIGHTS)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            said = _Description.parse((folder / _DESCRIPTION).read_bytes(), folder / _DESCRIPTION)
+            tensors = load_file(folder / _WEIGHTS)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"cannot read the model in {folder}: {error}") from None
+        teacher = said.teacher and Teacher.of(said.teacher, tensors)
+        forecaster = Forecaster(said.layout, under("student", tensors), teacher, said.choices)
+        return cls(forecaster, said.kinds, said.usual_sales)
+
+
+class _Request:
+    """Joins each series' history to its future rows."""
+
+    def __init__(self, history: SalesTable, future: SalesTable, forecaster: Forecaster) -> None:
+        self.clock = forecaster.layout.clock
+        # The student's columns include the teacher's.
+        self.history, self.future = Rows(history, forecaster.layout), Rows(future, forecaster.layout)
+        self.known = {name: index for index, name in enumerate(history.series)}
+
+    def view(self, index: int) -> tuple[View, Array]:
+        """One series' window, and the lead of each of its future rows."""
+        history, future = self.history.table, self.future.table
+        name, wanted = future.series[index], self.future.span(index)
+        periods = self.clock.period(future.day[wanted])
+        if periods[-1] - periods[0] > _FURTHEST_YEARS * self.clock.year:
+            raise InputError(f"the future rows of series {shown(name)} span over {_FURTHEST_YEARS} years")
+        span = self.history.span(self.known[name]) if name in self.known else slice(0, 0)
+        earlier = self.clock.period(history.day[span])
+        past = slice(span.start, span.start + np.searchsorted(earlier, periods[0]))
+        figures = earlier[: past.stop - past.start][np.isfinite(history.sales[past])]
+        origin = max(figures[-1] + 1, periods[0] - self.clock.year) if len(figures) else periods[0]
+        leads = periods - origin
+        days = np.r_[history.day[past], future.day[wanted]]
+        sales = np.r_[history.sales[past], np.full(len(leads), np.nan)]
+        cells = {
+            key: np.r_[values[past], self.future.cells[key][wanted]]
+            for key, values in self.history.cells.items()
+        }
+
+        def view(layout: Layout, prior: Array) -> Windows:
+            series = layout.series(days, sales, cells, spare=leads[-1])
+            return windows(series, layout, prior, np.array([max(origin - series.start, 0)]), leads[-1] + 1)
+
+        return view, leads

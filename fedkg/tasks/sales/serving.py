@@ -1,0 +1,107 @@
+"""`POST /forecast`: one series' coming periods."""
+
+import datetime
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, StrictFloat
+
+from fedkg.errors import InputError
+from fedkg.settings import Settings
+from fedkg.tables.names import key, shown
+from fedkg.tables.options import Kind
+from fedkg.tasks.sales.model import SalesModel
+from fedkg.tasks.sales.periods import Array
+from fedkg.tasks.sales.table import SalesTable
+
+ROUTE = "/forecast"
+
+Text = Annotated[str, Field(max_length=1000)]
+
+
+class FutureRow(Settings):
+    date: datetime.date
+    columns: dict[Text, StrictFloat | bool | Text | None] = Field(
+        default_factory=dict, max_length=500, description="Further columns by name; null is a blank."
+    )
+
+
+class PastRow(FutureRow):
+    sales: StrictFloat | None
+
+
+class Request(Settings):
+    series_id: Text
+    future: list[FutureRow] = Field(
+        min_length=1, max_length=1100, description="With the known-ahead columns."
+    )
+    history: list[PastRow] | None = Field(
+        default=None,
+        max_length=10_000,
+        description="If left out, the silo's own rows of the series. A series with none still gets an answer.",
+    )
+
+
+class Answer(Settings):
+    date: datetime.date
+    forecast: float
+    lower: float
+    upper: float
+
+
+class Response(Settings):
+    series_id: str
+    history_rows: int = Field(
+        description="0 for a brand-new series, whose forecast is the silo's typical one."
+    )
+    forecasts: list[Answer] = Field(description="By date, each with an 80% interval.")
+
+
+def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
+    if request.history is None:
+        history = table.select(np.repeat(table.series == request.series_id, np.diff(table.starts)))
+    else:
+        history = _table(model, request.series_id, request.history)
+    said = model.forecast_tables(history, _table(model, request.series_id, request.future))
+    rows = zip(said.date, said.forecast.tolist(), said.lower.tolist(), said.upper.tolist(), strict=True)
+    forecasts = [Answer(date=date, forecast=value, lower=low, upper=high) for date, value, low, high in rows]
+    return Response(series_id=request.series_id, history_rows=len(history), forecasts=forecasts)
+
+
+def _table(model: SalesModel, series_id: str, rows: Sequence[FutureRow]) -> SalesTable:
+    rows = sorted(rows, key=lambda row: row.date)
+    dates = np.array([row.date for row in rows], "datetime64[D]")
+    layout = model.forecaster.layout
+    for repeat in np.flatnonzero(np.diff(layout.clock.period(dates.astype(int))) == 0):
+        raise InputError(
+            f"series {shown(series_id)} has a duplicate {layout.frequency} row for {dates[repeat + 1]}"
+        )
+    cells = [{key(name): value for name, value in row.columns.items()} for row in rows]
+    columns = {
+        name: _column(name, kind, [row.get(key(name)) for row in cells])
+        for name, kind in model.kinds.items()
+        if any(key(name) in row for row in cells)
+    }
+    return SalesTable(
+        series=np.array([series_id], object),
+        starts=np.array([0, len(rows)]),
+        day=dates.astype(np.int32),
+        sales=np.array([row.sales if isinstance(row, PastRow) else None for row in rows], float),
+        numbers={name: values for name, values in columns.items() if values.dtype != object},
+        texts={name: values for name, values in columns.items() if values.dtype == object},
+        frequency=layout.frequency,
+        dates=dates.astype(str).astype(object),
+    )
+
+
+def _column(name: str, kind: Kind, cells: list[float | str | None]) -> Array:
+    """A text column of numbers stays numeric here: the table spells them as its reader would."""
+    texts = [cell for cell in cells if isinstance(cell, str) and cell]
+    if not texts:
+        return np.array([None if cell == "" else cell for cell in cells], float)
+    if kind == "number":
+        raise InputError(f"column {shown(name)} holds numbers, not {shown(texts[0])}")
+    if not all(isinstance(cell, str | None) for cell in cells):
+        raise InputError(f"column {shown(name)} mixes text and numbers")
+    return np.array([cell or "" for cell in cells], object)
