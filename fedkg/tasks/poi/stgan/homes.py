@@ -15,8 +15,8 @@ CELL_SHARES = "homes.cells"
 LENGTH_SHARES = "homes.lengths"
 LENGTH_EDGES = np.array([1, 2, 4, 8, 12, 20, 32, 52, 84, 140, LONGEST + 1])
 SIZE = CELLS + len(LENGTH_EDGES) - 1
-VALUES = np.array([0.8, 0.6], np.float32)
-"""What a user adds to their cell and to their length's bin: a vector of norm 1."""
+VALUES = np.array([0.8, 0.599], np.float32)
+"""What a user adds to their cell and to their length's bin: a vector just inside the clip."""
 
 
 def start() -> dict[str, Tensor]:
@@ -44,11 +44,14 @@ def estimate(total: Array, deviation: float, state: State, atlas: Atlas) -> dict
     """Shares from noised counts. Cells lean on their places' popularity as far as the noise requires."""
     cells, lengths = total[:CELLS] / VALUES[0], total[CELLS:] / VALUES[1]
     users = max(float(lengths.sum()), 1.0)
-    prior = np.bincount(atlas.cell, popularity_in(state, len(atlas.cell)), CELLS)
-    prior *= users / prior.sum()
-    noise = (deviation / VALUES[0]) ** 2
-    trust = 1 - noise / max(float(np.square(cells - prior).mean()), noise, 1e-9)
-    shares = {CELL_SHARES: prior + trust * (cells - prior), LENGTH_SHARES: lengths - deviation / VALUES[1]}
+    expected = np.bincount(atlas.cell, popularity_in(state, len(atlas.cell)), CELLS)
+    expected *= users / expected.sum()
+    # From regions down to cells: a region's count stands out of the noise sooner than its cells' do.
+    for run in (16, 4, 1):
+        surplus, noise = (cells - expected).reshape(-1, run).mean(1), (deviation / VALUES[0]) ** 2 / run
+        trust = 1 - noise / max(float(np.square(surplus).mean()), noise, 1e-9)
+        expected += trust * np.repeat(surplus, run)
+    shares = {CELL_SHARES: expected, LENGTH_SHARES: lengths - deviation / VALUES[1]}
     return {
         name: torch.from_numpy(counts.clip(0) / counts.clip(0).sum()).float()
         for name, counts in shares.items()
@@ -68,5 +71,5 @@ def draw(
 
 def _choose(weights: Array, count: int, rng: np.random.Generator) -> Array:
     # In a catalogue with fewer places than cells, noise can leave all the weight on empty cells.
-    positive = weights.astype(np.float64) + 1e-15
+    positive = weights.astype(np.float64).clip(1e-15)
     return rng.choice(len(positive), count, p=positive / positive.sum())

@@ -3,18 +3,33 @@
 import numpy as np
 from torch import Tensor
 
+from fedkg.errors import InputError
 from fedkg.tasks.poi.catalog import Catalog
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.tasks.poi.stgan import generator, homes
 from fedkg.tasks.poi.stgan.trails import LONGEST
 from fedkg.tasks.poi.stgan.walk import sample_trails
 from fedkg.track import State
+from fedkg.weights import weights_of
 
 
 def generator_state(state: State) -> dict[str, Tensor]:
     """The part of a state that sampling reads."""
     kept = (f"{generator.NAME}.", homes.CELL_SHARES, homes.LENGTH_SHARES, homes.POPULARITY)
     return {name: tensor for name, tensor in state.items() if name.startswith(kept)}
+
+
+def check_generator(state: State, catalog: Catalog, source: object) -> None:
+    """Refuse what was read from `source` unless it is a whole generator for this catalogue."""
+    if not state:
+        raise InputError(f"{source} holds no shared generator; the methods private and published make one")
+    expected = weights_of(generator.Generator(), generator.NAME) | homes.start()
+    shapes = {name: tuple(tensor.shape) for name, tensor in expected.items()}
+    if homes.POPULARITY in state:
+        shapes[homes.POPULARITY] = (len(catalog),)
+    whole = shapes == {name: tuple(tensor.shape) for name, tensor in state.items()}
+    if not whole or not all(tensor.isfinite().all() for tensor in state.values()):
+        raise InputError(f"the generator in {source} is damaged, or comes from another version of fedkg")
 
 
 def sample(state: State, catalog: Catalog, users: int, seed: int, longest: int = LONGEST) -> CheckIns:

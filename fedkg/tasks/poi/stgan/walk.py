@@ -14,6 +14,7 @@ from fedkg.weights import with_weights
 
 FIRST_DAY = 19_723
 """1 January 2024. The generator knows no calendar, so synthetic histories start in the weeks from here."""
+_USERS_AT_ONCE = 2_048
 _CANDIDATES = 30
 _TOLERANCE = 0.12
 """Of the snap, in scaled distance: about a quarter of the distance emitted."""
@@ -105,7 +106,9 @@ def sample_trails(
     days = FIRST_DAY + rng.integers(28, size=users) + rng.uniform(8, 21, users) / 24
     walk.arrive(trails, first, home, (days * DAY - 240 * catalog.longitude[home]).astype(np.int64))
     for position in range(1, min(lengths.max(initial=0), longest)):
-        walk.step(trails, first[lengths > position] + position)
+        rows = first[lengths > position] + position
+        for begin in range(0, len(rows), _USERS_AT_ONCE):
+            walk.step(trails, rows[begin : begin + _USERS_AT_ONCE])
     return trails
 
 

@@ -1,0 +1,22 @@
+"""`fedkg synthesize`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def synthesize(
+    model: Annotated[Path, typer.Argument(help="A personal poi model's folder.")],
+    users: Annotated[int, typer.Option(min=1, max=100_000, help="How many synthetic users.")],
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same check-ins.")] = 0,
+) -> None:
+    """Print synthetic check-ins from the shared generator, as CSV."""
+    from fedkg.models import load
+    from fedkg.tables.write import write_csv
+    from fedkg.tasks.poi.stgan import sampling
+
+    loaded = load(model, "poi")
+    sampling.check_generator(loaded.generator, loaded.catalog, model)
+    write_csv(sampling.sample(loaded.generator, loaded.catalog, users, seed).columns(), sys.stdout)

@@ -1,0 +1,192 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from fedkg.plan import lay_out
+from fedkg.privacy.accounting import cost_of
+from fedkg.privacy.clipping import read_total, sum_of_units
+from fedkg.privacy.population import Population
+from fedkg.tasks.interface import Context
+from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.tasks.poi.stgan import (
+    adversarial,
+    discriminator,
+    fidelity,
+    homes,
+    local,
+    sampling,
+    shared,
+    spec,
+    walk,
+)
+from fedkg.tasks.poi.stgan.atlas import atlas_of
+from fedkg.tasks.poi.stgan.trails import Trails
+from fedkg.track import COORDINATOR_ONLY, READING
+from fedkg.weights import with_weights
+
+STEPS = lay_out(spec.stages(rounds=6, weight=1.0))
+
+
+@pytest.fixture(scope="module")
+def track(town):
+    return shared.StGanTrack(Context(settings=None, public=town, seed=0))
+
+
+def train(track, units, steps):
+    """The state after each stage, with the noise of epsilon 4."""
+    population, draws = Population(track, units, seed=0), torch.Generator().manual_seed(0)
+    state, after = track.start(), {}
+    for step in steps:
+        query, clip = track.query(step, state), step.stage.clip
+        deviation = clip / (cost_of(4.0, 1e-6) * step.share) ** 0.5
+        total = read_total(
+            query, sum_of_units(query, population.batches(step, state), clip), clip, deviation=deviation
+        )
+        noise = deviation * torch.randn(len(total.vector), generator=draws)
+        after[step.stage.name] = state = track.absorb(
+            step, state, replace(total, vector=total.vector + noise)
+        )
+    return after
+
+
+@pytest.fixture(scope="module")
+def states(track, regulars, units_of):
+    return train(track, units_of(regulars), STEPS)
+
+
+def unlikeness(synthetic, real, catalog):
+    return fidelity.divergences(fidelity.profile(real, catalog), fidelity.profile(synthetic, catalog))
+
+
+@pytest.mark.parametrize("rounds", [1, 2, 10])
+def test_every_phase_runs_and_the_weights_add_up(rounds):
+    stages = spec.stages(rounds, 0.25)
+    assert sum(stage.weight for stage in stages) == pytest.approx(0.25)
+    assert all(stage.name.startswith("stgan") and stage.rounds for stage in stages)
+
+
+def test_noised_releases_teach_the_generator(states, track, town, regulars, units_of):
+    before, after = (
+        unlikeness(walk.sample_units(state, town, 100, 0), units_of(regulars), town)
+        for state in (track.start(), states[spec.ADVERSARIAL])
+    )
+    for name in fidelity.EDGES:
+        assert after[name] < 0.6 * before[name], name
+
+
+def test_released_homes_lie_where_the_users_live(track, town, regulars_of, units_of):
+    state = train(track, units_of(regulars_of(town, 600, west=True)), STEPS[:2])[spec.HOMES]
+    units = walk.sample_units(state, town, 200, 0)
+    assert np.mean([unit.rows["longitude"][0] < 0 for unit in units]) > 0.7
+    assert np.mean([20 <= len(unit.rows["time"]) < 32 for unit in units]) > 0.8
+
+
+def test_the_discriminator_learns_to_tell_real_from_generated(states, town, regulars, units_of):
+    state = states[spec.DISCRIMINATOR]
+    real = torch.from_numpy(discriminator.sequences_of(Trails.of_units(units_of(regulars), town)))
+    model = with_weights(discriminator.Discriminator(), state, discriminator.NAME)
+    assert (
+        discriminator.pair_loss(model, real, state[shared.FAKES][: len(real)]).mean() < 2 * np.log(2) - 0.02
+    )
+
+
+@pytest.mark.parametrize("liking", [1, -1])
+def test_the_policy_gradient_moves_towards_what_the_discriminator_calls_real(town, liking):
+    def returns(state):
+        fakes = adversarial.sample_fakes(state, town, 200, np.random.default_rng(0))
+        return (fakes.visits > 0).mean()
+
+    state, rng = shared.first_state(), np.random.default_rng(1)
+    # Of the discriminator's eight direct inputs, the third says whether a move is a return.
+    state["discriminator.score.weight"][0, -6] = 3.0 * liking
+    before = returns(state)
+    for _ in range(4):
+        state |= adversarial.policy_gradient(
+            state, town, adversarial.sample_fakes(state, town, 60, rng), rng
+        )[0]
+    assert liking * (returns(state) - before) > 0.005
+
+
+def test_a_discriminator_that_knows_nothing_leaves_the_generator_alone(town):
+    state, rng = shared.first_state(), np.random.default_rng(0)
+    weights, loss = adversarial.policy_gradient(
+        state, town, adversarial.sample_fakes(state, town, 8, rng), rng
+    )
+    assert float(loss) == pytest.approx(np.log(2))
+    assert weights and all(torch.equal(state[name], tensor) for name, tensor in weights.items())
+
+
+def test_what_silos_get_keeps_its_shapes_and_the_losses_are_published(states, track):
+    last = states[spec.ADVERSARIAL]
+    sent = {name: (t.shape, t.dtype) for name, t in last.items() if not name.startswith(COORDINATOR_ONLY)}
+    assert sent == {name: (t.shape, t.dtype) for name, t in track.start().items()}
+    assert last[f"{READING}generator_adversarial_loss"] > 0
+    assert all(torch.equal(tensor, last[name]) for name, tensor in track.start(last).items())
+
+
+def test_a_job_survives_losing_every_step(track):
+    state = {**track.start(), "other.weights": torch.ones(2)}
+    for step in lay_out(spec.stages(1, 1.0)):
+        state = track.absorb(step, state, None)
+    assert "other.weights" in state
+    assert state[shared.FAKES].any() and all(tensor.isfinite().all() for tensor in state.values())
+
+
+@pytest.mark.parametrize("stage", [spec.LIKELIHOOD, spec.ADVERSARIAL])
+def test_a_unit_adds_the_same_whoever_else_is_there(stage, states, track, town):
+    step, state = next(step for step in STEPS if step.stage.name == stage), states[spec.DISCRIMINATOR]
+    units = walk.sample_units(track.start(), town, 5, seed=0)
+
+    def total(some):
+        summed = sum_of_units(
+            track.query(step, state), Population(track, some, seed=0).batches(step, state), 1.0
+        )
+        return read_total(track.query(step, state), summed, 1.0, deviation=0.0).vector
+
+    alone = [total([unit]) for unit in units]
+    assert all(0 < vector.norm() <= 1 + 1e-6 for vector in alone)
+    torch.testing.assert_close(total(units), sum(alone), atol=1e-5, rtol=1e-4)
+
+
+def test_users_off_the_map_or_with_one_check_in_add_what_they_can(track, units_of):
+    nowhere = np.full(2, np.nan)
+    table = CheckIns.from_rows(
+        ["lost", "lost", "once", "unlisted", "unlisted"],
+        ["x", "y", "p1", "x", "y"],
+        range(5),
+        [*nowhere, np.nan, 1, 2],
+        [*nowhere, np.nan, 1, 2],
+    )
+    added = {
+        (unit.id, step.stage.name)
+        for unit in units_of(table)
+        for step in STEPS
+        if track.encode(step, track.start(), unit, np.random.default_rng(0))
+    }
+    moves = {("unlisted", name) for name in (spec.LIKELIHOOD, spec.DISCRIMINATOR, spec.ADVERSARIAL)}
+    assert added == {("once", spec.HOMES)} | moves
+
+
+def test_homes_fall_back_on_popularity_when_the_counts_are_all_noise(town):
+    atlas, noise = atlas_of(town), np.random.default_rng(0).normal(0, 50, homes.SIZE)
+    state = {homes.POPULARITY: torch.from_numpy(town.longitude < 0).float()}
+    shares = homes.estimate(noise, 60.0, state, atlas)[homes.CELL_SHARES].numpy()
+    assert shares[np.unique(atlas.cell[town.longitude < 0])].sum() > 0.9
+
+
+def test_a_silo_tunes_a_copy_towards_its_own_users(states, town, regulars_of, units_of):
+    east, state = regulars_of(town, 40, west=False, seed=1), states[spec.ADVERSARIAL]
+    kept = {name: tensor.clone() for name, tensor in state.items()}
+    own, common = local.synthetic_check_ins(east, town, state, 60, 0), sampling.sample(state, town, 60, 0)
+    tuned, untuned = (unlikeness(units_of(table), units_of(east), town) for table in (own, common))
+    assert tuned["popularity"] < untuned["popularity"] and tuned["time gap"] < untuned["time gap"]
+    assert abs(own.time.min() - east.time.min()) < 30 * 86_400
+    assert all(torch.equal(state[name], tensor) for name, tensor in kept.items())
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2])
+def test_a_nearly_empty_silo_still_gets_synthetic_check_ins(town, regulars, rows):
+    table = regulars.select(np.arange(len(regulars)) < rows)
+    assert len(local.synthetic_check_ins(table, town, None, 3, 0).users) == 3
