@@ -44,7 +44,7 @@ _CLOCK = re.compile(
     re.IGNORECASE,
 )
 _CLOCK_FORMAT = re.compile(r"(?:T|,?\s+|^)%[HI]:%M(?::%S)?(?:[.,]%f)?(?:\s*%p)?(?:\s*(?:%z|%Z|Z|UTC|GMT))?")
-_ISO = r"\d{4}-\d\d-\d\d([T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:[0-5]\d)?)?"
+_ISO = r"\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:[0-5]\d)?"
 
 
 def _split(text: str) -> tuple[str, float, float]:
@@ -90,7 +90,9 @@ def _parser(form: str) -> Callable[[str], Moment]:
     @functools.lru_cache(1 << 16)
     def parse_date(text: str) -> Moment:
         moment = _parse_date(text, date_form)
-        return _parse_date(text, "iso") if moment is _UNREADABLE and not _contradicts_iso(form) else moment
+        if moment is _UNREADABLE and not _contradicts_iso(form):
+            return _parse_date(text, "iso")
+        return moment
 
     @functools.lru_cache(1 << 16)
     def parse(text: str) -> Moment:
@@ -111,7 +113,7 @@ def _contradicts_iso(form: str) -> bool:
 
 
 def _detect(texts: Iterable[str], title: str) -> str:
-    """The one format that fits; or, if none does, the one that fits best, so that a bad cell gets the blame."""
+    """The one format that fits; or else the one that fits best, so that a bad cell gets the blame."""
     dates = dict.fromkeys(_split(text)[0] for text in texts if len(text) <= 100)
     # A few thousand distinct dates cover years. More than that are counts, which cannot be confused.
     sample = [date for date in dates if date and not re.fullmatch(r"\d{4}-\d\d?-\d\d?", date)][:5000]
@@ -134,19 +136,29 @@ def _detect(texts: Iterable[str], title: str) -> str:
     return best
 
 
+def _read_iso(cells: Cells, name: str) -> list[NDArray[np.float64]]:
+    """DuckDB reads plain ISO 8601, and leaves the rest as infinite. The commonest shapes skip the pattern."""
+    text = cells.text(name)
+    clock = (
+        f"case when strlen({text}) = 20 and ends_with({text}, 'Z')"
+        f" then try_strptime({text}, '%Y-%m-%dT%H:%M:%SZ')"
+        f" when {text} like '____-__-__' then try_strptime({text}, '%Y-%m-%d')"
+        f" when regexp_full_match({text}, '{_ISO}') then try_cast(left({text}, 19) as timestamp) end"
+    )
+    offset = (
+        f"case when ends_with({text}, 'Z') then 0::double when strlen({text}) >= 25 and {text}[-3] = ':'"
+        f" then try_cast({text}[-6] || '60' as double)"
+        f" * (try_cast({text}[-5:-4] as double) * 60 + try_cast({text}[-2:] as double)) end"
+    )
+    return cells.fetch(f"coalesce(epoch({clock}), 'inf')", f"coalesce({offset}, 'nan')")
+
+
 def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Each row's `Moment`. The reading is NaN where the cell is blank or the row was set aside for it."""
-    column, form = cells.text(name), cells.options.date_format
-    is_iso = "false" if _contradicts_iso(form or "") else f"regexp_full_match({column}, '{_ISO}')"
-    # DuckDB reads plain ISO 8601, and leaves the rest as infinite.
-    clock, offset = cells.fetch(
-        f"coalesce(case when {column} like '____-__-__T__:__:__Z' and {not _contradicts_iso(form or '')}"
-        f" then epoch(try_cast({column} as timestamp))"
-        f" when {is_iso} then epoch(try_cast(left({column}, 19) as timestamp)) end, 'inf')",
-        f"coalesce(case when ends_with({column}, 'Z') then 0::double"
-        f" when strlen({column}) >= 25 and {column}[-3] = ':' then try_cast({column}[-6] || '60' as double)"
-        f" * (try_cast({column}[-5:-4] as double) * 60 + try_cast({column}[-2:] as double)) end, 'nan')",
-    )
+    form = cells.options.date_format
+    clock, offset = _read_iso(cells, name)
+    if _contradicts_iso(form or ""):
+        clock[:] = np.inf
     odd = np.isinf(clock)
     texts = cells.written(name, odd)
     form = form or _detect(texts, cells.titles[name])

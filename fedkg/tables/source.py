@@ -16,7 +16,7 @@ from typing import Any
 import duckdb
 
 from fedkg.errors import InputError
-from fedkg.tables import delimited
+from fedkg.tables import delimited, frames
 from fedkg.tables.cells import Cells
 from fedkg.tables.layout import Header, Layout, no_header
 from fedkg.tables.limits import MAX_HEADER_ROW, MAX_LINE_CHARACTERS
@@ -75,7 +75,7 @@ class _Loader:
         with own.open("rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
-            return self._typed(f"read_parquet({_literal(own)}, hive_partitioning=false)")
+            return self._parquet(own)
         if magic == b"PK\x03\x04":
             return self._workbook(own)
         if magic == b"\xd0\xcf\x11\xe0":
@@ -83,11 +83,18 @@ class _Loader:
         return self._text(delimited.TextFile(own, magic[:2] == b"\x1f\x8b", self._encoding()))
 
     def frame(self, frame: Any) -> Cells:
-        from fedkg.tables.frames import scannable
-
-        names, plain = scannable(frame)
+        if frames.library_of(frame) == "polars":
+            frames.write_polars(frame, self.scratch / "frame")
+            return self._parquet(self.scratch / "frame")
+        names, plain = frames.plain_pandas(frame)
         self.database.register("frame", plain)
         return self._typed("frame", names)
+
+    def _parquet(self, path: Path) -> Cells:
+        try:
+            return self._typed(f"read_parquet({_literal(path)}, hive_partitioning=false)")
+        except duckdb.Error as error:
+            raise InputError(f"not readable as Parquet: {str(error).replace(_literal(path), '')}") from None
 
     def _header(self, cells: list[str]) -> Header:
         return Header(cells, self.layout, self.options, detect=self.strict)

@@ -1,9 +1,8 @@
 """The part of `data check` that is the same for every task."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from fedkg.tables.names import key
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.tally import Tally
 
@@ -16,9 +15,3 @@ def summary(options: ReadOptions, tally: Tally, noted: Mapping[str, int]) -> dic
         "set_aside": dict(tally.set_aside),
         "noted": dict(tally.noted) | {oddity: count for oddity, count in noted.items() if count},
     }
-
-
-def spelt_alike(labels: Iterable[str]) -> int:
-    """How many labels differ from another only in letter case, accents or punctuation."""
-    distinct = set(labels)
-    return len(distinct) - len({key(label) or label for label in distinct})

@@ -10,7 +10,7 @@ from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTyp
 
 from fedkg.errors import InputError
 from fedkg.tables.delimited import Record
-from fedkg.tables.limits import MAX_WORKBOOK_BYTES
+from fedkg.tables.limits import MAX_SHEET_CELLS, MAX_WORKBOOK_BYTES
 from fedkg.tables.names import shown
 
 
@@ -26,14 +26,25 @@ def read_sheets(path: Path, wanted: str | None) -> dict[str, Any]:
         names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
         if wanted is not None and wanted not in names:
             raise InputError(f"no sheet {shown(wanted)} among {', '.join(map(shown, names))}")
-        return {name: book.get_sheet_by_name(name) for name in names if wanted in (None, name)}
+        return {
+            name: book.get_sheet_by_name(name, load_merged_cells=True)
+            for name in names
+            if wanted in (None, name)
+        }
     except (zipfile.BadZipFile, CalamineError) as error:
-        raise InputError(f"not a readable xlsx workbook ({error}); if it is an archive, unpack it") from None
+        raise InputError(f"not a readable xlsx workbook ({error}); save the table as CSV") from None
 
 
 def sheet_records(sheet: Any, decimal: str) -> Iterator[Record]:
+    bottom, right = sheet.end or (0, 0)
+    if (bottom + 1) * (right + 1) > MAX_SHEET_CELLS:
+        raise InputError(f"sheet {shown(sheet.name)} spans more than {MAX_SHEET_CELLS:,} cells")
     # Counted from the sheet's corner, so that no row's content can shift another's cells.
     rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+    # A cell merged downwards, such as a shop's name beside its dates, belongs to each of those rows.
+    for (top, left), (end, _) in sheet.merged_cell_ranges or []:
+        for row in rows[top + 1 : end + 1] if left <= right else []:
+            row[left] = rows[top][left]
     for number, row in enumerate(rows, 1):
         yield number, [_text(cell, decimal) for cell in row]
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.summary import spelt_alike, summary
+from fedkg.tables.summary import summary
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi import reading
 from fedkg.tasks.poi.catalog import Catalog, on_sphere
@@ -26,7 +26,6 @@ def describe(table: CheckIns, public: Catalog | None = None) -> dict[str, Any]:
     )
     noted = {
         "places with several coordinates": _moving_places(table),
-        "categories spelt almost alike": spelt_alike(table.categories),
         "local time unknown (see --timezone)": int(np.isnan(table.utc_offset).sum()),
     }
     facts = {

@@ -50,9 +50,13 @@ class _City:
     reach: NDArray[np.float64]
     """Kilometres over which a place's appeal fades."""
 
-    def pull(self, origin: NDArray[np.float64]) -> NDArray[np.float64]:
-        distance = np.linalg.norm(self.position - origin, axis=1)
-        return np.asarray(self.appeal * np.exp(-distance / self.reach))
+    def choose(self, random: np.random.Generator, kind: int, origin: NDArray[np.float64]) -> int:
+        """A place of one category, the likelier the nearer and the more appealing."""
+        places = slice(kind, None, len(RHYTHMS))
+        distance = np.hypot(*(self.position[places] - origin).T)
+        return kind + len(RHYTHMS) * _draw(
+            random, self.appeal[places] * np.exp(-distance / self.reach[places])
+        )
 
 
 def _build_city(random: np.random.Generator) -> _City:
@@ -68,24 +72,25 @@ def _build_city(random: np.random.Generator) -> _City:
 
 
 def _draw(random: np.random.Generator, weights: NDArray[np.float64]) -> int:
-    return int(np.searchsorted(weights.cumsum(), random.random() * weights.sum()))
+    totals = weights.cumsum()
+    return int(totals.searchsorted(random.random() * totals[-1]))
 
 
 def _live(random: np.random.Generator, city: _City, home: NDArray[np.float64]) -> list[tuple[int, int]]:
     """One user's (local time, place): outings of a few stops, each a favourite or somewhere near the last."""
     peak, spread, weekend = np.array(list(RHYTHMS.values())).T
     taste = random.dirichlet(np.full(len(RHYTHMS), 1.5))
-    favourite = [_draw(random, city.pull(home) * (city.category == kind)) for kind in range(len(RHYTHMS))]
+    favourite = [city.choose(random, kind, home) for kind in range(len(RHYTHMS))]
     wanted = random.integers(20, 51)
     visits: list[tuple[int, int]] = []
     for day in random.permutation(DAYS):
         urge = taste * (weekend if day % 7 >= 5 else 1)
-        kinds = np.unique([_draw(random, urge) for _ in range(random.integers(1, 5))])
+        kinds = sorted({_draw(random, urge) for _ in range(random.integers(1, 5))})
         hours = random.normal(peak[kinds], spread[kinds] / 2)
         here = home
         for hour, kind in sorted(zip(hours, kinds, strict=True)):
             loyal = random.random() < HABIT
-            place = favourite[kind] if loyal else _draw(random, city.pull(here) * (city.category == kind))
+            place = favourite[kind] if loyal else city.choose(random, kind, here)
             visits.append((int((FIRST_MONDAY + day) * 86400 + hour * 3600), place))
             here = city.position[place]
         if len(visits) >= wanted:

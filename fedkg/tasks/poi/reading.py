@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.tables.arrays import Texts, drop_unused, group_starts
+from fedkg.tables.arrays import Texts, commonest, drop_unused, group_starts, number_texts
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import EARLIEST, MAX_OFFSET, read_clock
 from fedkg.tables.layout import Field, Layout
@@ -65,11 +65,11 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
     with open_table(source, CHECK_INS, options, strict=strict) as cells:
         users, user = _ids(cells, "user_id")
         place_ids, place = _ids(cells, "poi_id")
-        categories, category = cells.texts("category")
+        categories, category = _categories(cells)
         latitude, longitude = _positions(cells)
         time, offset = _times(cells)
         cells.require(np.isnan(time), "timestamp")
-        rows = _in_order(cells, user, time, place, latitude, longitude, category, offset)
+        rows = _in_order(cells, user, time, place, latitude, longitude, offset, category)
         cells.note(np.isnan(latitude), "unknown coordinates")
     present, starts = group_starts(user[cells.keep], len(users))
     table = CheckIns(
@@ -106,9 +106,7 @@ def read_requests(source: Any, options: ReadOptions) -> Requests:
 def read_catalog(source: Any, options: ReadOptions) -> Catalog:
     with open_table(source, CATALOG, options) as cells:
         ids, place = _ids(cells, "poi_id")
-        categories, category = cells.texts("category")
-        if len(categories) > MAX_CATEGORIES:
-            raise InputError(f"more than {MAX_CATEGORIES:,} categories")
+        categories, category = _categories(cells)
         latitude, longitude = _positions(cells)
         cells.set_aside(np.isnan(latitude), "unknown coordinates")
         rows = _first_of_each(cells, place, [latitude, longitude, category], 0, "place listed again")
@@ -122,6 +120,20 @@ def _ids(cells: Cells, name: str) -> tuple[Texts, NDArray[np.int32]]:
     ids, codes = cells.texts(name)
     cells.require(codes < 0, name)
     return ids, codes
+
+
+def _categories(cells: Cells) -> tuple[Texts, NDArray[np.int32]]:
+    """Labels that differ only in letter case, accents or punctuation are one, spelt as most rows spell it."""
+    labels, codes = cells.texts("category")
+    if cells.strict and len(labels) > MAX_CATEGORIES:
+        raise InputError(f"more than {MAX_CATEGORIES:,} categories")
+    meanings, meaning = number_texts(key(label) or label for label in labels)
+    if len(meanings) == len(labels):
+        return labels, codes
+    named = codes[codes >= 0]
+    usual = np.append(commonest(meaning[named], named)[meaning], -1).astype(np.int32)[codes]
+    cells.note(usual != codes, "category spelt another way")
+    return drop_unused(labels, usual)
 
 
 def _positions(cells: Cells) -> tuple[Floats, Floats]:

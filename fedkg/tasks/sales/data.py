@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedkg.errors import InputError
+from fedkg.tables.names import key
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.summary import spelt_alike, summary
+from fedkg.tables.summary import summary
 from fedkg.tasks.interface import Context
 from fedkg.tasks.sales import reading
 from fedkg.tasks.sales.periods import CLOCKS
@@ -27,7 +28,7 @@ def describe(table: SalesTable, public: None = None) -> dict[str, Any]:
     period = CLOCKS[table.frequency].period(table.day)
     spans = period[table.starts[1:] - 1] - period[table.starts[:-1]] + 1
     noted = {"dates missing within a series": int(spans.sum()) - len(table)} | {
-        f"labels in {name} spelt almost alike": spelt_alike(values) for name, values in table.texts.items()
+        f"labels in {name} spelt almost alike": _spelt_alike(values) for name, values in table.texts.items()
     }
     return {
         "rows": table.tally.rows,
@@ -39,6 +40,12 @@ def describe(table: SalesTable, public: None = None) -> dict[str, Any]:
         "frequency": table.frequency,
         "further_columns": table.kinds,
     } | summary(table.options, table.tally, noted)
+
+
+def _spelt_alike(labels: Iterable[str]) -> int:
+    """How many labels differ from another only in letter case, accents or punctuation."""
+    distinct = set(labels)
+    return len(distinct) - len({key(label) or label for label in distinct})
 
 
 def without(table: SalesTable, forgotten: Callable[[str], bool]) -> SalesTable:

@@ -41,7 +41,7 @@ _SALES = Field(
 SALES = Layout(fields=(*_KEYS, _SALES), further=MAX_FURTHER_COLUMNS)
 FUTURE = Layout(fields=(*_KEYS, Field("sales", required=False)), further=MAX_FURTHER_COLUMNS, companion=True)
 
-_NUMBER_WITH_UNIT = re.compile(r"-?\d[\d.,]*( \S{1,4})?")
+_UNIT_OF_MEASURE = re.compile(r" [^\d\s]{1,4}$")
 _PADDED_CODE = re.compile(r"0\d+")
 
 
@@ -80,7 +80,8 @@ def _read(cells: Cells, *, future: bool) -> SalesTable:
             cells.refuse(blank, name, "is blank")
         cells.require(blank, name)
     further = sorted(name for name in cells.titles if name not in ("series_id", "date", "sales", "unit"))
-    settle_decimal(cells, [*([] if future else ["sales"]), *further])
+    numeric = [name for name in further if cells.options.kinds.get(name) != "text"]
+    settle_decimal(cells, numeric if future else ["sales", *numeric])
     sales = np.full(len(cells), np.nan) if future else read_numbers(cells, "sales")
     numbers, texts = _further_columns(cells, further)
     group = owner.astype(np.int64) * (len(units) + 1) + unit + 1
@@ -147,11 +148,8 @@ def _kind(cells: Cells, name: str) -> Kind:
         return "text"
     if cells.stored_number(name) or words <= TRUTHS.keys():
         return "number"
-    numeric = sum(
-        math.isfinite(parse_number(word, cells.options.decimal or "."))
-        or bool(_NUMBER_WITH_UNIT.fullmatch(word))
-        for word in words - TRUTHS.keys()
-    )
+    bare = [_UNIT_OF_MEASURE.sub("", word) for word in words - TRUTHS.keys()]
+    numeric = sum(any(math.isfinite(parse_number(word, mark)) for mark in ".,") for word in bare)
     return "number" if 2 * numeric > len(words) else "text"
 
 
