@@ -1,0 +1,29 @@
+"""`fedkg recommend`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedkg_cli.options import reads_tables
+
+if TYPE_CHECKING:
+    from fedkg.tables.options import ReadOptions
+
+
+@reads_tables
+def recommend(
+    model: Annotated[Path, typer.Argument(help="A personal next-place model's folder.")],
+    history: Annotated[Path, typer.Option(help="Check-ins. A request reads only its user's earlier ones.")],
+    requests: Annotated[Path, typer.Option(help="Who is asking, and for when: user_id and timestamp.")],
+    k: Annotated[int, typer.Option("-k", min=1, help="Places for each request.")] = 10,
+    reasons: Annotated[bool, typer.Option("--reasons", help="Add a column that says why.")] = False,
+    *,
+    options: "ReadOptions",
+) -> None:
+    """Recommend each user's next places, as CSV."""
+    from fedkg.models import load
+    from fedkg.tables.write import write_csv
+
+    write_csv(load(model, "poi").recommend(history, requests, k, options).columns(reasons), sys.stdout)

@@ -1,0 +1,90 @@
+"""All that a silo knows about places: its own users' visits, with the released counts folded in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedkg.tasks.poi import released, statistics
+from fedkg.tasks.poi.catalog import Catalog
+from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.tasks.poi.crowd import Crowd, CrowdFeatures, Visits
+from fedkg.tasks.poi.history import Array, History, latest
+from fedkg.tasks.poi.own_places import OwnPlaces
+from fedkg.tasks.poi.places import Places
+from fedkg.tasks.poi.scene import Scene, World
+from fedkg.tasks.poi.statistics import Profile
+from fedkg.track import State
+
+LARGEST_CROWD = 50_000
+
+
+@dataclass(frozen=True, eq=False)
+class Knowledge:
+    own_places: OwnPlaces
+    profile: Profile
+    visits: Visits
+    users: Sequence[str]
+    """The ids of the users in `visits`, so that each can be left out of their own features."""
+
+    @classmethod
+    def of(cls, table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> Self:
+        own_places = OwnPlaces.of(table, catalog)
+        places = own_places.places
+        chosen = np.random.default_rng(seed).permutation(table.users)[:LARGEST_CROWD].tolist()
+        visits = Visits.of(History.of(latest(own_places.rows_of(table, user)), places) for user in chosen)
+        counts = np.zeros(statistics.size(places))
+        starts = np.searchsorted(visits.user, np.arange(1, len(chosen)))
+        for place, manner in zip(
+            np.split(visits.place, starts), np.split(visits.manner, starts), strict=True
+        ):
+            index, value = statistics.contribution(place, manner, places)
+            counts[index] += value
+        popularity, categories = np.split(counts, [len(places)])
+        deviation = 0.0 if state is None else _add_other_silos(popularity, categories, state, places)
+        return cls(own_places, Profile.of(popularity, categories, deviation), visits, chosen)
+
+    @cached_property
+    def world(self) -> World:
+        return World(self.own_places.places, self.profile)
+
+    @cached_property
+    def _crowd(self) -> Crowd:
+        return Crowd(self.visits, len(self.own_places.places))
+
+    @cached_property
+    def _number_of(self) -> dict[str, int]:
+        return {user: number for number, user in enumerate(self.users)}
+
+    def scene(
+        self,
+        user_id: str,
+        rows: Mapping[str, Array],
+        time: Array,
+        utc_offset: Array,
+        here: Array | None = None,
+        also: Array | None = None,
+    ) -> tuple[Scene, CrowdFeatures]:
+        user = self._number_of.get(user_id, -1)
+        history = History.of(rows, self.world.places)
+        own = statistics.contribution(*self._crowd.of_user(user), self.world.places)
+        scene = Scene(history, history.moments(time, utc_offset), self.world, own=own, here=here, also=also)
+        return scene, CrowdFeatures(self._crowd, scene, user)
+
+
+def _add_other_silos(popularity: Array, categories: Array, state: State, places: Places) -> float:
+    """Add to a silo's own counts in place, and return the noise's deviation.
+
+    A silo knows its own part of the released counts exactly, so only the remainder needs denoising.
+    """
+    deviation = float(state[released.DEVIATION])
+    everyone, their_categories = np.split(
+        state[released.COUNTS].double().numpy(), [len(state[released.POPULARITY])]
+    )
+    own = popularity[: len(everyone)]
+    own += statistics.denoise(everyone - own, deviation, places, hint=own)
+    shared = categories[: len(their_categories)]
+    np.maximum(shared, their_categories, out=shared)
+    return deviation

@@ -1,0 +1,76 @@
+"""The personal track. It reads the whole silo, so nothing here may ever feed a release."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedkg.tasks.interface import Context, Fit
+from fedkg.tasks.poi import evaluation, lessons, pkd, released
+from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.tasks.poi.examples import Examples
+from fedkg.tasks.poi.history import Array
+from fedkg.tasks.poi.knowledge import Knowledge
+from fedkg.tasks.poi.lessons import Exam
+from fedkg.tasks.poi.model import PlaceModel
+from fedkg.tasks.poi.ranker import PersonalRanker
+from fedkg.tasks.poi.stgan import local, sampling
+from fedkg.track import State
+
+SYNTHETIC_USERS = 40
+
+
+def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceModel | None) -> Fit:
+    rng = np.random.default_rng(context.seed)
+    knowledge = Knowledge.of(table, context.public, state, context.seed)
+    prepared = lessons.prepare(table, knowledge, rng)
+
+    def synthetic() -> Examples | None:
+        made = local.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, context.seed)
+        return lessons.synthetic_examples(made, knowledge, rng)
+
+    shared = None if state is None else released.scorer_in(state)
+    teacher = previous.ranker if previous and isinstance(previous.ranker, PersonalRanker) else None
+    ranker, readings = pkd.train(prepared, shared, teacher, synthetic, context.settings, context.seed)
+
+    exams = prepared.exams
+    ranks = {"most visited": _joined([exam.most_visited_rank for exam in exams])}
+    if shared is not None:
+        as_released = PersonalRanker(shared, trust=1.0)
+        ranks["shared"] = _joined([exam.ranks(as_released.base) for exam in exams])
+    ranks["personal"] = _joined([exam.ranks(ranker) for exam in exams])
+    new = _joined([exam.new for exam in exams])
+    validation = {name: evaluation.score(rank, new) for name, rank in ranks.items()}
+    generator = sampling.generator_state(state) if state and context.settings.stgan else {}
+    return Fit(
+        model=PlaceModel(knowledge, ranker, generator, validation),
+        metric="Acc@1",
+        scores={name: parts["all"].acc1 if exams else np.nan for name, parts in validation.items()},
+        no_worse=previous is None or _no_worse(ranks["personal"], _ranks_of(previous, table, exams)),
+        readings=readings,
+    )
+
+
+def load(folder: Path) -> PlaceModel:
+    return PlaceModel.load(folder, PersonalRanker.load(folder))
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    return np.concatenate([np.zeros(0), *parts])
+
+
+def _ranks_of(model: PlaceModel, table: CheckIns, exams: Sequence[Exam]) -> Array:
+    ranks = []
+    for exam in exams:
+        answers = model.suggest(table, exam.user_id, exam.time, exam.utc_offset, 10)
+        for truth, answer in zip(exam.poi_id, answers, strict=True):
+            ranks.append(next((i + 1 for i, place in enumerate(answer) if place.poi_id == truth), np.inf))
+    return np.array(ranks, float)
+
+
+def _no_worse(ranks: Array, previous: Array) -> bool:
+    """By NDCG@10, within one standard error: otherwise chance would refuse every other refresh."""
+    if not len(ranks):
+        return True
+    gain = evaluation.gains(ranks) - evaluation.gains(previous)
+    return bool(gain.mean() >= -gain.std() / np.sqrt(len(gain)))

@@ -1,0 +1,122 @@
+"""Ranks a user's candidates with the personal network, and says why."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkg.tasks.poi import crowd, storage
+from fedkg.tasks.poi.examples import Examples, likeliest
+from fedkg.tasks.poi.habits import HABITS
+from fedkg.tasks.poi.history import Array
+from fedkg.tasks.poi.knowledge import Knowledge
+from fedkg.tasks.poi.scene import SURROUNDINGS
+from fedkg.tasks.poi.scorer import SHARED, Scorer, Shape, first_guess
+from fedkg.tasks.poi.search import Pick, Wish, search
+
+PERSONAL = Shape(known=32, new=16, extra=len(crowd.FEATURES))
+RANKED_NEW = 96
+FILE = "ranker.safetensors"
+
+_NEW_FEATURES = (*SURROUNDINGS, *crowd.FEATURES)
+_KNOWN_FEATURES = (*HABITS, *_NEW_FEATURES)
+# The first whose feature passes its threshold is the reason.
+_WHY_KNOWN = (
+    ("follows", 0.7, "often follows the last place"),
+    ("hour and day type", 0.3, "usual at this hour"),
+    ("weekday", 0.3, "usual on this weekday"),
+    ("usual", 0.0, "a regular place"),
+    ("days ago", 0.5, "visited lately"),
+    ("usual", -np.inf, "visited before"),
+)
+_WHY_NEW = (
+    ("comes next", 0.7, "others go there next"),
+    ("short walk", 1.0, "a short walk away"),
+    ("kindred", 1.0, "visited by people with similar places"),
+    ("taste", 0.7, "of a kind that the user likes"),
+    ("popular", 0.7, "popular"),
+    ("district", -1.0, "in a familiar area"),
+    ("popular", -np.inf, "somewhere new"),
+)
+
+
+class PersonalRanker(nn.Module):
+    """The shared scorer, as far as the silo trusts it, plus the silo's own corrections."""
+
+    trust: Tensor
+
+    def __init__(self, shared: Scorer | None = None, trust: float = 0.0, seed: int = 0) -> None:
+        super().__init__()
+        self.shared = shared or Scorer(SHARED)
+        self.own = Scorer(PERSONAL, seed)
+        self.register_buffer("trust", torch.tensor(trust))
+
+    @torch.no_grad()
+    def base(self, examples: Examples) -> Tensor:
+        logits: Tensor = first_guess(examples) + self.trust * self.shared(examples)
+        return logits
+
+    @torch.no_grad()
+    def forward(self, examples: Examples) -> Tensor:
+        logits: Tensor = self.base(examples) + self.own(examples)
+        return logits
+
+    def rank(
+        self,
+        knowledge: Knowledge,
+        user_id: str,
+        rows: Mapping[str, Array],
+        time: Array,
+        utc_offset: Array,
+        k: int,
+        wish: Wish | None,
+    ) -> list[list[Pick]]:
+        here = also = allowed = None
+        if wish is not None:
+            here = None if wish.here is None else np.tile(wish.here, (len(time), 1))
+            also = search(knowledge.world, wish, RANKED_NEW)[0]
+        scene, extra = knowledge.scene(user_id, rows, time, utc_offset, here, also)
+        if wish is not None:
+            allowed = wish.allows(scene.place, scene.position, scene.category)
+        examples, columns = likeliest(scene, np.arange(len(time)), max(RANKED_NEW, k), extra, allowed)
+        logits = self(examples)
+        best = logits.topk(min(k, logits.shape[1])).indices
+        reasons = np.hstack(
+            [
+                _reasons(examples.known, _KNOWN_FEATURES, _WHY_KNOWN),
+                _reasons(examples.new, _NEW_FEATURES, _WHY_NEW),
+            ]
+        )
+        own_place = np.concatenate([scene.history.own_place, np.full(len(scene.place) - scene.known, -1)])
+        table = (
+            scene.place[columns],
+            own_place[columns],
+            logits.softmax(1).numpy(),
+            reasons,
+            examples.weight.numpy(),
+        )
+        picked = (np.take_along_axis(column, best.numpy(), 1).tolist() for column in table)
+        return [
+            [Pick(*pick) for *pick, weight in zip(*moment, strict=True) if weight > 0]
+            for moment in zip(*picked, strict=True)
+        ]
+
+    def save(self, folder: Path) -> None:
+        storage.write_tensors(folder / FILE, self.state_dict())
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        ranker = cls()
+        with storage.reading(folder / FILE):
+            ranker.load_state_dict(storage.read_tensors(folder / FILE))
+        return ranker
+
+
+def _reasons(features: Tensor, names: tuple[str, ...], why: tuple[tuple[str, float, str], ...]) -> Array:
+    columns, thresholds, texts = zip(*why, strict=True)
+    passes = features[..., list(map(names.index, columns))].float().numpy() > thresholds
+    reasons: Array = np.array(texts, object)[passes.argmax(-1)]
+    return reasons

@@ -1,0 +1,120 @@
+"""`POST /recommend`: one user's next places."""
+
+import datetime
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import AwareDatetime, Field, model_validator
+
+from fedkg.errors import InputError
+from fedkg.settings import Settings
+from fedkg.tables.names import shown
+from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.tasks.poi.history import Array, History
+from fedkg.tasks.poi.model import PlaceModel
+from fedkg.tasks.poi.places import on_sphere
+from fedkg.tasks.poi.search import Wish
+
+ROUTE = "/recommend"
+
+Text = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class Located(Settings):
+    latitude: float | None = Field(default=None, ge=-90, le=90)
+    longitude: float | None = Field(default=None, ge=-180, le=180)
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if (self.latitude is None) != (self.longitude is None):
+            raise ValueError("give both latitude and longitude, or neither")
+        return self
+
+
+class CheckIn(Located):
+    poi_id: Text
+    timestamp: AwareDatetime
+
+
+class Request(Located):
+    """`latitude` and `longitude` are where the user is now; by default, at their last check-in."""
+
+    user_id: Text | None = None
+    history: list[CheckIn] | None = Field(
+        default=None, max_length=10_000, description="If left out, the silo's own check-ins of `user_id`."
+    )
+    timestamp: AwareDatetime | None = Field(default=None, description="By default, now.")
+    k: int = Field(default=10, ge=1, le=1000)
+    radius_km: float | None = Field(default=None, gt=0)
+    categories: list[Text] | None = Field(default=None, min_length=1, max_length=100)
+    new_only: bool = False
+
+
+class Place(Settings):
+    poi_id: str
+    score: float = Field(description="The chance of a visit, among the places that were considered.")
+    reason: str
+    new: bool
+
+
+class Response(Settings):
+    history_rows: int = Field(
+        description="Check-ins before the time asked for. With none, popularity decides."
+    )
+    places: list[Place] = Field(description="Best first. Fewer than k only if no more fit the request.")
+
+
+def answer(model: PlaceModel, table: CheckIns, request: Request) -> Response:
+    user_id = request.user_id or ""
+    if request.history is not None:
+        table = _table(user_id, request.history)
+    time, utc_offset = _instants([request.timestamp or datetime.datetime.now(datetime.UTC)])
+    rows = model.knowledge.own_places.rows_of(table, user_id)
+    earlier = {name: column[rows["time"] < time[0]] for name, column in rows.items()}
+    (found,) = model.suggest(table, user_id, time, utc_offset, request.k, _wish(model, request, earlier))
+    return Response(history_rows=len(earlier["time"]), places=[Place(**place._asdict()) for place in found])
+
+
+def _instants(moments: Sequence[datetime.datetime]) -> tuple[Array, Array]:
+    """Seconds, and the local clock's offset. As in a file, a time in UTC says nothing of the local clock."""
+    offsets = [moment.utcoffset() for moment in moments]
+    seconds = np.array([moment.timestamp() for moment in moments]).astype(np.int64)
+    return seconds, np.array([offset.total_seconds() if offset else np.nan for offset in offsets], np.float32)
+
+
+def _table(user_id: str, history: Sequence[CheckIn]) -> CheckIns:
+    time, utc_offset = _instants([row.timestamp for row in history])
+    latitude, longitude = np.array([(row.latitude, row.longitude) for row in history], float).reshape(-1, 2).T
+    ids = [row.poi_id for row in history]
+    return CheckIns.from_rows([user_id] * len(ids), ids, time, latitude, longitude, utc_offset)
+
+
+def _wish(model: PlaceModel, request: Request, rows: dict[str, Array]) -> Wish | None:
+    here = None
+    if request.latitude is not None:
+        here = on_sphere(np.array(request.latitude), np.array(request.longitude))
+    elif request.radius_km is not None:
+        last = History.of({name: column[-1:] for name, column in rows.items()}, model.knowledge.world.places)
+        if not last.position.any():
+            raise InputError(
+                "radius_km needs latitude and longitude, or a last check-in with a known position"
+            )
+        here = last.position[0]
+    if here is None and request.categories is None and not request.new_only:
+        return None
+    return Wish(
+        here=here,
+        radius_km=request.radius_km,
+        categories=None if request.categories is None else _categories(model, request.categories),
+        avoided=np.unique(rows["place"]) if request.new_only else None,
+    )
+
+
+def _categories(model: PlaceModel, names: Sequence[str]) -> Array:
+    known = np.array([name.casefold() for name in model.knowledge.own_places.categories], object)
+    found = {name: np.flatnonzero(known == name.casefold()) for name in names}
+    for name, matches in found.items():
+        if not len(matches):
+            raise InputError(f"no place has the category {shown(name)}")
+    return np.concatenate(list(found.values()))

@@ -1,0 +1,32 @@
+"""The settings and the plan of a next-place job."""
+
+from pydantic import Field
+
+from fedkg import settings as base
+from fedkg.plan import Stage
+from fedkg.tasks.poi.stgan import spec as stgan
+
+VERSION = 1
+UNIT = "one user with all their check-ins in that silo"
+PUBLIC_FILE = "catalog.csv"
+
+STATISTICS = "statistics"
+RECOMMENDER = "recommender"
+
+
+class Settings(base.Settings):
+    rounds: int = Field(default=5, ge=1, le=200)
+    steps: int = Field(default=8, ge=1, le=100)
+    """The shared recommender's steps in each round."""
+    stgan: bool = True
+    """Without it there are no synthetic data, and so no GKD either."""
+    gkd: bool = True
+    pkd: bool = True
+
+
+def stages(settings: Settings) -> list[Stage]:
+    return [
+        Stage(name=STATISTICS, rounds=1, steps=7, weight=0.3),
+        *(stgan.stages(settings.rounds, 0.1) if settings.stgan else ()),
+        Stage(name=RECOMMENDER, rounds=settings.rounds, steps=settings.steps, weight=0.6, clip=0.3),
+    ]
