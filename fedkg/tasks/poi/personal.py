@@ -13,6 +13,7 @@ from fedkg.tasks.poi.history import Array
 from fedkg.tasks.poi.knowledge import Knowledge
 from fedkg.tasks.poi.lessons import Exam
 from fedkg.tasks.poi.model import PlaceModel
+from fedkg.tasks.poi.published import ranker as sasrec
 from fedkg.tasks.poi.ranker import PersonalRanker
 from fedkg.tasks.poi.stgan import local, sampling
 from fedkg.track import State
@@ -52,7 +53,8 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
 
 
 def load(folder: Path) -> PlaceModel:
-    return PlaceModel.load(folder, PersonalRanker.load(folder))
+    kind = sasrec.SasRecRanker if (folder / sasrec.FILE).exists() else PersonalRanker
+    return PlaceModel.load(folder, kind.load(folder))
 
 
 def _joined(parts: Sequence[Array]) -> Array:

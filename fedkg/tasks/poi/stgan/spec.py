@@ -12,7 +12,7 @@ def stages(rounds: int, weight: float) -> list[Stage]:
     """Where histories start, then the three phases. Their weights add up to `weight`."""
     return [
         Stage(name=HOMES, rounds=1, steps=2, weight=0.15 * weight),
-        Stage(name=LIKELIHOOD, rounds=rounds, steps=3, weight=0.65 * weight, clip=1.0),
-        Stage(name=DISCRIMINATOR, rounds=1, steps=6, weight=0.1 * weight, clip=1.0),
-        Stage(name=ADVERSARIAL, rounds=(rounds + 2) // 3, steps=2, weight=0.1 * weight, clip=1.0),
+        Stage(name=LIKELIHOOD, rounds=rounds, steps=5, weight=0.65 * weight),
+        Stage(name=DISCRIMINATOR, rounds=1, steps=6, weight=0.1 * weight),
+        Stage(name=ADVERSARIAL, rounds=(rounds + 2) // 3, steps=2, weight=0.1 * weight),
     ]

@@ -1,0 +1,83 @@
+"""Runs a procedure, and turns its networks into personal models with their scores."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedkg.tasks.interface import Context, Fit
+from fedkg.tasks.poi import evaluation
+from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.tasks.poi.history import Array
+from fedkg.tasks.poi.knowledge import Knowledge
+from fedkg.tasks.poi.model import PlaceModel
+from fedkg.tasks.poi.published import procedure
+from fedkg.tasks.poi.published.ranker import SasRecRanker
+
+# SASRec needs many more rounds than the small scorer, for which a job's `rounds` are chosen. A round of
+# fedavg costs half as much, so it gets twice as many.
+_METHODS = {"published": (procedure.published, 6), "fedavg": (procedure.fedavg, 12)}
+_USERS_VALIDATED = 100
+_CHECK_INS_HELD_OUT = 3
+
+
+def train(method: str, tables: Mapping[str, CheckIns], context: Context) -> dict[str, Fit]:
+    """Run `published` or `fedavg`."""
+    run, rounds = _METHODS[method]
+    rng = np.random.default_rng(context.seed)
+    held_out = {name: _held_out(table, rng) for name, table in tables.items()}
+    earlier = [table.select(~held_out[name]) for name, table in tables.items()]
+    outcome = run(earlier, context.public, rounds * context.settings.rounds, context.seed)
+    fits = {}
+    for (name, table), network, readings in zip(
+        tables.items(), outcome.personal, outcome.readings, strict=True
+    ):
+        knowledge = Knowledge.of(table, context.public, None, context.seed)
+        model = PlaceModel(knowledge, SasRecRanker(network), outcome.generator)
+        validation = _validate(model, SasRecRanker(outcome.shared), table, held_out[name])
+        fits[name] = Fit(
+            model=replace(model, validation=validation),
+            metric="Acc@1",
+            scores={
+                who: parts["all"].acc1 if parts["all"].requests else np.nan
+                for who, parts in validation.items()
+            },
+            readings=readings,
+        )
+    return fits
+
+
+def _held_out(table: CheckIns, rng: np.random.Generator) -> Array:
+    """Marks some users' last check-ins. Few, since SASRec knows only the visits that it trains on."""
+    counts = np.minimum(np.diff(table.starts) // 5, _CHECK_INS_HELD_OUT)
+    counts[rng.permutation(np.flatnonzero(counts))[_USERS_VALIDATED:]] = 0
+    marked: Array = np.arange(len(table)) >= (table.starts[1:] - counts)[table.user]
+    return marked
+
+
+def _validate(
+    model: PlaceModel, shared: SasRecRanker, table: CheckIns, held_out: Array
+) -> dict[str, dict[str, evaluation.Accuracy]]:
+    rows, user, ids = np.flatnonzero(held_out), table.user, table.place_ids[table.place]
+    pasts = [ids[table.starts[user[row]] : row][::-1].tolist() for row in rows]
+
+    def answers_of(answering: PlaceModel) -> Iterator[list[str]]:
+        for each in np.unique(user[rows]):
+            own = rows[user[rows] == each]
+            for found in answering.suggest(
+                table, table.users[each], table.time[own], table.utc_offset[own], 10
+            ):
+                yield [place.poi_id for place in found]
+
+    answers = {
+        "most visited": ([place for place, _ in Counter(past).most_common(10)] for past in pasts),
+        "shared": answers_of(replace(model, ranker=shared)),
+        "personal": answers_of(model),
+    }
+    new = [truth not in past for truth, past in zip(ids[rows], pasts, strict=True)]
+    return {who: evaluation.score(list(map(_rank, ids[rows], found)), new) for who, found in answers.items()}
+
+
+def _rank(truth: str, places: Sequence[str]) -> float:
+    return places.index(truth) + 1 if truth in places else np.inf
