@@ -35,8 +35,11 @@ class Cells:
         tally: Tally,
         *,
         strict: bool,
+        ordered: bool,
     ) -> None:
         self.database, self.tally, self.strict = database, tally, strict
+        self._ordered = ordered
+        self._shortcuts = header.shortcuts()
         self._joiners = {each.name: each.joiner for each in header.layout.fields}
         columns = header.columns()
         self.titles = {ours: "+".join(header.names[at] for at in found) for ours, found in columns.items()}
@@ -90,7 +93,15 @@ class Cells:
             return parts[0]
         return "(" + f" || '{self._joiners.get(name, '/')}' || ".join(f"trim({part})" for part in parts) + ")"
 
+    def halves(self, name: str) -> tuple[str, str]:
+        """SQL for the cells that the column's shortcut parsed, and for the text of the others."""
+        part, *others = self._parts[name]
+        parsed = part.replace("c", "q")
+        return (parsed, part) if parsed in self._types and not others else ("null::double", self.text(name))
+
     def _as_text(self, part: str) -> str:
+        if (parsed := part.replace("c", "q")) in self._types:
+            return f"coalesce({part}, {self._shortcuts[int(part[1:])].spell.format(parsed)})"
         if self._types[part] in ("DOUBLE", "FLOAT"):
             # One blank turns a frame's whole numbers into floats, and the id 7 must not become 7.0.
             return rf"nullif(regexp_replace({part}::varchar, '\.0$', ''), 'nan')"
@@ -150,8 +161,9 @@ class Cells:
         if self.strict and (rows & self.keep).any():
             row = int(np.argmax(rows & self.keep))
             labels = "".join(f", {label} {self.cell(label, row)}" for label in self.labels if label != name)
+            where = f"data row {row + 1:,}" if self._ordered else "a row"
             title = shown(self.titles[name])[1:-1]
-            raise InputError(f"data row {row + 1:,}{labels}: {title} {self.cell(name, row)} {problem}")
+            raise InputError(f"{where}{labels}: {title} {self.cell(name, row)} {problem}")
         self.set_aside(rows, f"unusable {name}")
 
     def cell(self, name: str, row: int) -> str:

@@ -137,20 +137,18 @@ def _detect(texts: Iterable[str], title: str) -> str:
 
 
 def _read_iso(cells: Cells, name: str) -> list[NDArray[np.float64]]:
-    """DuckDB reads plain ISO 8601, and leaves the rest as infinite. The commonest shapes skip the pattern."""
-    text = cells.text(name)
+    """DuckDB reads plain ISO 8601, and leaves the rest as infinite."""
+    parsed, text = cells.halves(name)
     clock = (
-        f"case when strlen({text}) = 20 and ends_with({text}, 'Z')"
-        f" then try_strptime({text}, '%Y-%m-%dT%H:%M:%SZ')"
-        f" when {text} like '____-__-__' then try_strptime({text}, '%Y-%m-%d')"
+        f"case when {text} like '____-__-__' then try_strptime({text}, '%Y-%m-%d')"
         f" when regexp_full_match({text}, '{_ISO}') then try_cast(left({text}, 19) as timestamp) end"
     )
     offset = (
-        f"case when ends_with({text}, 'Z') then 0::double when strlen({text}) >= 25 and {text}[-3] = ':'"
-        f" then try_cast({text}[-6] || '60' as double)"
+        f"case when {parsed} is not null then 0::double when ends_with({text}, 'Z') then 0"
+        f" when strlen({text}) >= 25 and {text}[-3] = ':' then try_cast({text}[-6] || '60' as double)"
         f" * (try_cast({text}[-5:-4] as double) * 60 + try_cast({text}[-2:] as double)) end"
     )
-    return cells.fetch(f"coalesce(epoch({clock}), 'inf')", f"coalesce({offset}, 'nan')")
+    return cells.fetch(f"coalesce({parsed}, epoch({clock}), 'inf')", f"coalesce({offset}, 'nan')")
 
 
 def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -8,6 +8,7 @@ from fedkg.errors import InputError
 from fedkg.tables.limits import MAX_COLUMNS, MAX_ROWS
 from fedkg.tables.names import key, shown, snake_case
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.shortcuts import Shortcut
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Field:
     required: bool = True
     joiner: str = "/"
     by_own_name: bool = True
+    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,12 @@ class Header:
             if self._keys.count(self._keys[position]) > 1:
                 raise InputError(f"two columns are named {shown(self.names[position])}")
         return columns
+
+    def shortcuts(self) -> dict[int, Shortcut]:
+        """By position, for the columns that are read whole and only once."""
+        uses = [position for found in self._found.values() for position in found]
+        found = ((self._found.get(each.name, []), each.shortcut) for each in self.layout.fields)
+        return {at[0]: way for at, way in found if way and len(at) == 1 and uses.count(at[0]) == 1}
 
     def _further(self, columns: Mapping[str, list[int]]) -> dict[str, list[int]]:
         used = [found for ours, found in columns.items() if ours != "unit"]

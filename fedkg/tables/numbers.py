@@ -10,6 +10,7 @@ from fedkg.errors import InputError
 from fedkg.tables.cells import Cells
 from fedkg.tables.names import shown
 from fedkg.tables.numerals import parse_number
+from fedkg.tables.shortcuts import POINT_NUMBER
 
 
 def settle_decimal(cells: Cells, names: Sequence[str], *, grouped: bool = True) -> None:
@@ -45,11 +46,10 @@ def read_numbers(cells: Cells, name: str, hint: str = "") -> NDArray[np.float64]
     if stored := cells.stored_number(name):
         (numbers,) = cells.fetch(f"coalesce({stored}, 'nan')")
     else:
-        # DuckDB reads the plain cells, and leaves the rest as infinite. It would take 1_0 for ten.
-        plain = column if mark == "." else f"translate({column}, ',.', '.x')"
+        # DuckDB reads the plain cells, and leaves the rest as infinite.
+        parsed, text = cells.halves(name) if mark == "." else ("null", f"translate({column}, ',.', '.x')")
         (numbers,) = cells.fetch(
-            f"case when {column} is null then 'nan'::double when contains({column}, '_') then 'inf'::double"
-            f" else coalesce(try_cast({plain} as double), 'inf') end"
+            f"coalesce({parsed}, {POINT_NUMBER.parse.format(text)}, if({text} is null, 'nan', 'inf')::double)"
         )
         odd = np.isinf(numbers)
         texts = cells.written(name, odd)

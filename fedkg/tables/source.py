@@ -24,6 +24,8 @@ from fedkg.tables.options import ReadOptions
 from fedkg.tables.tally import Tally
 
 _log = logging.getLogger(__name__)
+# Keeping rows in order slows loading by a third, and only lets a message give a row's number.
+_UNORDERED_FROM_BYTES = 100_000_000
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
@@ -53,7 +55,7 @@ def open_table(source: Any, layout: Layout, options: ReadOptions, *, strict: boo
 
 @dataclass
 class _Loader:
-    """Fills the table `cells`, whose column `c<n>` is the source's column n."""
+    """Fills the table `cells`: `c<n>` is the source's column n, less what a shortcut put in `q<n>`."""
 
     database: duckdb.DuckDBPyConnection
     scratch: Path
@@ -61,6 +63,7 @@ class _Loader:
     options: ReadOptions
     strict: bool
     tally: Tally = field(default_factory=Tally)
+    ordered: bool = True
 
     def file(self, path: Path) -> Cells:
         # DuckDB would read meaning into a path's wildcards, scheme and ending, so it never sees the user's.
@@ -72,6 +75,7 @@ class _Loader:
         else:
             with path.open("rb") as pipe, own.open("wb") as copy:
                 shutil.copyfileobj(pipe, copy)
+        self.ordered = self.layout.companion or own.stat().st_size < _UNORDERED_FROM_BYTES
         with own.open("rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
@@ -101,17 +105,21 @@ class _Loader:
 
     def _cells(self, header: Header, **settled: Any) -> Cells:
         options = self.options.model_copy(update=settled)
-        return Cells(self.database, header, options, self.tally, strict=self.strict)
+        return Cells(self.database, header, options, self.tally, strict=self.strict, ordered=self.ordered)
 
-    def _store(self, relation: str, header: Header) -> None:
+    def _store(self, relation: str, header: Header, *, text: bool = True) -> None:
         """Keep the wanted columns of the rows that are not empty."""
-        wanted = sorted({position for found in header.columns().values() for position in found})
-        every = [f"c{position}" for position in range(len(header.names))]
+        every = [f"c{at}" for at in range(len(header.names))]
+        picks = {at: f"c{at}" for found in header.columns().values() for at in found}
+        for at, shortcut in header.shortcuts().items() if text else ():
+            picks[at] = f"{shortcut.parse.format(f'c{at}')} as q{at}, if(q{at} is null, c{at}, null) as c{at}"
+        self.database.execute(f"set preserve_insertion_order = {self.ordered}")
         self.database.execute(
-            f"create table cells as select {', '.join(every[position] for position in wanted)}"
+            f"create table cells as select {', '.join(picks.values())}"
             f" from {relation} as source({', '.join(every)})"
-            f" where coalesce({', '.join(f'{column}::varchar' for column in every)}) is not null"
+            f" where coalesce({', '.join(f'source.{column}::varchar' for column in every)}) is not null"
         )
+        self.database.execute("reset preserve_insertion_order")
 
     def _typed(self, relation: str, names: list[str] | None = None) -> Cells:
         described = self.database.execute(f"describe from {relation}").fetchall()
@@ -121,7 +129,7 @@ class _Loader:
         [(rows,)] = self.database.execute(f"select count(*) from {relation}").fetchall()
         if self.strict and rows > self.layout.max_rows:
             raise InputError(f"more than {self.layout.max_rows:,} rows")
-        self._store(relation, header)
+        self._store(relation, header, text=False)
         return self._cells(header)
 
     def _encoding(self) -> str:

@@ -37,6 +37,11 @@ def test_rows_match_by_id_and_then_within_the_radius():
     assert CATALOG.match(*zip(*rows, strict=True)).tolist() == list(rows.values())
 
 
+def test_an_overpass_answer_is_a_catalogue(save):
+    catalog = data.open_public(data.pack_public(save("@id\t@lat\t@lon\tamenity\n12\t48.851\t2.301\tcafe\n")))
+    assert [list(cells) for cells in catalog.columns().values()] == [["12"], [48.851], [2.301], ["cafe"]]
+
+
 def test_the_match_rate(save):
     rows = "".join(f"u,{row},2024-01-13\n" for row in ("7,10,20", "007,50,20", "own,10,20", "far,11,20"))
     facts = data.describe(data.read(save("user,poi,lat,lon,time\n" + rows)), CATALOG)["catalog"]

@@ -65,7 +65,7 @@ def test_day_and_month_are_never_guessed(read_times):
     ["2024-02-30", "2024-03-25 18:05:00 EST", "2024-03-25 18:05 PM", "0001-01-01", "infinity", "45376"],
 )
 def test_unreadable_times(read_times, written):
-    with pytest.raises(InputError, match=f"data row 2: timestamp '{written}'"):
+    with pytest.raises(InputError, match=f"data row 2, user_id 'u1': timestamp '{written}'"):
         read_times("2024-03-25", written)
 
 
@@ -141,6 +141,14 @@ def test_select_and_concatenate_undo_each_other(save):
 def test_a_history_may_be_empty(save):
     table = data.read(save(HEADER))
     assert (len(table), list(table.starts), data.describe(table)["first"]) == (0, [0], None)
+
+
+def test_a_large_file_is_read_out_of_order_to_the_same_table(save, monkeypatch):
+    expected = repr(data.read(save(MESSY)).columns())
+    monkeypatch.setattr("fedkg.tables.source._UNORDERED_FROM_BYTES", 0)
+    assert repr(data.read(save(MESSY)).columns()) == expected
+    with pytest.raises(InputError, match="a row, user_id 'a': latitude '95' is not within"):
+        data.read(save(MESSY.replace("1.6", "95")))
 
 
 def test_named_columns(save):

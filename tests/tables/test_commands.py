@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedkg.errors import InputError
 from fedkg.tables.split import silo_names
 from fedkg.tables.write import write_csv
 from fedkg.tasks import Task
+from fedkg.tasks.interface import Context
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg_cli import tables
 
@@ -55,6 +57,17 @@ def test_the_synthetic_city(city):
     said = run("data", "check", "poi", city / "silos/hillside.csv", "--catalog", city / "catalog.csv")
     assert "units: 120\n" in said
     assert "places: 800\n  match_rate: 1.0\n" in said
+
+
+def test_silos_whose_place_ids_all_differ_give_the_same_units(city):
+    reader = Task("poi").data
+    context = Context(
+        settings=None, public=reader.open_public(reader.pack_public(city / "catalog.csv")), seed=0
+    )
+    for name, table in silos("poi", city).items():
+        renamed = replace(table, place_ids=name + table.place_ids)
+        for own, common in zip(reader.units(renamed, context), reader.units(table, context), strict=True):
+            assert all(np.array_equal(own.rows[column], common.rows[column]) for column in common.rows)
 
 
 def test_the_synthetic_retailers(tmp_path):

@@ -26,6 +26,7 @@ SHARED = [SimpleNamespace(name="price", kind="number"), SimpleNamespace(name="la
 CONTEXT = Context(settings=SimpleNamespace(shared=SHARED), public=CATALOG, seed=0)
 
 DATES = ["13/01/2024", "01/02/2024", "01/13/2024", "2024-01-20", "2024-01-13T23:00:00-05:00", "9999-12-31"]
+DATES += ["2024-01-13T10:00:00Z", "infinity".ljust(20)]
 JUNK = [
     "",
     " ",

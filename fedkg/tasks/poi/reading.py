@@ -17,6 +17,7 @@ from fedkg.tables.names import key
 from fedkg.tables.numbers import read_numbers, settle_decimal
 from fedkg.tables.numerals import parse_number
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.shortcuts import POINT_NUMBER, UTC_TIME
 from fedkg.tables.source import open_table
 from fedkg.tables.zones import find_zone, named_zone, zone_offsets
 from fedkg.tasks.poi.catalog import MAX_CATEGORIES, MAX_PLACES, Catalog
@@ -31,13 +32,14 @@ _TIME = Field(
     "utc_timestamp timestamp_utc utc_time time_utc datetime_utc checkin_time checkin_at visit_time visited_at"
     " datetime event_time created_at ts date+time local_time local_timestamp time checkin_date date",
     joiner=" ",
+    shortcut=UTC_TIME,
 )
 _OFFSET = Field(
     "tz_offset_min", "timezone_offset tz_offset utc_offset_min utc_offset timezone tz", required=False
 )
 _POSITION = (
-    Field("latitude", "lat venue_lat poi_lat"),
-    Field("longitude", "lon lng long venue_lon venue_lng poi_lon"),
+    Field("latitude", "lat venue_lat poi_lat", shortcut=POINT_NUMBER),
+    Field("longitude", "lon lng long venue_lon venue_lng poi_lon", shortcut=POINT_NUMBER),
 )
 _CATEGORY = Field(
     "category",
@@ -51,7 +53,7 @@ CHECK_INS = Layout(
         "snap": ("user_id", "utc_time", "latitude", "longitude", "poi_id"),
     },
 )
-REQUESTS = Layout(fields=(_USER, _TIME, _OFFSET), companion=True)
+REQUESTS = Layout(fields=(_USER, replace(_TIME, shortcut=None), _OFFSET), companion=True)
 CATALOG = Layout(
     fields=(replace(_PLACE, aliases=f"id osm_id {_PLACE.aliases}"), *_POSITION, _CATEGORY),
     companion=True,
@@ -63,6 +65,7 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
     if options.preset == "m5":
         raise InputError("--preset m5 is for sales")
     with open_table(source, CHECK_INS, options, strict=strict) as cells:
+        cells.labels = ("user_id",)
         users, user = _ids(cells, "user_id")
         place_ids, place = _ids(cells, "poi_id")
         categories, category = _categories(cells)
