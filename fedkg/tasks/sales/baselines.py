@@ -7,11 +7,12 @@ import numpy as np
 from fedkg.tasks.interface import Context, Fit
 from fedkg.tasks.sales import personal, student
 from fedkg.tasks.sales.own_columns import student_layout
+from fedkg.tasks.sales.periods import Array
 from fedkg.tasks.sales.personal import Lessons
 from fedkg.tasks.sales.series import Layout
 from fedkg.tasks.sales.table import SalesTable
 from fedkg.tasks.sales.teacher import Teacher
-from fedkg.tasks.sales.windows import join
+from fedkg.tasks.sales.windows import Windows, join
 from fedkg.track import State
 
 
@@ -31,26 +32,39 @@ def train(
 
 def _pooled(tables: Mapping[str, SalesTable], context: Context, state: State) -> dict[str, Fit]:
     """One student on every silo's rows and columns. A column that a silo lacks is blank there."""
+
+    def learn(silos: list[Windows]) -> dict[str, Array]:
+        return student.train(join(silos), context.seed, effort=min(len(silos), 6))
+
     layout = student_layout(list(tables.values()), context.settings)
-    teacher = Teacher.of(Layout.shared(context.settings), state)
-    silos = {name: Lessons.prepare(table, layout, teacher, context.seed) for name, table in tables.items()}
-    everything = join([lessons.training for lessons in silos.values()])
-    weights = student.train(everything, context.seed, effort=min(len(silos), 6))
-    return {name: lessons.conclude(weights) for name, lessons in silos.items()}
+    return _together(tables, layout, Teacher.of(Layout.shared(context.settings), state), context.seed, learn)
 
 
 def _fedavg(tables: Mapping[str, SalesTable], context: Context) -> dict[str, Fit]:
     """One network on the shared columns: local training, then an average weighted by row counts."""
-    layout, rounds = Layout.shared(context.settings), context.settings.rounds
-    silos = {name: Lessons.prepare(table, layout, None, context.seed) for name, table in tables.items()}
-    rows = [len(table) + 1 for table in tables.values()]
-    weights = None
-    for round_ in range(rounds):
-        local = [
-            student.train(lessons.training, context.seed + round_, effort=1 / rounds, start=weights)
-            for lessons in silos.values()
-        ]
-        means = {name: np.average([each[name] for each in local], axis=0, weights=rows) for name in local[0]}
-        weights = {name: mean.astype(np.float32) for name, mean in means.items()}
-    assert weights is not None
-    return {name: lessons.conclude(weights) for name, lessons in silos.items()}
+    rounds, rows = context.settings.rounds, [len(table) + 1 for table in tables.values()]
+
+    def learn(silos: list[Windows]) -> dict[str, Array]:
+        weights = student.train(silos[0], context.seed, effort=0)
+        for seed in range(context.seed, context.seed + rounds):
+            local = [student.train(seen, seed, effort=1 / rounds, start=weights) for seen in silos]
+            weights = {
+                name: np.average([each[name] for each in local], axis=0, weights=rows).astype(np.float32)
+                for name in weights
+            }
+        return weights
+
+    return _together(tables, Layout.shared(context.settings), None, context.seed, learn)
+
+
+def _together(
+    tables: Mapping[str, SalesTable],
+    layout: Layout,
+    teacher: Teacher | None,
+    seed: int,
+    learn: Callable[[list[Windows]], dict[str, Array]],
+) -> dict[str, Fit]:
+    """All silos get the same weights, and each validates them for itself."""
+    silos = {name: Lessons.prepare(table, layout, teacher, seed) for name, table in tables.items()}
+    trial, final = (learn([each.training(final=final) for each in silos.values()]) for final in (False, True))
+    return {name: lessons.conclude(trial, final) for name, lessons in silos.items()}

@@ -1,24 +1,26 @@
 """A silo's personal sales model: forecasting, saving and loading. Nothing here loads torch."""
 
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+import safetensors.numpy
 
 from fedkg import settings as base
 from fedkg.errors import InputError
 from fedkg.tables.names import shown
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tasks.sales import data
-from fedkg.tasks.sales.forecaster import Choices, Forecaster, View
+from fedkg.tasks.sales.choices import Choices
+from fedkg.tasks.sales.forecaster import Forecaster, View
 from fedkg.tasks.sales.periods import Array
+from fedkg.tasks.sales.profile import Prior
 from fedkg.tasks.sales.samples import Rows
 from fedkg.tasks.sales.series import Layout
 from fedkg.tasks.sales.table import SalesTable, read_future
-from fedkg.tasks.sales.teacher import Teacher, under
+from fedkg.tasks.sales.teacher import Teacher, named, under
 from fedkg.tasks.sales.windows import Windows, windows
 
 _DESCRIPTION, _WEIGHTS = "sales.json", "sales.safetensors"
@@ -48,11 +50,14 @@ class _Description(base.Settings):
     choices: Choices
     kinds: dict[str, Kind]
     usual_sales: tuple[float, float, float]
+    weights_sha256: str
 
 
 @dataclass(frozen=True)
 class SalesModel:
     forecaster: Forecaster
+    trial: Forecaster
+    """The same before it learnt from the validation periods: what reports and later fits measure."""
     kinds: dict[str, Kind]
     """The silo's columns that the model reads."""
     usual_sales: tuple[float, float, float]
@@ -76,8 +81,8 @@ class SalesModel:
         request = _Request(history, future, self.forecaster)
         answers = [self._answer(request, index) for index in range(len(future.series))]
         forecast, lower, upper = np.concatenate([np.empty((3, 0)), *answers], axis=1).astype(np.float32)
-        assert future.dates is not None
-        return Forecast(future.series[future.owner], future.dates, forecast, lower, upper)
+        dates = future.day.astype("datetime64[D]").astype(str) if future.dates is None else future.dates
+        return Forecast(future.series[future.owner], dates, forecast, lower, upper)
 
     def _check_columns(self, history: SalesTable | None, future: SalesTable) -> None:
         for column in self.forecaster.layout.columns:
@@ -99,27 +104,35 @@ class SalesModel:
 
     def save(self, folder: Path) -> None:
         student, teacher = self.forecaster, self.forecaster.teacher
+        tensors = named("student", student.weights) | named("trial", self.trial.weights)
+        weights = safetensors.numpy.save(tensors | (teacher.tensors() if teacher else {}))
         description = _Description(
             layout=student.layout,
-            teacher=teacher and teacher.layout,
+            teacher=teacher.layout if teacher else None,
             choices=student.choices,
             kinds=self.kinds,
             usual_sales=self.usual_sales,
+            weights_sha256=sha256(weights).hexdigest(),
         )
         (folder / _DESCRIPTION).write_text(description.model_dump_json(indent=1), encoding="utf-8")
-        tensors = {f"student.{name}": values for name, values in student.weights.items()}
-        save_file(tensors | (teacher.tensors() if teacher else {}), folder / _WEIGHTS)
+        (folder / _WEIGHTS).write_bytes(weights)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         try:
             said = _Description.parse((folder / _DESCRIPTION).read_bytes(), folder / _DESCRIPTION)
-            tensors = load_file(folder / _WEIGHTS)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read the model in {folder}: {error}") from None
-        teacher = said.teacher and Teacher.of(said.teacher, tensors)
-        forecaster = Forecaster(said.layout, under("student", tensors), teacher, said.choices)
-        return cls(forecaster, said.kinds, said.usual_sales)
+            weights = (folder / _WEIGHTS).read_bytes()
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        if sha256(weights).hexdigest() != said.weights_sha256:
+            raise InputError(f"{folder / _WEIGHTS} is damaged, or belongs to another model")
+        tensors = safetensors.numpy.load(weights)
+        teacher = Teacher.of(said.teacher, tensors) if said.teacher else None
+        final, trial = (
+            Forecaster(said.layout, under(name, tensors), teacher, said.choices)
+            for name in ("student", "trial")
+        )
+        return cls(final, trial, said.kinds, said.usual_sales)
 
 
 class _Request:
@@ -151,7 +164,7 @@ class _Request:
             for key, values in self.history.cells.items()
         }
 
-        def view(layout: Layout, prior: Array) -> Windows:
+        def view(layout: Layout, prior: Prior) -> Windows:
             series = layout.series(days, sales, cells, spare=leads[-1])
             return windows(series, layout, prior, np.array([max(origin - series.start, 0)]), leads[-1] + 1)
 

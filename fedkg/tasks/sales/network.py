@@ -79,5 +79,5 @@ def huber(errors: Any) -> Any:
 
 
 def reach(factors: Any, baseline: Any) -> Any:
-    """How far the interval reaches down and up. Noise grows with the root of sales, and a closed day has none."""
+    """How far the interval reaches down and up. Noise grows with the root of sales."""
     return 0.15 * factors[..., -2:] ** 2 * baseline**0.5

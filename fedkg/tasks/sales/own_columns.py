@@ -8,6 +8,7 @@ import numpy as np
 from fedkg.tables.names import key
 from fedkg.tables.options import Kind
 from fedkg.tasks.sales.periods import Array
+from fedkg.tasks.sales.samples import Rows
 from fedkg.tasks.sales.series import Column, Layout
 from fedkg.tasks.sales.spec import Settings
 from fedkg.tasks.sales.table import SalesTable
@@ -39,7 +40,9 @@ def student_layout(tables: Sequence[SalesTable], settings: Settings) -> Layout:
     for name, kind in kinds.items():
         ahead = settings.is_known_ahead(name)
         if kind == "text":
-            counts = Counter(text for table in samples for text in table.column(name, kind) if text)
+            counts = Counter(
+                text.casefold() for table in samples for text in table.column(name, kind) if text
+            )
             values = tuple(sorted(text for text, _ in counts.most_common(most)))
             own.append(Column(name=name, kind=kind, ahead=ahead, values=values))
         elif all(column.name != name for column in shared.columns):
@@ -50,14 +53,15 @@ def student_layout(tables: Sequence[SalesTable], settings: Settings) -> Layout:
 def with_closures(layout: Layout, table: SalesTable) -> Layout:
     """Note the known-ahead values with which no series sells, for series that have yet to meet them."""
     sample = _sample(table)
-    figures = np.isfinite(sample.sales)
-    unsold = sample.sales[figures] <= 0
-    encoded = [c.encode(sample.column(c.name, c.kind)[figures]) for c in layout.columns if c.ahead]
-    flags = np.hstack([np.empty((len(unsold), 0)), *encoded]) > 0.5
+    sample = sample.select(np.isfinite(sample.sales))
+    unsold = sample.sales <= 0
+    channels = layout.encode(Rows(sample, layout).cells, len(sample), ahead=True).T
 
     def closes(rows: Array) -> bool:
         """Nearly always, and too often to be chance."""
         return bool(rows.any() and unsold[rows].mean() >= 0.99 and unsold.mean() ** rows.sum() < 1e-6)
 
-    closures = [(i, on) for i, flag in enumerate(flags.T) for on in (False, True) if closes(flag == on)]
-    return layout.model_copy(update={"closures": tuple(closures)})
+    on = [(i, True) for i, values in enumerate(channels) if closes(values > 0.5)]
+    # An indicator is also off for a blank or a value never seen, so only numbers can close by being off.
+    off = [(i, False) for i, values in enumerate(channels) if layout.ahead_numbers[i] and closes(values == 0)]
+    return layout.model_copy(update={"closures": (*on, *off)})

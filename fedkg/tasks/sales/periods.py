@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ class Clock:
     """Periods in a year; whole weeks for daily data."""
     month: int
     """Periods that count as recent."""
+    half_life: float
+    """Of the level that the baseline carries forward."""
     past: int
     """Periods that the TCN reads: a power of two."""
 
@@ -45,10 +47,19 @@ class Clock:
 
 
 CLOCKS: dict[Frequency, Clock] = {
-    "daily": Clock("daily", week=7, year=364, month=28, past=32),
-    "weekly": Clock("weekly", week=1, year=52, month=8, past=16),
-    "monthly": Clock("monthly", week=1, year=12, month=6, past=8),
+    "daily": Clock("daily", week=7, year=364, month=28, half_life=9, past=32),
+    "weekly": Clock("weekly", week=1, year=52, month=8, half_life=4, past=16),
+    "monthly": Clock("monthly", week=1, year=12, month=6, half_life=3, past=8),
 }
+
+
+class Term(NamedTuple):
+    """Some columns of the profile's regression."""
+
+    part: str
+    spread: float
+    """How large an effect on log sales to expect of each column."""
+    columns: Array
 
 
 def one_hot(index: Array, size: int) -> Array:
@@ -91,40 +102,40 @@ class Calendar:
         self.to_month_end = (self.months + 1 - self.days).astype(np.int64) - 1
         self.month_phase = self.of_month / (self.of_month + self.to_month_end + 1)
         self.year_phase = (self.days - self.years).astype(np.int64) / YEAR
+        self.from_december_10 = (np.rint(self.year_phase * YEAR).astype(np.int64) - 343) % 365
         self.from_easter = (self.days - _easter(self.years)).astype(np.int64)
 
     @cached_property
-    def terms(self) -> list[tuple[str, float, Array]]:
-        """The profile's calendar terms: (part, how large an effect to expect in log sales, columns)."""
+    def terms(self) -> list[Term]:
         if self.clock.frequency == "monthly":
-            return [("year", 0.15, one_hot(self.periods % 12, 12))]
+            return [Term("year", 0.3, one_hot(self.periods % 12, 12))]
+        daily = self.clock.frequency == "daily"
         terms = [
-            ("month", 0.04, _waves(self.month_phase, 3)),
-            ("year", P["year"], _hats(self.year_phase, 26)),
-            # The weeks around Christmas change too fast for the triangles.
-            ("year", P["xmas"], one_hot(self._from_december(10) // (2 if self.clock.week > 1 else 4), 12)),
-            ("year", P["easter"], one_hot(self.from_easter // 7 + 2, 4)),
+            Term("month", 0.09, _waves(self.month_phase, 3)),
+            Term("year", 0.06 if daily else 0.12, _hats(self.year_phase, 26)),
+            # The weeks around Christmas and Easter change too fast for the triangles.
+            Term("year", 0.29, one_hot(self.from_december_10 // (2 if daily else 4), 12)),
+            Term("year", 0.09, one_hot(self.from_easter // 7 + 2, 4)),
         ]
-        if self.clock.frequency == "daily":
-            weekend = (self.weekday[:, None] >= 5) - 2 / 7
-            month_end = (self.weekday < 5) & (self.to_month_end < np.where(self.weekday == 4, 3, 1))
-            terms += [
-                ("week", 0.2, one_hot(self.weekday, 7)),
-                ("week", P["wy"], weekend * _hats(self.year_phase, 12)),
-                ("month", P["dom"], one_hot(self.of_month, 16)),
-                ("month", 0.05, np.c_[month_end, one_hot(self.to_month_end, 2)]),
-                ("month", 0.02, weekend * _waves(self.month_phase, 1)),
-            ]
-        return terms
-
-    def _from_december(self, day: int) -> Array:
-        return np.asarray(((self.year_phase * YEAR).round().astype(np.int64) - 333 - day) % 365)
+        if not daily:
+            return terms
+        weekend = (self.weekday[:, None] >= 5) - 2 / 7
+        last_working_day = (self.weekday < 5) & (self.to_month_end < np.where(self.weekday == 4, 3, 1))
+        return [
+            *terms,
+            Term("year", 0.07, one_hot(self.from_easter + 6, 12)),
+            Term("week", 0.45, one_hot(self.weekday, 7)),
+            Term("week", 0.09, weekend * _hats(self.year_phase, 12)),
+            Term("month", 0.045, np.c_[one_hot(self.of_month, 16), weekend * _waves(self.month_phase, 1)]),
+            Term("month", 0.11, np.c_[last_working_day, one_hot(self.to_month_end, 2)]),
+        ]
 
     @cached_property
     def inputs(self) -> Array:
-        """What the network is told of each period."""
-        columns = [one_hot(self.weekday, self.clock.week), _waves(self.month_phase, 2) / 2]
-        return np.hstack([*columns, _waves(self.year_phase, 2) * P["ywave"]], dtype=np.float32)
+        """What the network is told of each period. Given the whole year, it would learn dates by heart."""
+        feasts = np.c_[one_hot(self.from_december_10 // 8, 4), np.abs(self.from_easter + 2) < 5]
+        columns = [one_hot(self.weekday, self.clock.week), _waves(self.month_phase, 2) / 2, feasts]
+        return np.hstack(columns, dtype=np.float32)
 
     @cached_property
     def echoes(self) -> Array:
@@ -153,24 +164,3 @@ class Calendar:
 
 
 calendar = lru_cache(maxsize=16)(Calendar)
-P = dict(
-    year=0.05,
-    xmas=0.1,
-    easter=0.04,
-    wy=0.04,
-    dom=0.02,
-    ywave=0.5,
-    col=0.15,
-    nb=0.05,
-    inter=0.04,
-    txt=0.08,
-    forget=2.0,
-    hp=1.0,
-    hl=0.5,
-    tight=1.0,
-    noise=1.0,
-)
-P.update(two=1, clip=1.5, pu=1.0, tt=20.0, tlr=0.03, pt=2.0, steps=300, wd=0.1, lr=0.01, drop=0.0)
-P.update(two=0, tight=1.7, hl=0.35, clip=1.0, year=0.04, forget=3, hp=1.5)
-P.update(steps=150, wd=1.0)
-P.update(steps=300, wd=1.0, drop=0.2)

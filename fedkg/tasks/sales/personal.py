@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -13,13 +12,14 @@ import numpy as np
 from fedkg.errors import InputError
 from fedkg.tasks.interface import Context, Fit
 from fedkg.tasks.sales import network
-from fedkg.tasks.sales.forecaster import Choices, Forecaster, answer, look
+from fedkg.tasks.sales.choices import Choices
+from fedkg.tasks.sales.forecaster import Forecaster, look
 from fedkg.tasks.sales.model import SalesModel
 from fedkg.tasks.sales.own_columns import student_layout, with_closures
-from fedkg.tasks.sales.periods import P, Array
+from fedkg.tasks.sales.periods import Array
 from fedkg.tasks.sales.samples import Split
 from fedkg.tasks.sales.scores import wape
-from fedkg.tasks.sales.series import Layout
+from fedkg.tasks.sales.series import LARGEST_SALES, Layout
 from fedkg.tasks.sales.table import SalesTable
 from fedkg.tasks.sales.teacher import Teacher
 from fedkg.tasks.sales.windows import Windows, take
@@ -27,10 +27,8 @@ from fedkg.tasks.sales.windows import Windows, take
 if TYPE_CHECKING:
     from fedkg.track import State
 
-COVERAGE = 0.8
-_LEANS = (0.25, 0.5, 0.75, 1.0)
 # Two fits of equal merit differ by about this much, and the newer has seen later data.
-_TOLERANCE = 1.005
+_TOLERANCE = 1.01
 
 
 def load(folder: Path) -> SalesModel:
@@ -43,18 +41,21 @@ def fit(table: SalesTable, context: Context, state: State | None, previous: Sale
 
     teacher = None if state is None else Teacher.of(Layout.shared(context.settings), state)
     lessons = Lessons.prepare(table, student_layout([table], context.settings), teacher, context.seed)
-    return lessons.conclude(student.train(lessons.training, context.seed), previous)
+    trial, final = (student.train(lessons.training(final=final), context.seed) for final in (False, True))
+    return lessons.conclude(trial, final, previous)
 
 
 @dataclass(frozen=True)
 class Lessons:
-    """A silo's windows with their soft labels."""
+    """A silo's windows with their soft labels.
+
+    A trial student learns without the latest periods and is validated on them. The final one learns from all.
+    """
 
     split: Split
     layout: Layout
     teacher: Teacher | None
-    training: Windows
-    validation: Windows
+    seen: Windows
 
     @classmethod
     def prepare(cls, table: SalesTable, layout: Layout, teacher: Teacher | None, seed: int) -> Self:
@@ -62,61 +63,58 @@ class Lessons:
             raise InputError(f"the job is for {layout.frequency} sales, but these are {table.frequency}")
         layout = with_closures(layout, table)
         split = Split.draw(table, layout, seed)
-        seen = look(split.windows, layout, teacher)
-        early = seen["origin"] < split.cutoff
-        return cls(split, layout, teacher, take(seen, early & seen["known"].any(axis=1)), take(seen, ~early))
+        return cls(split, layout, teacher, look(split.windows, layout, teacher))
 
-    def conclude(self, weights: Mapping[str, Array], previous: SalesModel | None = None) -> Fit:
+    def training(self, *, final: bool) -> Windows:
+        early = self.seen["origin"] < self.split.cutoff
+        return take(self.seen, (early | final) & self.seen["known"].any(axis=1))
+
+    def conclude(
+        self, trial: Mapping[str, Array], final: Mapping[str, Array], previous: SalesModel | None = None
+    ) -> Fit:
         """Choose the mix, calibrate the intervals, and compare with the previous model."""
-        seen, table = self.validation, self.split.table
-        choices = _choose(network.run(weights, seen), seen, self.layout.horizon)
-        forecaster = Forecaster(self.layout, weights, self.teacher, choices)
-        kinds = {column.name: column.kind for column in self.layout.columns if table.find(column.name)}
+        seen, table = self._since(self.split.cutoff), self.split.table
+        choices = self._choose(trial)
+        tried = Forecaster(self.layout, trial, self.teacher, choices)
         forecasts = {
             "seasonal naive": seen["naive"],
-            **({"shared": seen["soft"] * seen["scale"][:, None]} if self.teacher else {}),
-            "personal": forecaster.predict(seen)[0],
+            **({"shared": seen["shared"]} if self.teacher else {}),
+            "personal": tried.predict(seen)[0],
         }
         scores = {name: wape(seen["sales"], forecast) for name, forecast in forecasts.items()}
+        kinds = {column.name: column.kind for column in self.layout.columns if table.find(column.name)}
         return Fit(
-            model=SalesModel(forecaster, kinds, _usual_sales(table)),
+            model=SalesModel(replace(tried, weights=final), tried, kinds, _usual_sales(table)),
             metric="WAPE",
             scores=scores,
-            no_worse=previous is None or not scores["personal"] > _TOLERANCE * self._wape_of(previous),
-            readings={"soft_label_weight": network.MIXES[choices.output], "teacher_weight": choices.lean},
+            no_worse=previous is None or not scores["personal"] > _TOLERANCE * self._wape_of(previous.trial),
+            readings={"soft_label_weight": choices.soft_label_weight} if self.teacher else {},
         )
 
-    def _wape_of(self, model: SalesModel) -> float:
-        """Not a number if the model is for another frequency, or there is nothing to validate on."""
-        if model.forecaster.layout.frequency != self.layout.frequency:
+    def _since(self, period: int) -> Windows:
+        return take(self.seen, self.seen["origin"] >= period)
+
+    def _choose(self, trial: Mapping[str, Array]) -> Choices:
+        origins, cutoff, year = self.seen["origin"], self.split.cutoff, self.layout.clock.year
+        young = bool(cutoff - origins.min(initial=cutoff) < year)
+        held_out = self._since(cutoff)
+        choices = Choices.mixed_on(network.run(trial, held_out), held_out, young=young)
+        # Errors have seasons too, so a whole year calibrates best, though the student learnt from half.
+        latest = held_out if young else self._since(min(origins.max() - year, cutoff))
+        return choices.calibrated_on(network.run(trial, latest), latest)
+
+    def _wape_of(self, earlier: Forecaster) -> float:
+        """Not a number if it is for another frequency, or there is nothing to validate on."""
+        if earlier.layout.frequency != self.layout.frequency:
             return float("nan")
-        seen = model.forecaster.look(self.split.latest().windows)
-        return wape(seen["sales"], model.forecaster.predict(seen)[0])
-
-
-def _choose(factors: Array, seen: Windows, horizon: int) -> Choices:
-    if not np.nansum(np.abs(seen["sales"])):
-        return Choices(lean=1)
-    candidates = [Choices(output=i, lean=lean) for i, lean in product(range(len(network.MIXES)), _LEANS)]
-    best = min(candidates, key=lambda each: wape(seen["sales"], answer(each, factors, seen, horizon)[0]))
-    return Choices(output=best.output, lean=best.lean, stretch=_stretch(best, factors, seen, horizon))
-
-
-def _stretch(choices: Choices, factors: Array, seen: Windows, horizon: int) -> float:
-    """Split conformal calibration: the least factor on the reach that covers enough of validation."""
-    forecast = answer(choices, factors, seen, horizon)[0]
-    reach = network.reach(factors, seen["baseline"][..., None]) * seen["scale"][:, None, None]
-    errors = np.maximum(seen["sales"], 0) - forecast
-    there = np.isfinite(errors)
-    needed = (np.abs(errors) / (np.where(errors < 0, reach[..., 0], reach[..., 1]) + 1e-30))[there]
-    # A few validation figures say little, so they only move the factor part of the way from 1.
-    trust = len(needed) / (len(needed) + 20)
-    return float(np.clip(np.quantile(needed, COVERAGE), 0.25, 8) ** trust)
+        seen = earlier.look(self.split.latest().windows)
+        return wape(seen["sales"], earlier.predict(seen)[0])
 
 
 def _usual_sales(table: SalesTable) -> tuple[float, float, float]:
     sold = table.sales > 0
     counts = np.bincount(table.owner[sold])
-    means = np.bincount(table.owner[sold], table.sales[sold].clip(max=1e18))[counts > 0] / counts[counts > 0]
+    sums = np.bincount(table.owner[sold], table.sales[sold].clip(max=LARGEST_SALES))
+    means = sums[counts > 0] / counts[counts > 0]
     median, low, high = np.quantile(means, [0.5, 0.1, 0.9]).tolist() if len(means) else (0.0, 0.0, 0.0)
     return median, low, high

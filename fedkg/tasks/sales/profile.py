@@ -5,14 +5,16 @@ taken off, so a drifting level does no harm, and a fit at some origin reads noth
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-from fedkg.tasks.sales.periods import P, Array, one_hot
+from fedkg.tasks.sales.periods import Array, Term, one_hot
 from fedkg.tasks.sales.series import Layout, Series
 
 PARTS = ("week", "month", "year", "columns")
+_HALF_LIFE_YEARS = 2
+# Terms with at least this spread are few, and explain most of what can be explained.
+_MAIN_SPREAD = 0.3
 
 
 def trailing_mean(values: Array, count: int) -> Array:
@@ -31,78 +33,92 @@ def selling(series: Series) -> Array:
 
 
 @dataclass(frozen=True)
+class Prior:
+    """What a profile starts from. It covers the shared terms, which come first; the rest start from zero."""
+
+    mean: Array
+    spread: float = 1.0
+    """A factor on those terms' spread: small where the consortium's series are much alike."""
+
+
+NO_PRIOR = Prior(np.zeros(0, np.float32))
+
+
+@dataclass(frozen=True)
 class Design:
     columns: Array
     """[periods, terms]: the calendar's terms, then each known-ahead channel's in turn."""
     spread: Array
-    """How far each term's effect is expected to lie from the prior."""
     part: Array
     """Each term's index in PARTS."""
 
 
 def design(series: Series, layout: Layout) -> Design:
-    dates, ahead = series.calendar, series.ahead
-    around = np.stack([ahead, np.r_[ahead[:1], ahead[:-1]], np.r_[ahead[1:], ahead[-1:]]], axis=2)
-    weekday = one_hot(dates.weekday, 7)
+    dates = series.calendar
     terms = list(dates.terms)
-    for channel, is_number in enumerate(layout.ahead_numbers):
-        terms.append(("columns", P["col"] if is_number else P["txt"], around[:, channel, :1]))
-        terms.append(("columns", P["nb"], around[:, channel, 1:]))
+    weekday = one_hot(dates.weekday, 7)
+    # People buy before and after a closed day or a promotion, too.
+    around = (np.arange(len(series.sales))[:, None] + (0, -1, 1, -2, 2, -3, 3)).clip(0, len(series.sales) - 1)
+    for values, is_number in zip(series.ahead.T, layout.ahead_numbers, strict=True):
+        terms += [
+            Term("columns", 0.35 if is_number else 0.2, values[:, None]),
+            Term("columns", 0.1, values[around[:, 1:3]]),
+        ]
         if is_number and series.clock.week > 1:
-            change = ahead[:, channel] - trailing_mean(ahead[:, channel], 91)
-            terms.append(("columns", P["inter"], weekday * change[:, None]))
-    widths = [columns.shape[1] for _, _, columns in terms]
+            change = values - trailing_mean(values, series.clock.year // 4)
+            terms += [
+                Term("columns", 0.045, values[around[:, 3:]]),
+                Term("columns", 0.09, weekday * change[:, None]),
+            ]
+    widths = [term.columns.shape[1] for term in terms]
     return Design(
-        np.hstack([columns for _, _, columns in terms], dtype=np.float32),
-        np.repeat([spread for _, spread, _ in terms], widths),
-        np.repeat([PARTS.index(part) for part, _, _ in terms], widths),
+        np.hstack([term.columns for term in terms], dtype=np.float32),
+        np.repeat([term.spread for term in terms], widths),
+        np.repeat([PARTS.index(term.part) for term in terms], widths),
     )
 
 
 class Profile:
-    def __init__(self, series: Series, layout: Layout, prior: Array) -> None:
-        """`prior` is the consortium's mean effect of each shared term. Other terms start from zero."""
-        self.clock = series.clock
+    def __init__(self, series: Series, layout: Layout, prior: Prior) -> None:
         self.design = design(series, layout)
-        self.prior = np.zeros(len(self.design.spread), np.float32)
-        self.prior[: len(prior)] = prior
         self.sold = selling(series)
-        self.logs = np.log(series.sales[self.sold])
-
-    @cached_property
-    def _changes(self) -> tuple[Array, Array, Array]:
-        """The terms that ever vary; their changes; and the changes in log sales that the prior leaves."""
+        self._half_life = _HALF_LIFE_YEARS * series.clock.year
+        self._mean = np.zeros(len(self.design.spread), np.float32)
+        self._mean[: len(prior.mean)] = prior.mean
+        spread = self.design.spread.copy()
+        spread[: len(prior.mean)] *= prior.spread
         columns = self.design.columns[self.sold]
-        varied = np.flatnonzero((columns != columns[:1]).any(axis=0))
-        logs = self.logs - columns @ self.prior
-        columns = columns[:, varied] - columns[:1, varied]
-        span = int(P["hp"] * self.clock.month)
-        return (
-            varied,
-            columns - trailing_mean(columns, span),
-            (logs - trailing_mean(logs, span)).clip(-P["clip"], P["clip"]),
-        )
+        # A term that never varies would keep its prior anyway, so it is left out of the sums.
+        self._varied = np.flatnonzero((columns != columns[:1]).any(axis=0))
+        self._precision = spread[self._varied] ** -2.0
+        self._main = np.flatnonzero(self.design.spread[self._varied] >= _MAIN_SPREAD)
+        logs = np.log(series.sales[self.sold]) - columns @ self._mean
+        rows = np.c_[columns[:, self._varied], logs]
+        self._changes = rows - trailing_mean(rows, series.clock.month * 3 // 2)
+        self._changes[:, -1] = self._changes[:, -1].clip(-1, 1)
 
     def fit(self, origins: Array) -> tuple[Array, Array]:
         """[origins, terms] effects and [origins, sold periods] residuals. `origins` must rise."""
-        varied, columns, logs = self._changes
-        rows = np.c_[columns, logs]
-        precision = (self.design.spread[varied] * P["tight"]) ** -2.0
-        half_life = P["forget"] * self.clock.year
-        moments = np.zeros((len(varied) + 1,) * 2)
-        effects = np.zeros((len(origins), len(varied)))
+        moments = np.zeros((len(self._varied) + 1,) * 2)
+        found = np.zeros((len(origins), len(self._varied)))
         weight, done, then = 0.0, 0, 0
         for i, (origin, count) in enumerate(zip(origins, np.searchsorted(self.sold, origins), strict=True)):
-            fading = 0.5 ** ((origin - self.sold[done:count]) / half_life)
-            kept = 0.5 ** ((origin - then) / half_life)
-            moments = kept * moments + (rows[done:count].T * fading) @ rows[done:count]
+            rows = self._changes[done:count]
+            fading = 0.5 ** ((origin - self.sold[done:count]) / self._half_life)
+            kept = 0.5 ** ((origin - then) / self._half_life)
+            moments = kept * moments + (rows.T * fading) @ rows
             weight, done, then = kept * weight + fading.sum(), count, origin
-            gram, cross, total = moments[:-1, :-1], moments[:-1, -1], moments[-1, -1]
-            noise = (total / 4 + 0.02) / (weight + 1) + 1e-4
-            if P["two"]:
-                first = np.linalg.solve(gram + np.diag(noise * precision), cross)
-                noise = (total - first @ cross + 0.02) / (weight + 1) + 1e-4
-            effects[i] = np.linalg.solve(gram + np.diag(P["noise"] * noise * precision), cross)
-        whole = np.tile(self.prior, (len(origins), 1))
-        whole[:, varied] += effects
-        return whole, logs - effects @ columns.T
+            found[i] = self._solve(moments, weight)
+        effects = np.tile(self._mean, (len(origins), 1))
+        effects[:, self._varied] += found
+        return effects, self._changes[:, -1] - found @ self._changes[:, :-1].T
+
+    def _solve(self, moments: Array, weight: float) -> Array:
+        """The noisier the series, the stronger the ridge. A first fit of the main terms finds the noise."""
+        gram, cross, total, main = moments[:-1, :-1], moments[:-1, -1], moments[-1, -1], self._main
+
+        def ridge(squares: float) -> Array:
+            return np.asarray(((squares + 0.02) / (weight + 1) + 1e-4) * self._precision)
+
+        rough = np.linalg.solve(gram[main][:, main] + np.diag(ridge(total)[main]), cross[main])
+        return np.linalg.solve(gram + np.diag(ridge(total - rough @ cross[main])), cross)

@@ -15,7 +15,7 @@ from fedkg.tasks.sales.profile import PARTS
 from fedkg.tasks.sales.samples import Rows, Split
 from fedkg.tasks.sales.series import Layout
 from fedkg.tasks.sales.table import SalesTable
-from fedkg.tasks.sales.teacher import PRIOR
+from fedkg.tasks.sales.teacher import prior_in
 from fedkg.tasks.sales.windows import Windows, take
 from fedkg.track import State
 
@@ -36,7 +36,7 @@ class _Backtest:
 
     def measures(self) -> list[float]:
         actual, (forecast, lower, upper) = self.test["sales"], self.said
-        rows = Rows(self.table, self.model.forecaster.layout)
+        rows = Rows(self.table, self.model.trial.layout)
         by_series, peaks = [], np.zeros(actual.shape, bool)
         for index in np.unique(self.test["series"]):
             own, series = self.test["series"] == index, rows.series(index)
@@ -59,23 +59,21 @@ class _Backtest:
         periods = self.test["origin"][own, None] + np.arange(self.said.shape[-1])
         sales = self.test["sales"][own].ravel()
         distinct, first = np.unique(periods, return_index=True)
-        clock, days = self.model.forecaster.layout.clock, self.table.day[self.table.owner == index]
+        clock, days = self.model.trial.layout.clock, self.table.day[self.table.owner == index]
         _, kept, rows = np.intersect1d(distinct, clock.period(days), return_indices=True)
         dates, first = days[rows].astype("datetime64[D]"), first[kept]
         return self.table.series[index], dates, sales[first], self.said[:, own].reshape(3, -1)[:, first]
 
 
 def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _Backtest | None:
-    split = Split.draw(table, model.forecaster.layout, seed)
+    split = Split.draw(table, model.trial.layout, seed)
     validated = list(split.latest().origins)
     if not validated:
         return None
     chosen = np.random.default_rng(seed).permutation(validated)[:series].tolist()
-    seen = model.forecaster.look(replace(split, origins={i: split.origins[i] for i in chosen}).windows)
+    seen = model.trial.look(replace(split, origins={i: split.origins[i] for i in chosen}).windows)
     test = take(seen, seen["origin"] >= split.cutoff)
-    return _Backtest(
-        table, model, take(seen, seen["origin"] < split.cutoff), test, model.forecaster.predict(test)
-    )
+    return _Backtest(table, model, take(seen, seen["origin"] < split.cutoff), test, model.trial.predict(test))
 
 
 def silo_sections(context: Context, silos: Mapping[str, tuple[SalesTable, SalesModel]]) -> list[Section]:
@@ -112,10 +110,12 @@ def _accuracy(tests: Mapping[str, _Backtest]) -> Section:
             [name, *(m if np.isfinite(m) else "–" for m in test.measures())] for name, test in tests.items()
         ],
         paragraphs=[
-            f"On the latest periods of up to {_SERIES_SHOWN} series a silo. RMSSE and R² are means over series. "
-            "The top 5% are each series' best-selling periods, and MAPE leaves out periods without sales.",
-            "The student did not train on these periods, but they chose its mix and calibrated its intervals, "
-            "and the shared track read them. Expect somewhat larger errors on periods yet to come.",
+            f"On the latest periods of up to {_SERIES_SHOWN} series a silo. RMSSE and R² are means over "
+            "series. The top 5% are each series' best-selling periods, and MAPE leaves out periods "
+            "without sales.",
+            "These forecasts come from a student that had not learnt from those periods. But they chose "
+            "its mix and calibrated its intervals, and the shared track read them, so expect somewhat "
+            "larger errors on periods yet to come.",
         ],
     )
 
@@ -123,7 +123,7 @@ def _accuracy(tests: Mapping[str, _Backtest]) -> Section:
 def _generalisation(tests: Mapping[str, _Backtest], seed: int) -> Section:
     rows: list[list[str | int | float]] = []
     for name, test in tests.items():
-        if found := bound.estimate(test.model.forecaster, test.training, test.test, seed):
+        if found := bound.estimate(test.model.trial, test.training, test.test, seed):
             verdict = (
                 "vacuous" if found.vacuous else "loose" if found.gap > found.test_loss else "informative"
             )
@@ -134,13 +134,14 @@ def _generalisation(tests: Mapping[str, _Backtest], seed: int) -> Section:
         columns=["silo", "windows", "training loss", "test loss", "observed gap", "Rademacher", "bound", ""],
         rows=rows,
         paragraphs=[
-            "The loss is a window's mean Huber error as a share of the series' usual sales, cut at 1. The bound "
-            f"on the gap is 2 × Rademacher + 3 √(ln(2/δ) / 2n), for δ = {bound.RISK} and a sample of n windows.",
-            "This is an estimate, not a guarantee. The Rademacher complexity comes from fitting the student to "
-            "a few draws of random signs, which can only fall short of the best fit; the class is drawn around "
-            "the trained weights; and the formula takes windows to be independent, which those of a time "
-            "series are not. A bound is vacuous when it allows a loss of 1, and so says nothing. It is loose "
-            "when it is larger than the test loss itself.",
+            "The loss is a window's mean Huber error as a share of the series' usual sales, cut at 1. The "
+            "bound on the gap is 2 × Rademacher + 3 √(ln(2/δ) / 2n), for a sample of n windows and δ = "
+            f"{bound.RISK}.",
+            "This is an estimate, not a guarantee. The Rademacher complexity comes from fitting the "
+            "student to a few draws of random signs, which can only fall short of the best fit; the class "
+            "is drawn around the trained weights; and the formula takes windows to be independent, which "
+            "those of a time series are not. A bound is vacuous when it allows a loss of 1, and so says "
+            "nothing. It is loose when it is larger than the test loss itself.",
         ],
     )
 
@@ -151,7 +152,7 @@ def released_sections(context: Context, state: State) -> list[Section]:
     dates = calendar(
         clock, int(clock.period(np.array(["2024-01-01"], "datetime64[D]").astype(int))[0]), clock.year
     )
-    prior, done = state[PRIOR].numpy(), 0
+    prior, done = prior_in(state).mean, 0
     effects = dict.fromkeys(PARTS, np.zeros(clock.year))
     for part, _, columns in dates.terms:
         effects[part] = effects[part] + columns @ prior[done : done + columns.shape[1]]
@@ -168,8 +169,9 @@ def released_sections(context: Context, state: State) -> list[Section]:
         axes = figure.add_subplot(1, len(drawn), place, xlabel=label, ylabel="% of usual sales")
         axes.plot(np.arange(1, len(means) + 1), 100 * np.expm1(means))
     text = (
-        "How the calendar moves the average series, from noised releases alone. A series starts from this and "
-        "departs from it as its own history grows. With few units, noise prevails and the lines stay near zero."
+        "How the calendar moves the average series, from noised releases alone. A series starts from this "
+        "and departs from it as its own history grows. With few units, noise prevails and the lines stay "
+        "near zero."
     )
     return [Section(title="The consortium's seasons", paragraphs=[text], figure=figure)]
 

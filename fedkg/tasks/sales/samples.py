@@ -5,11 +5,17 @@ from typing import Self
 
 import numpy as np
 
-from fedkg.tasks.sales.periods import P, YEARS_KEPT, Array
+from fedkg.tasks.sales.periods import YEARS_KEPT, Array, Clock
+from fedkg.tasks.sales.profile import Prior
 from fedkg.tasks.sales.series import Layout, Series
 from fedkg.tasks.sales.table import SalesTable
 from fedkg.tasks.sales.teacher import blank_series
 from fedkg.tasks.sales.windows import Windows, join, take, windows
+
+_PERIODS = 60_000
+"""About so many periods to forecast, over all of a silo's windows."""
+_LEAST_WINDOWS, _MOST_WINDOWS = 400, 6000
+_LEAST_EACH = 32
 
 
 class Rows:
@@ -41,35 +47,22 @@ class Split:
 
     @classmethod
     def draw(cls, table: SalesTable, layout: Layout, seed: int) -> Self:
-        """Take windows with about so many periods to learn from, however large the table is."""
-        clock, horizon, rng, periods = (
-            layout.clock,
-            layout.horizon,
-            np.random.default_rng(seed),
-            P.get("periods", 60000),
-        )
-        figures = np.flatnonzero(np.isfinite(table.sales))
-        when, owner = clock.period(table.day[figures]), table.owner[figures]
-        if not len(figures):
+        """A sample of bounded size, however large the table is."""
+        clock, horizon, rng = layout.clock, layout.horizon, np.random.default_rng(seed)
+        figures = np.isfinite(table.sales)
+        if not figures.any():
             return cls(table, horizon, 0, {})
+        when = clock.period(table.day[figures])
         end = int(when.max()) + 1
-        held_out = min(max((end - int(when.min())) // 5, 1), max(clock.year // 2, 2 * horizon))
-        cutoff = end - held_out
-        count = min(max(periods // horizon, 200), periods // 10)
-        present, starts, lengths = np.unique(owner, return_index=True, return_counts=True)
-        chosen = np.sort(rng.permutation(len(present))[: count // 32])
-        each = count // len(chosen)
-        origins = {}
-        for i in chosen:
-            own = when[starts[i] : starts[i] + lengths[i]]
-            own = own[own > own[-1] - (YEARS_KEPT * clock.year - clock.month)][1:]
-            early, late = own[own < cutoff], own[own >= cutoff]
-            # Later origins are likelier, as their histories are most like those of real forecasts.
-            order = np.argsort(rng.exponential(size=len(early)) / np.arange(1, len(early) + 1))
-            stride = max(-(-len(late) // (each // 4)), 1)
-            origins[int(present[i])] = np.r_[
-                np.sort(early[order[:each]]), late[rng.integers(stride) :: stride]
-            ]
+        cutoff = end - min(max((end - int(when.min())) // 5, 1), max(clock.year // 2, 2 * horizon))
+        count = min(max(_PERIODS // horizon, _LEAST_WINDOWS), _MOST_WINDOWS)
+        present, starts = np.unique(table.owner[figures], return_index=True)
+        ends = np.r_[starts[1:], len(when)]
+        chosen = np.sort(rng.permutation(len(present))[: count // _LEAST_EACH])
+        origins = {
+            int(present[i]): _origins(when[starts[i] : ends[i]], clock, cutoff, count // len(chosen), rng)
+            for i in chosen
+        }
         return cls(table, horizon, cutoff, {i: at for i, at in origins.items() if len(at)})
 
     def latest(self) -> Self:
@@ -77,7 +70,7 @@ class Split:
         origins = {index: at[at >= self.cutoff] for index, at in self.origins.items()}
         return replace(self, origins={index: at for index, at in origins.items() if len(at)})
 
-    def windows(self, layout: Layout, prior: Array) -> Windows:
+    def windows(self, layout: Layout, prior: Prior) -> Windows:
         """Each also has its `series`, `origin`, true `sales` and the seasonal `naive` forecast."""
         rows = Rows(self.table, layout)
         nothing = take(
@@ -86,7 +79,7 @@ class Split:
         parts = (self._windows(rows.series(i), i, at, layout, prior) for i, at in self.origins.items())
         return join([nothing, *parts])
 
-    def _windows(self, series: Series, index: int, origins: Array, layout: Layout, prior: Array) -> Windows:
+    def _windows(self, series: Series, index: int, origins: Array, layout: Layout, prior: Prior) -> Windows:
         at, leads = (origins - series.start).clip(0, len(series.sales) - 1), np.arange(self.horizon)
         seen = windows(series, layout, prior, at, self.horizon)
         # A window to learn from must not reach into the validation periods.
@@ -103,3 +96,12 @@ class Split:
             "sales": series.sales[(at[:, None] + leads).clip(max=len(series.sales) - 1)],
             "naive": np.nan_to_num(naive),
         }
+
+
+def _origins(periods: Array, clock: Clock, cutoff: int, count: int, rng: np.random.Generator) -> Array:
+    """Up to `count` of a series' periods before the cutoff, and a quarter as many from it on."""
+    periods = periods[periods > periods[-1] - YEARS_KEPT * clock.year + clock.month][1:]
+    early, late = periods[periods < cutoff], periods[periods >= cutoff]
+    # Later origins are likelier, as their histories are most like those of real forecasts.
+    order = np.argsort(rng.exponential(size=len(early)) / np.arange(1, len(early) + 1))
+    return np.sort(np.r_[early[order[:count]], rng.permutation(late)[: count // 4]])

@@ -28,18 +28,15 @@ class Column(SharedColumn):
     def encode(self, cells: Array) -> Array:
         if self.kind == "number":
             # asinh leaves flags alone and takes the logarithm of prices, so no scaler has to be fitted.
-            return np.c_[np.nan_to_num(np.arcsinh(cells.clip(self.low, self.high))), np.isnan(cells)]
+            return np.column_stack([np.arcsinh(cells.clip(self.low, self.high)), np.isnan(cells)])
         texts = cells.tolist()
-        codes = {text: self._code(text) for text in set(texts)}
+        codes = {text: self._code(text.casefold()) for text in set(texts)}
         return one_hot(np.fromiter(map(codes.__getitem__, texts), np.int64, len(texts)), self.width)
-
-    def blanks(self, count: int) -> Array:
-        return np.full(count, np.nan) if self.kind == "number" else np.full(count, "", object)
 
     def _code(self, text: str) -> int:
         if self.values is not None:
             return self.values.index(text) if text in self.values else -1
-        return zlib.crc32(text.encode()) % self.buckets if text else -1
+        return zlib.crc32(text.encode(errors="replace")) % self.buckets if text else -1
 
 
 @dataclass(frozen=True)
@@ -95,7 +92,7 @@ class Layout(base.Settings):
         return [column.kind == "number" and i == 0 for column in columns for i in range(column.width)]
 
     def series(self, days: Array, sales: Array, cells: Mapping[str, Array], *, spare: int = 0) -> Series:
-        """Lay out one series' rows, which are sorted by date. A column not in `cells` is blank.
+        """Lay out one series' rows, which are sorted by date.
 
         `spare` more periods than the usual years are kept, for rows that are yet to be forecast.
         """
@@ -109,27 +106,30 @@ class Layout(base.Settings):
         dense[at] = sales[kept].clip(-LARGEST_SALES, LARGEST_SALES)
 
         def channels(*, ahead: bool) -> Array:
-            encoded = [
-                column.encode(cells[column.name][kept] if column.name in cells else column.blanks(len(at)))
-                for column in self.columns
-                if column.ahead == ahead
-            ]
-            return np.hstack([np.empty((len(at), 0)), *encoded], dtype=np.float32)
+            rows = self.encode({name: values[kept] for name, values in cells.items()}, len(at), ahead=ahead)
+            spread_out = np.full((length, rows.shape[1]), np.nan, np.float32)
+            spread_out[at] = rows
+            return spread_out
 
-        ahead = _usual_where_absent(channels(ahead=True), at, length, self.clock.week)
-        after = _last_where_absent(channels(ahead=False), at, length)
-        return Series(self.clock, start, dense, ahead, after)
+        ahead = _usual_where_missing(channels(ahead=True), self.clock.week)
+        return Series(self.clock, start, dense, ahead, _last_where_missing(channels(ahead=False)))
 
-
-def _usual_where_absent(rows: Array, at: Array, length: int, week: int) -> Array:
-    """A date with no row gets its weekday's mean. Zeros would read as "closed" or "free"."""
-    weekday = one_hot(at % week, week)
-    usual = (weekday.T @ rows + 1e-3 * rows.mean(axis=0)) / (weekday.sum(axis=0)[:, None] + 1e-3)
-    dense = usual[np.arange(length) % week]
-    dense[at] = rows
-    return np.asarray(dense)
+    def encode(self, cells: Mapping[str, Array], rows: int, *, ahead: bool) -> Array:
+        """[rows, channels] of the columns that are, or are not, known ahead."""
+        encoded = [column.encode(cells[column.name]) for column in self.columns if column.ahead == ahead]
+        return np.hstack([np.empty((rows, 0)), *encoded], dtype=np.float32)
 
 
-def _last_where_absent(rows: Array, at: Array, length: int) -> Array:
+def _usual_where_missing(values: Array, week: int) -> Array:
+    """A blank, or a date with no row, gets its weekday's mean. Zero would read as "closed" or "free"."""
+    there, weekday = np.isfinite(values), np.arange(len(values)) % week
+    members = one_hot(weekday, week).T
+    sums, counts = members @ np.nan_to_num(values), members @ there
+    overall = sums.sum(axis=0) / counts.sum(axis=0).clip(1)
+    return np.where(there, values, np.where(counts > 0, sums / counts.clip(1), overall)[weekday])
+
+
+def _last_where_missing(values: Array) -> Array:
     """Only earlier rows may stand in for a column that is known afterwards."""
-    return np.asarray(rows[np.searchsorted(at, np.arange(length), side="right") - 1])
+    latest = np.maximum.accumulate(np.isfinite(values) * np.arange(len(values))[:, None], axis=0)
+    return np.asarray(np.nan_to_num(np.take_along_axis(values, latest, axis=0)))

@@ -39,7 +39,7 @@ class Request(Settings):
     history: list[PastRow] | None = Field(
         default=None,
         max_length=10_000,
-        description="If left out, the silo's own rows of the series. A series with none still gets an answer.",
+        description="By default the silo's own rows of the series. With none, it still gets an answer.",
     )
 
 
@@ -91,7 +91,6 @@ def _table(model: SalesModel, series_id: str, rows: Sequence[FutureRow]) -> Sale
         numbers={name: values for name, values in columns.items() if values.dtype != object},
         texts={name: values for name, values in columns.items() if values.dtype == object},
         frequency=layout.frequency,
-        dates=dates.astype(str).astype(object),
     )
 
 

@@ -10,41 +10,48 @@ from fedkg.errors import InputError
 from fedkg.plan import Step
 from fedkg.tasks.interface import Context
 from fedkg.tasks.sales import network, teacher
-from fedkg.tasks.sales.periods import P, Array
-from fedkg.tasks.sales.profile import Profile, design
+from fedkg.tasks.sales.profile import NO_PRIOR, Prior, Profile, design
 from fedkg.tasks.sales.series import Layout, Series
 from fedkg.tasks.sales.spec import PROFILE, TEACHER
 from fedkg.tasks.sales.tcn import TCN
-from fedkg.tasks.sales.teacher import PRIOR
+from fedkg.tasks.sales.teacher import MEAN, SPREAD
 from fedkg.tasks.sales.windows import join, windows
 from fedkg.track import COORDINATOR_ONLY, Batch, Gradient, Inputs, Query, State, Statistic, Total
 from fedkg.unit import Unit
 from fedkg.weights import adam_step, weights_of, with_weights
 
 _POOL = f"{COORDINATOR_ONLY}{PROFILE}.pool"
+_TALLY = 0.4
+"""The length that a profile's weight takes up in a unit's vector."""
+_LEAST_SPREAD = 0.25
 _SERIES_PER_UNIT = 4
 _PERIODS_KEPT = 336
 """Periods to forecast that one unit holds in memory, over all its windows."""
 _PERIODS_PER_STEP = 84
-_RATE = 0.03
+_RATE = 0.025
+_UNITS_PER_DEVIATION = 20
 # Lifts nearly every unit's gradient to the clip, so that none of the budget goes on slack.
-_LOSS_SCALE = 10.0
+_LOSS_SCALE = 25.0
 
 
 class SharedTrack:
     def __init__(self, context: Context) -> None:
         self._seed = context.seed
         self._layout = Layout.shared(context.settings)
-        self._shapes = network.shapes(teacher.SIZE, teacher.blank_window(self._layout, 1))
+        self._shapes = network.shapes(teacher.SIZE, teacher.blank_window(self._layout))
         spread = design(teacher.blank_series(self._layout), self._layout).spread
         # A profile is sent in these units, in which it has a norm of about 1.
-        self._unit = torch.tensor(spread * np.sqrt(len(spread)) / P["pu"], dtype=torch.float32)
+        self._unit = torch.tensor(spread * np.sqrt(len(spread) / 5), dtype=torch.float32)
 
     def _module(self) -> TCN:
         return TCN(self._shapes, self._seed)
 
     def start(self, earlier: State | None = None) -> State:
-        state = {PRIOR: torch.zeros_like(self._unit), **weights_of(self._module(), TEACHER)}
+        state = {
+            MEAN: torch.zeros_like(self._unit),
+            SPREAD: torch.ones(1),
+            **weights_of(self._module(), TEACHER),
+        }
         if earlier is None:
             return state
         if any(name not in earlier or earlier[name].shape != state[name].shape for name in state):
@@ -55,8 +62,9 @@ class SharedTrack:
         members = [series for series in self._series(unit, rng) if (series.sales > 0).sum() > 1]
         if not members:
             return None
-        encode = self._profile_change if step.stage.name == PROFILE else self._windows
-        return encode(members, state[PRIOR].numpy(), rng)
+        if step.stage.name == PROFILE:
+            return self._profile(members)
+        return self._windows(members, teacher.prior_in(state), rng)
 
     def _series(self, unit: Unit, rng: np.random.Generator) -> Iterator[Series]:
         rows = unit.rows
@@ -65,20 +73,25 @@ class SharedTrack:
             cells = {column.name: rows[f"column.{column.name}"][own] for column in self._layout.columns}
             yield self._layout.series(rows["day"][own], rows["sales"][own], cells)
 
-    def _profile_change(self, members: list[Series], prior: Array, _: np.random.Generator) -> Inputs:
-        """One step of EM: how far the unit's own profile lies from the prior that it was fitted with."""
-        fits = [Profile(s, self._layout, prior).fit(np.array([len(s.sales)]))[0][0] for s in members]
-        change = (np.mean(fits, axis=0) - prior) / self._unit.numpy()
-        return {"index": np.arange(len(change)), "value": change.astype(np.float32)}
+    def _profile(self, members: list[Series]) -> Inputs:
+        """The unit's profile, its squared norm and 1, all times a weight that grows with its history.
 
-    def _windows(self, members: list[Series], prior: Array, rng: np.random.Generator) -> Inputs | None:
+        Clipping only lowers the weight, so the totals still give a weighted mean and variance.
+        """
+        fits = [Profile(s, self._layout, NO_PRIOR).fit(np.array([len(s.sales)]))[0][0] for s in members]
+        profile = np.mean(fits, axis=0) / self._unit.numpy()
+        years = max(np.isfinite(s.sales).sum() for s in members) / self._layout.clock.year
+        value = min(years, 1.5) ** 2 * np.r_[profile, _TALLY * profile @ profile, _TALLY]
+        return {"index": np.arange(len(value)), "value": value.astype(np.float32)}
+
+    def _windows(self, members: list[Series], prior: Prior, rng: np.random.Generator) -> Inputs | None:
         horizon, clock = self._layout.horizon, self._layout.clock
         count = -(-min(max(_PERIODS_KEPT // horizon, 4), 48) // len(members))
         parts = []
         for series in members:
             # Half the series pretend to be young, so that the teacher also learns to help a newcomer.
             if rng.random() < 0.5:
-                series = series.since(rng.integers(max(len(series.sales) - clock.year * 3 // 4, 1)))
+                series = series.since(int(rng.integers(max(len(series.sales) - clock.year * 3 // 4, 1))))
                 end = min(len(series.sales) - 1, clock.year)
             else:
                 end = len(series.sales) - 1
@@ -91,17 +104,14 @@ class SharedTrack:
 
     def query(self, step: Step, state: State) -> Query:
         if step.stage.name == PROFILE:
-            return Statistic(len(self._unit))
+            return Statistic(len(self._unit) + 2)
         module = with_weights(self._module(), state, TEACHER)
         return Gradient(module, self._loss, largest_loss=_LOSS_SCALE / 2)
 
     def _loss(self, module: TCN, batch: Batch) -> Tensor:
         draws = batch.uniform(min(max(_PERIODS_PER_STEP // self._layout.horizon, 2), 16))
         count = batch["count"]
-        chosen = (
-            torch.arange(len(batch))[:, None],
-            torch.minimum((draws * count).long(), count - 1).clamp(min=0),
-        )
+        chosen = torch.arange(len(batch))[:, None], torch.minimum((draws * count).long(), count - 1)
         seen = {name: batch[name][chosen] for name in network.LEARNT_FROM}
         errors = module(seen)[..., 0] * seen["baseline"] - seen["actual"]
         losses: Tensor = (network.huber(errors) * seen["known"]).sum(dim=(1, 2))
@@ -113,21 +123,31 @@ class SharedTrack:
         if total is None:
             return state
         # Adam would take full strides on pure noise, so shorten them where units are few.
-        trust = _trust(total.units, total.deviation, P["tt"])
-        rate = P["tlr"] * trust * (1 - step.in_stage / (step.stage.rounds * step.stage.steps))
+        trust = _trust(total.units, total.deviation, _UNITS_PER_DEVIATION)
+        rate = _RATE * trust * (1 - step.in_stage / (step.stage.rounds * step.stage.steps))
         return adam_step(state, TEACHER, self._module(), total.vector, rate=rate)
 
     def _absorb_profile(self, step: Step, state: State, total: Total | None) -> State:
-        """Pool a round's releases, then move the prior by their mean, less so where noise prevails."""
-        pool = state.get(_POOL, torch.zeros(len(self._unit) + 2))
+        """Pool the stage's releases, then move the prior to their mean, less so where noise prevails."""
+        pool = state.get(_POOL, torch.zeros(len(self._unit) + 3))
         if total is not None:
-            pool = pool + torch.cat([total.vector.float(), torch.tensor([total.units, total.deviation**2])])
-        if not step.ends_round:
+            pool = pool + torch.cat([total.vector.float(), torch.tensor([total.deviation**2])])
+        if not step.ends_stage:
             return {**state, _POOL: pool}
-        units, deviation = float(pool[-2]), float(pool[-1].sqrt())
-        trust = _trust(units, deviation, P["pt"] * len(self._unit) ** 0.5)
-        change = trust * pool[:-2] / max(units, 1.0) * self._unit
-        return {**state, PRIOR: state[PRIOR] + change, _POOL: torch.zeros_like(pool)}
+        squares, weight, variance = (pool[-3:] / torch.tensor([_TALLY, _TALLY, 1])).tolist()
+        if weight <= _TALLY / 100:
+            return {**state, _POOL: torch.zeros_like(pool)}
+        mean, noise = pool[:-3] / weight, len(self._unit) * variance / weight**2
+        # Half the way when the noise is as long as a typical mean, which is half a typical profile.
+        trust = _trust(weight, variance**0.5, 2 * len(self._unit) ** 0.5)
+        common = max(float(mean @ mean) - noise, 0) / max(squares / weight, 1e-3)
+        spread = max(1 - trust * common, _LEAST_SPREAD)
+        return {
+            **state,
+            MEAN: state[MEAN].lerp(mean * self._unit, trust),
+            SPREAD: torch.tensor([spread]),
+            _POOL: torch.zeros_like(pool),
+        }
 
 
 def _trust(units: float, deviation: float, needed: float) -> float:

@@ -51,7 +51,7 @@ class Settings(base.Settings):
     """Every other column counts as known only afterwards."""
     shared: tuple[SharedColumn, ...] = Field(default=(), max_length=64)
     rounds: int = Field(default=6, ge=1, le=200)
-    steps: int = Field(default=10, ge=1, le=100)
+    steps: int = Field(default=8, ge=1, le=100)
     """The teacher's steps in each round."""
 
     @model_validator(mode="after")
@@ -75,6 +75,6 @@ class Settings(base.Settings):
 
 def stages(settings: Settings) -> list[Stage]:
     return [
-        Stage(name=PROFILE, rounds=3, steps=3, weight=0.4, encode_each_round=True),
-        Stage(name=TEACHER, rounds=settings.rounds, steps=settings.steps, weight=0.6),
+        Stage(name=PROFILE, rounds=1, steps=6, weight=0.3),
+        Stage(name=TEACHER, rounds=settings.rounds, steps=settings.steps, weight=0.7),
     ]

@@ -8,21 +8,28 @@ import numpy as np
 
 from fedkg.tasks.sales import network
 from fedkg.tasks.sales.periods import Array
+from fedkg.tasks.sales.profile import NO_PRIOR, Prior
 from fedkg.tasks.sales.series import Layout, Series
 from fedkg.tasks.sales.spec import PROFILE, TEACHER
 from fedkg.tasks.sales.windows import Windows, windows
 
 SIZE = network.Size(channels=4, hidden=12, outputs=1)
-PRIOR = f"{PROFILE}.prior"
+MEAN, SPREAD = f"{PROFILE}.mean", f"{PROFILE}.spread"
 
 
 def blank_series(layout: Layout) -> Series:
     """A series with no data, from which to read the shapes that a layout gives."""
-    return layout.series(np.zeros(1, np.int32), np.full(1, np.nan), {})
+    blank = {"number": np.full(1, np.nan), "text": np.full(1, "", object)}
+    cells = {column.name: blank[column.kind] for column in layout.columns}
+    return layout.series(np.zeros(1, np.int32), blank["number"], cells)
 
 
-def blank_window(layout: Layout, leads: int) -> Windows:
-    return windows(blank_series(layout), layout, np.zeros(0), np.ones(1, int), leads)
+def blank_window(layout: Layout) -> Windows:
+    return windows(blank_series(layout), layout, NO_PRIOR, np.ones(1, int), 1)
+
+
+def named(prefix: str, weights: Mapping[str, Array]) -> dict[str, Array]:
+    return {f"{prefix}.{name}": values for name, values in weights.items()}
 
 
 def under(prefix: str, tensors: Mapping[str, Any]) -> dict[str, Array]:
@@ -31,19 +38,21 @@ def under(prefix: str, tensors: Mapping[str, Any]) -> dict[str, Array]:
     }
 
 
+def prior_in(state: Mapping[str, Any]) -> Prior:
+    return Prior(np.asarray(state[MEAN]), float(state[SPREAD][0]))
+
+
 @dataclass(frozen=True)
 class Teacher:
     layout: Layout
-    prior: Array
+    prior: Prior
     weights: Mapping[str, Array]
 
     @classmethod
     def of(cls, layout: Layout, state: Mapping[str, Any]) -> Self:
-        return cls(layout, np.asarray(state[PRIOR]), under(TEACHER, state))
+        return cls(layout, prior_in(state), under(TEACHER, state))
 
     def tensors(self) -> dict[str, Array]:
-        return {PRIOR: self.prior} | {f"{TEACHER}.{name}": values for name, values in self.weights.items()}
-
-    def forecast(self, seen: Windows) -> Array:
-        """In units of sales, from windows of the teacher's own layout."""
-        return np.asarray(network.run(self.weights, seen)[..., 0] * seen["baseline"] * seen["scale"][:, None])
+        return {MEAN: self.prior.mean, SPREAD: np.array([self.prior.spread], np.float32)} | named(
+            TEACHER, self.weights
+        )

@@ -1,0 +1,170 @@
+"""Sales forecasts on real data, beside seasonal naive and a LightGBM in each silo. Prints Markdown.
+
+Training ends some horizons before the last date. Each of those horizons is then forecast from all that came
+before it. FEDKG_DATA names the folder that holds sales/m5.csv.gz, m5_weights.csv and rossmann.csv.gz.
+"""
+
+import argparse
+import os
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import sales_references as references
+
+from fedkg import simulate
+from fedkg.tasks.interface import METHODS
+from fedkg.tasks.sales import data, scores
+
+REFERENCES = {"seasonal-naive": references.seasonal_naive, "lightgbm": references.lightgbm}
+MEASURES = ("WAPE", "MAPE", "RMSSE", "R²", "WAPE, top 5%", "coverage")
+
+
+@dataclass(frozen=True)
+class Case:
+    file: str
+    silo: str
+    shared: tuple = ()
+    local: tuple = ()
+    """Each silo lacks one of these, in turn. Like the shared columns, they are known ahead."""
+    horizon: int = 28
+    origins: int = 1
+    newcomer_days: int = 0
+    """If set, every third silo keeps only so many days before the test, and only those silos are scored."""
+    totals: bool = False
+    weights: str | None = None
+
+
+M5 = Case("m5.csv.gz", "store", local=("snap", "event", "event_type"), weights="m5_weights.csv")
+ROSSMANN = Case(
+    "rossmann.csv.gz",
+    "state",
+    ("open", "promo"),
+    ("state_holiday", "school_holiday", "store_type"),
+    origins=6,
+)
+CASES = {
+    "m5": M5,
+    "m5-totals": replace(M5, horizon=1, origins=168, totals=True, weights=None),
+    "rossmann": ROSSMANN,
+    "newcomers": replace(ROSSMANN, newcomer_days=120),
+}
+
+
+def load(case, folder):
+    """Each silo's frame, the names of the silos to score, and the first date of each test horizon."""
+    rows = pd.read_csv(folder / case.file, parse_dates=["date"], dtype={"state_holiday": str})
+    if case.totals:
+        sums = {"sales": "sum"} | dict.fromkeys(case.local, "first")
+        rows = rows.groupby([case.silo, "date"], as_index=False).agg(sums)
+        rows["series_id"] = rows[case.silo]
+    step = pd.Timedelta(days=case.horizon)
+    origins = [rows.date.max() + pd.Timedelta(days=1) - back * step for back in range(case.origins, 0, -1)]
+    silos, scored = {}, []
+    for i, (name, own) in enumerate(
+        rows.groupby(rows[case.silo].str.lower().str.replace("[_,]", "-", regex=True))
+    ):
+        local = [column for j, column in enumerate(case.local) if j != i % len(case.local)]
+        if case.newcomer_days and i % 3 == 0:
+            own = own[own.date >= origins[0] - pd.Timedelta(days=case.newcomer_days)]
+        if not case.newcomer_days or i % 3 == 0:
+            scored.append(name)
+        own = own[["series_id", "date", "sales", *case.shared, *local]]
+        silos[name] = own.sort_values(["series_id", "date"], ignore_index=True)
+    return silos, scored, origins
+
+
+def federated(method, case, silos, origins, **choices):
+    """Train, and return a function like those in REFERENCES."""
+    training = {name: rows[rows.date < origins[0]] for name, rows in silos.items()}
+    settings = {"horizon": case.horizon, "known_ahead": [*case.shared, *case.local]}
+    models = simulate("sales", training, method=method, settings=settings, **choices).models
+
+    def forecast(name):
+        table, parts = data.read(silos[name]), []
+        for origin in (np.datetime64(each, "D").astype(int) for each in origins):
+            future = table.select((table.day >= origin) & (table.day < origin + case.horizon))
+            future = replace(future, sales=np.full(len(future), np.nan))
+            parts.append(
+                pd.DataFrame(models[name].forecast_tables(table.select(table.day < origin), future).columns())
+            )
+        return pd.concat(parts).astype({"date": silos[name].date.dtype})
+
+    return forecast
+
+
+def measure(rows, said, weights):
+    """RMSSE and R² are means over series; `weights` makes the first the M5 competition's WRMSSE."""
+    joined = rows.merge(said, how="left", on=["series_id", "date"])
+    tested = joined.date >= said.date.min()
+    by_series, peaks = {}, []
+    for name, own in joined.groupby("series_id"):
+        history, own = own.sales[~tested[own.index]].to_numpy(float), own[tested[own.index]]
+        pair = own.sales.to_numpy(float), own.forecast.to_numpy(float)
+        by_series[name] = scores.rmsse(*pair, history), scores.r_squared(*pair)
+        peaks.append(own[scores.peaks(pair[0])])
+    test, top = joined[tested], pd.concat(peaks)
+    if test.forecast.isna().any():
+        raise SystemExit("a forecast is missing")
+    rmsse, r_squared = np.array(list(by_series.values())).T
+    return (
+        scores.wape(test.sales, test.forecast),
+        scores.mape(test.sales, test.forecast),
+        np.average(rmsse, weights=None if weights is None else weights[list(by_series)]),
+        r_squared.mean(),
+        scores.wape(top.sales, top.forecast),
+        scores.coverage(test.sales, test.lower, test.upper) if "lower" in test else np.nan,
+    )
+
+
+def print_table(header, rows):
+    print(f"\n| {' | '.join(header)} |\n|---|{'--:|' * (len(header) - 1)}")
+    for name, *figures in rows:
+        print(f"| {name} | {' | '.join('–' if np.isnan(each) else f'{each:.4f}' for each in figures)} |")
+
+
+def run(name, methods, folder, **choices):
+    case = CASES[name]
+    silos, scored, origins = load(case, folder)
+    weights = pd.read_csv(folder / case.weights, index_col="series_id").weight if case.weights else None
+    overall, by_silo = [], {}
+    for method in methods:
+        start = time.process_time()
+        if method in REFERENCES:
+            said = {silo: REFERENCES[method](silos[silo], origins, case.horizon) for silo in scored}
+        else:
+            said = dict(
+                zip(scored, map(federated(method, case, silos, origins, **choices), scored), strict=True)
+            )
+        print(f"{name}, {method}: {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
+        overall.append(
+            (method, *measure(pd.concat(silos[silo] for silo in scored), pd.concat(said.values()), weights))
+        )
+        tests = {silo: silos[silo].merge(said[silo], on=["series_id", "date"]) for silo in scored}
+        by_silo[method] = [scores.wape(test.sales, test.forecast) for test in tests.values()]
+    print_table([name, *MEASURES], overall)
+    print_table(["WAPE by silo", *by_silo], zip(scored, *by_silo.values(), strict=True))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument(
+        "--methods", nargs="+", choices=[*REFERENCES, *METHODS], default=[*REFERENCES, *METHODS]
+    )
+    parser.add_argument("--epsilon", type=float, default=4.0)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if not os.environ.get("FEDKG_DATA"):
+        print("skipped: set FEDKG_DATA to the folder of real data", file=sys.stderr)
+        return
+    run(
+        args.case, args.methods, Path(os.environ["FEDKG_DATA"], "sales"), epsilon=args.epsilon, seed=args.seed
+    )
+
+
+if __name__ == "__main__":
+    main()
