@@ -55,9 +55,9 @@ def features(grid, series, origin, day):
     inputs |= {f"year {n}": mean(before(day - 363 + n // 2, n)) / a_year_ago for n in (1, 7)}
     inputs |= {
         "lead": day - origin,
-        "of week": dates.weekday,
+        "of week": dates.day_of_week,
         "of month": dates.day,
-        "of year": dates.dayofyear,
+        "of year": dates.day_of_year,
     }
     for name, values in grid.columns.items():
         inputs |= {name: values[series, day], f"{name} -1": values[series, day - 1]}

@@ -138,9 +138,10 @@ class SharedTrack:
         if weight <= _TALLY / 100:
             return {**state, _POOL: torch.zeros_like(pool)}
         mean, noise = pool[:-3] / weight, len(self._unit) * variance / weight**2
-        # Half the way when the noise is as long as a typical mean, which is half a typical profile.
-        trust = _trust(weight, variance**0.5, 2 * len(self._unit) ** 0.5)
-        common = max(float(mean @ mean) - noise, 0) / max(squares / weight, 1e-3)
+        signal = max(float(mean @ mean) - noise, 0)
+        # Shrink as James and Stein would, and again where the divisor is in doubt as well.
+        trust = signal / (signal + noise + 1e-12) * _trust(weight, variance**0.5, 2 * len(mean) ** 0.5)
+        common = signal / max(squares / weight, 1e-3)
         spread = max(1 - trust * common, _LEAST_SPREAD)
         return {
             **state,
