@@ -27,3 +27,9 @@ class StateError(FedkgError):
     """Stored state is missing, damaged, locked or cannot be written."""
 
     exit_code = 5
+
+
+class JobError(FedkgError):
+    """A job that was being watched failed or was cancelled."""
+
+    exit_code = 6

@@ -26,6 +26,8 @@ class ModelCard(Settings):
     metric: str
     scores: dict[str, float]
     readings: dict[str, float]
+    newest_row: str | None = None
+    """ISO 8601. Set by a silo, whose dashboard shows how fresh its data is."""
 
     @classmethod
     def of(cls, fit: Fit, *, task: str, method: str, guarantee: Guarantee | None) -> Self:

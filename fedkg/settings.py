@@ -1,5 +1,6 @@
 """The base of every settings class, and how settings are parsed."""
 
+import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +29,31 @@ class Settings(BaseModel):
                 for fault in error.errors()
             )
             raise InputError(f"{source}: {'; '.join(fault.removeprefix(': ') for fault in faults)}") from None
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        return cls.parse(read_toml(path), path)
+
+    def to_toml(self) -> str:
+        """One line a setting, each after its description."""
+        lines = []
+        for name, value in self.model_dump(mode="json").items():
+            if description := type(self).model_fields[name].description:
+                lines.append(f"\n# {description}")
+            lines.append(f"# {name} =" if value is None else f"{name} = {toml_value(value)}")
+        return "\n".join(lines) + "\n"
+
+
+def toml_value(value: Any) -> str:
+    """JSON's spelling is TOML's too, except for tables and nulls."""
+    if isinstance(value, Mapping):
+        pairs = (
+            f"{toml_value(name)} = {toml_value(item)}" for name, item in value.items() if item is not None
+        )
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def read_toml(path: Path) -> dict[str, Any]:

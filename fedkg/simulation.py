@@ -61,7 +61,8 @@ def simulate(
     if method not in METHODS:
         raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
     if not isinstance(data, Mapping):
-        data, public = silo_files(Path(data)), public_file(kind, Path(data)) if public is None else public
+        public = public_file(kind, Path(data)) if public is None else public
+        data = silo_files(Path(data))
     tables = {checked_name(name): kind.data.read(source, options) for name, source in data.items()}
     if len(tables) < (2 if method == "private" else 1):
         raise InputError(f"{len(tables)} silo(s) are too few for the method {method}")
@@ -146,7 +147,7 @@ def private_steps(job: Job, tables: Sequence[Any]) -> Iterator[tuple[Step, Snaps
         terms = job.terms(step, job.track.query(step, snapshot.state), len(silos))
         words = RunningSum(terms.size, bits=terms.bits)
         for population, masks in silos:
-            words.add(make_release(job, step, terms, snapshot.for_silos, population, masks))
+            words.add(make_release(job, step, snapshot.for_silos, population, masks))
         snapshot, record = advance(job, step, snapshot, Summed(terms, words))
         yield step, snapshot, record
 

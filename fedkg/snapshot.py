@@ -33,6 +33,10 @@ class Part:
         except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
             raise RefusedError(f"a part of the model cannot be read: {error}") from None
 
+    @property
+    def layout(self) -> dict[str, object]:
+        return {name: (tensor.shape, tensor.dtype) for name, tensor in self.tensors.items()}
+
     def holds(self, tensors: Mapping[str, Tensor]) -> bool:
         return tensors.keys() == self.tensors.keys() and all(t is self.tensors[n] for n, t in tensors.items())
 
@@ -58,10 +62,22 @@ class Snapshot:
             }
         )
 
-    def updated(self, digests: Mapping[str, bytes], fetch: Callable[[bytes], bytes]) -> "Snapshot":
-        """The snapshot with these parts. Fetches only those that this one lacks."""
-        held = {part.digest: part for part in self.parts.values()}
-        return Snapshot({n: held.get(digest) or Part.unpack(fetch(digest)) for n, digest in digests.items()})
+    def updated(self, digests: Mapping[str, bytes], fetch: Callable[[bytes, int], bytes]) -> "Snapshot":
+        """The snapshot with these parts, which must be finite and have the shapes of this one's.
+
+        `fetch(digest, length)` is called for the parts that differ.
+        """
+        if digests.keys() != self.parts.keys():
+            raise RefusedError("the model does not have the parts that the job calls for")
+        parts = dict(self.parts)
+        for name, old in self.parts.items():
+            if digests[name] != old.digest:
+                parts[name] = new = Part.unpack(fetch(digests[name], len(old.data)))
+                if new.layout != old.layout:
+                    raise RefusedError(f"the model's {name} does not have the shape that the job calls for")
+                if not all(tensor.isfinite().all() for tensor in new.tensors.values()):
+                    raise RefusedError(f"the model's {name} holds values that are not finite")
+        return Snapshot(parts)
 
     @cached_property
     def state(self) -> State:
@@ -76,19 +92,3 @@ class Snapshot:
         return sha256(
             framed(*(framed(name.encode(), self.parts[name].digest) for name in sorted(self.parts)))
         )
-
-    def check_like(self, template: "Snapshot", *, checked: "Snapshot") -> None:
-        """Refuse other tensors than the template's, and values that are not finite."""
-
-        def layout(part: Part) -> dict[str, object]:
-            return {name: (tensor.shape, tensor.dtype) for name, tensor in part.tensors.items()}
-
-        if self.parts.keys() != template.parts.keys():
-            raise RefusedError("the model does not have the parts that the job calls for")
-        for name, part in self.parts.items():
-            if part is checked.parts.get(name):
-                continue
-            if layout(part) != layout(template.parts[name]):
-                raise RefusedError(f"the model's {name} does not have the shape that the job calls for")
-            if not all(tensor.isfinite().all() for tensor in part.tensors.values()):
-                raise RefusedError(f"the model's {name} holds values that are not finite")

@@ -58,7 +58,8 @@ class JobRequest(_Choices):
                 "number": number,
                 "nonce": os.urandom(16).hex(),
                 "dataset": self.dataset or self.task,
-                "cost": cost,
+                # Just under, so that another machine's rounding cannot put it over an equal cap.
+                "cost": cost * (1 - 1e-8),
                 "colluders": colluders,
                 "least_cohort": least_cohort,
                 "public": sha256(public).hex(),

@@ -2,15 +2,28 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedkg.reports.section import Section, cell_text
 
+if TYPE_CHECKING:
+    from fedkg.journal import Entry
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+EarlierHeads = Annotated[
+    list[str] | None,
+    typer.Option("--expect", metavar="HEAD", help="An earlier head that must be on the chain."),
+]
+
+
+def printable(text: str) -> str:
+    """Text from a file or a peer must not move the cursor or start a new line."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def note(text: str) -> None:
@@ -33,7 +46,7 @@ def print_table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         padded = (
             c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric, strict=True)
         )
-        print("".join(letter if letter.isprintable() else " " for letter in "  ".join(padded).rstrip()))
+        print(printable("  ".join(padded).rstrip()))
 
 
 def print_records(records: Sequence[Mapping[str, Any]], as_json: bool, *, none: str) -> None:
@@ -80,9 +93,25 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 
         def update(done: int, total: int, text: str) -> None:
             nonlocal shown
-            bar.update(task, completed=done, total=total, description=text)
+            bar.update(task, completed=done, total=total, description=printable(text))
             if not console.is_terminal and (tenth := 10 * done // max(total, 1)) != shown:
                 shown = tenth
-                note(f"{done}/{total} {text}")
+                note(printable(f"{done}/{total} {text}"))
 
         yield update
+
+
+def moment_text(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def print_audit(entries: Iterable["Entry"], heads: Sequence[str], as_json: bool) -> None:
+    from fedkg.journal import BEGINNING, verified
+
+    last = BEGINNING
+    for last in verified(entries, earlier_heads=heads):
+        if as_json:
+            print(json.dumps({"number": last.number, "event": last.event, **last.fields, "chain": last.hash}))
+    if not as_json:
+        print(last.hash)
+    note(f"All {last.number} entries are sound. Keep the head elsewhere, and check it later with --expect.")

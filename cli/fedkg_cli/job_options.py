@@ -20,6 +20,20 @@ Overrides = Annotated[
 ]
 
 
+def assignments(texts: list[str] | None, flag: str) -> dict[str, Any]:
+    """NAME=VALUE pairs. A value is TOML, or else plain text."""
+    values = {}
+    for text in texts or []:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise InputError(f"{flag} {text}: write NAME=VALUE")
+        try:
+            values[name] = tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[name] = value
+    return values
+
+
 def task_settings(
     file: Path | None,
     overrides: list[str] | None,
@@ -29,15 +43,7 @@ def task_settings(
 ) -> dict[str, Any]:
     from fedkg.settings import read_toml
 
-    settings = read_toml(file) if file else {}
-    for override in overrides or []:
-        name, equals, value = (part.strip() for part in override.partition("="))
-        if not equals:
-            raise InputError(f"--set {override}: write NAME=VALUE")
-        try:
-            settings[name] = tomllib.loads(f"value = {value}")["value"]
-        except tomllib.TOMLDecodeError:
-            settings[name] = value
+    settings = (read_toml(file) if file else {}) | assignments(overrides, "--set")
     names = None if known_ahead is None else [name.strip() for name in known_ahead.split(",") if name.strip()]
     flags = {"rounds": rounds, "horizon": horizon, "known_ahead": names}
     return settings | {name: value for name, value in flags.items() if value is not None}

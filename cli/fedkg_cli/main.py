@@ -1,14 +1,13 @@
 """The root command. Every command imports what it needs when it runs, so that `--help` stays quick."""
 
-import importlib
+import io
 import sys
 from typing import Annotated
 
 import typer
 
-from fedkg.errors import FedkgError, InputError, RefusedError
-from fedkg_cli import simulate
-from fedkg_crypto.errors import SecurityError
+from fedkg_cli import admin, coordinator, demo, forecast, recommend, silo, simulate, synthesize, tables
+from fedkg_cli.failure import explained
 
 app = typer.Typer(
     help="Train together without pooling data. Start with `fedkg demo`.",
@@ -16,19 +15,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(simulate.simulate)
-for _module, _name in [
-    ("tables", "split"),
-    ("recommend", "recommend"),
-    ("forecast", "forecast"),
-    ("synthesize", "synthesize"),
-    ("tables", "data"),
-]:
-    try:
-        _thing = getattr(importlib.import_module(f"fedkg_cli.{_module}"), _name)
-    except ModuleNotFoundError:
-        continue
-    app.add_typer(_thing, name=_name) if _name == "data" else app.command()(_thing)
+for command in (
+    demo.demo,
+    simulate.simulate,
+    tables.split,
+    recommend.recommend,
+    forecast.forecast,
+    synthesize.synthesize,
+):
+    app.command()(command)
+app.add_typer(tables.data, name="data")
+app.add_typer(coordinator.app, name="coordinator")
+app.add_typer(admin.app, name="admin")
+app.add_typer(silo.app, name="silo")
 
 
 def _show_version(wanted: bool) -> None:
@@ -49,17 +48,7 @@ def _root(
 
 
 def main() -> None:
-    try:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    with explained():
         app(prog_name="fedkg")
-    except FedkgError as error:
-        _fail(str(error), error.exit_code)
-    except SecurityError as error:
-        _fail(str(error), RefusedError.exit_code)
-    except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), InputError.exit_code)
-
-
-def _fail(message: str, code: int) -> None:
-    line = "".join(letter if letter.isprintable() else " " for letter in message)
-    print(f"error: {line}", file=sys.stderr)
-    sys.exit(code)

@@ -4,11 +4,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedkg.errors import InputError
+
+if TYPE_CHECKING:
+    from fedkg.tables.options import ReadOptions
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "column": (list[str], "OURS=THEIRS", "Name a column, as in user_id=Member. May be repeated."),
@@ -43,6 +46,16 @@ def _column_names(pairs: list[str]) -> dict[str, str]:
             raise InputError(f"--column names {ours} twice")
         names[ours] = theirs
     return names
+
+
+def as_flags(options: "ReadOptions") -> list[str]:
+    """The flags that give these options."""
+    given = options.model_dump(include=set(_OPTIONS), exclude_none=True)
+    return [
+        *(f"--column={ours}={theirs}" for ours, theirs in options.columns.items()),
+        *(f"--text={name}" for name in options.kinds),
+        *(f"--{name.replace('_', '-')}={value}" for name, value in given.items()),
+    ]
 
 
 def reads_tables(command: Callable[..., None]) -> Callable[..., None]:

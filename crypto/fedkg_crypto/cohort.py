@@ -23,6 +23,11 @@ class Offer:
 
     def verify(self, job: bytes, members: Sequence[Identity]) -> None:
         self.member.verify(self.signature, _statement(job, members, self.key))
+        try:
+            X25519PrivateKey.generate().exchange(X25519PublicKey.from_public_bytes(self.key))
+        except ValueError:
+            # A point of low order would make the pair's secret known to everyone.
+            raise SecurityError(f"{self.member.fingerprint} offers an unusable key") from None
 
 
 def _statement(job: bytes, members: Sequence[Identity], key: bytes) -> bytes:
@@ -62,8 +67,5 @@ class Handshake:
         return Masks(transcript, [self._pair(offer) for offer in offers if offer != self.offer])
 
     def _pair(self, other: Offer) -> Pair:
-        try:
-            secret = self._key.exchange(X25519PublicKey.from_public_bytes(other.key))
-        except ValueError:
-            raise SecurityError(f"{other.member.fingerprint} offers an unusable key") from None
+        secret = self._key.exchange(X25519PublicKey.from_public_bytes(other.key))
         return Pair(secret, adds=self.offer.member < other.member)

@@ -3,6 +3,7 @@
 import base64
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -21,7 +22,7 @@ class Identity:
         if len(self.raw) != 32:
             raise SecurityError("an identity key must be 32 bytes long")
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """160 bits of the key's digest, in groups that can be read out over the telephone."""
         return parse_fingerprint(

@@ -17,5 +17,5 @@ def rounded_gaussian(count: int, deviation: float) -> NDArray[np.int64]:
     draws = np.frombuffer(key_stream(os.urandom(32)).update(bytes(16 * pairs)), "<u8").reshape(2, pairs)
     uniform = (draws + 0.5) / 2.0**64
     radius, angle = deviation * np.sqrt(-2 * np.log(uniform[0])), 2 * np.pi * uniform[1]
-    noise = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
-    return np.rint(noise[:count]).astype(np.int64)
+    noise: NDArray[np.float64] = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
+    return noise[:count].round().astype(np.int64)

@@ -49,4 +49,5 @@ class RunningSum:
     def total(self, *, grid: float) -> NDArray[np.float64]:
         if self._words[-CHECK_WORDS:].any():
             raise SecurityError("the masks did not cancel")
-        return self._words[:-CHECK_WORDS].view(f"<i{self._words.itemsize}") * grid
+        total: NDArray[np.float64] = self._words[:-CHECK_WORDS].view(f"<i{self._words.itemsize}") * grid
+        return total

@@ -25,7 +25,7 @@ def epsilon_of(cost: float, delta: float) -> float:
 def cost_of(epsilon: float, delta: float) -> float:
     """The largest mu² that stays within (epsilon, delta), erring low."""
     mu = brentq(lambda mu: delta_eps_mu(eps=epsilon, mu=mu) - delta, 1e-6, 100, xtol=1e-14)
-    return float(mu**2 * (1 - 1e-8))
+    return float(mu**2 * (1 - 1e-11))
 
 
 def guarantee_of(spec: JobSpec, cost: float, delta: float | None = None) -> Guarantee:

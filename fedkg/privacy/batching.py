@@ -76,17 +76,19 @@ class PaddedBatch:
     def singles(self) -> Iterator["PaddedBatch"]:
         """Each unit alone and without padding, with the same draws."""
         for row, key in enumerate(self.keys):
-            inputs = {
-                n: t[row].numpy()[tuple(map(slice, self.shapes[n][row]))] for n, t in self.tensors.items()
-            }
+            inputs = {n: t[row].numpy()[_corner(self.shapes[n][row])] for n, t in self.tensors.items()}
             yield PaddedBatch.of([Encoded(int(key), inputs)]).at(self.step)
+
+
+def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(length) for length in shape)
 
 
 def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     shape = [max(lengths) for lengths in zip(*(array.shape for array in arrays), strict=True)]
     stacked = np.zeros([len(arrays), *shape], arrays[0].dtype)
     for row, array in enumerate(arrays):
-        stacked[(row, *map(slice, array.shape))] = array
+        stacked[row, ...][_corner(array.shape)] = array
     return stacked
 
 

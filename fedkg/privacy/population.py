@@ -46,7 +46,7 @@ class Population:
 
     def _encode_and_keep(self, step: Step, state: State) -> Iterator[PaddedBatch]:
         room = _KEPT_BYTES // len(self._groups)
-        batches = []
+        batches: list[PaddedBatch] = []
         for batch in batched(self._encode(step, state)):
             room -= batch.nbytes
             batches = [*batches, batch] if room >= 0 else []

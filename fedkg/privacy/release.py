@@ -5,12 +5,10 @@ one vector per unit -> clip each -> sum -> integers -> + noise share -> + masks
 
 from functools import partial
 
-from fedkg.errors import RefusedError
 from fedkg.job import Job
 from fedkg.plan import Step
 from fedkg.privacy.clipping import sum_of_units
 from fedkg.privacy.population import Population
-from fedkg.privacy.terms import Terms
 from fedkg.snapshot import Snapshot
 from fedkg_crypto.masks import Masks
 from fedkg_crypto.noise import rounded_gaussian
@@ -18,11 +16,10 @@ from fedkg_crypto.secure_sum import to_words
 
 
 def make_release(
-    job: Job, step: Step, terms: Terms, snapshot: Snapshot, population: Population, masks: Masks
+    job: Job, step: Step, snapshot: Snapshot, population: Population, masks: Masks
 ) -> memoryview:
     query = job.track.query(step, snapshot.state)
-    if terms != job.terms(step, query, masks.cohort_size):
-        raise RefusedError("the step's clip, noise or grid is not what the job and the cohort call for")
+    terms = job.terms(step, query, masks.cohort_size)
     clipped = sum_of_units(query, population.batches(step, snapshot.state), step.stage.clip)
     noise_share = partial(rounded_gaussian, deviation=terms.share_deviation)
     words = to_words(clipped, grid=terms.grid, bits=terms.bits, noise=noise_share)

@@ -17,9 +17,11 @@ _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
-body { font: 16px/1.5 system-ui, sans-serif; color: #1d2630; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 16px/1.5 system-ui, sans-serif; color: #1d2630; max-width: 60rem;
+  margin: 2rem auto; padding: 0 1rem }
 h1 { margin-bottom: 0 } h1 + p { color: #566; margin-top: 0 }
 h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #d5dce2 }
 img { max-width: 100% } div { overflow-x: auto }

@@ -47,12 +47,12 @@ def privacy_section(guarantee: Guarantee | None, *, holds_silo_data: bool) -> Se
         title="Privacy",
         paragraphs=[
             f"The shared model is differentially private with {guarantee}.",
-            f"What is protected: {guarantee.unit}. Whether or not such a unit is in a silo's data, everything "
-            "that left the silo is nearly as likely: no outcome's probability changes by more than a factor "
-            f"of {math.exp(guarantee.epsilon):,.1f}, plus {guarantee.delta:g}. This holds even if the "
-            f"coordinator pools what it saw with up to {guarantee.colluders} of the other silos.",
+            f"What is protected: {guarantee.unit}. Whether or not such a unit is in a silo's data, "
+            "everything that left the silo is nearly as likely: no outcome's probability changes by more "
+            f"than a factor of {math.exp(guarantee.epsilon):,.1f}, plus {guarantee.delta:g}. This holds even "
+            f"if the coordinator pools what it saw with up to {guarantee.colluders} of the other silos.",
             "How: no rows left any silo. Each unit's contribution was cut to a fixed size, random noise was "
-            "added, and the result was masked so that the coordinator could read only the sum over all silos.",
+            "added, and the result was masked so that the coordinator could read only the sum of all silos.",
             "What is not protected: a silo's personal model, which knows that silo's data and stays there; a "
             "silo's overall pattern; and when it was online. A person known to several silos, or to several "
             "jobs, is protected less than this figure says.",
@@ -69,7 +69,7 @@ def learning_section(history: Sequence[StepRecord]) -> Section:
                 title = f"{summary.stage} loss" if name == "loss" else name.replace("_", " ")
                 curves.setdefault(title, []).append((summary.last_step + 1, value))
     lost = sum(record.lost for record in history)
-    text = f"{len(history)} steps, of which {lost} were lost. Each point is a round; released losses carry noise."
+    text = f"{len(history)} steps, of which {lost} were lost. Each point is a round, and carries noise."
     curves = {title: points for title, points in curves.items() if len(points) > 1}
     if not curves:
         return Section(title="Learning", paragraphs=[text])

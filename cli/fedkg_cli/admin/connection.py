@@ -1,0 +1,35 @@
+"""How the admin's commands reach the coordinator."""
+
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fedkg.errors import UnreachableError
+
+if TYPE_CHECKING:
+    from fedkg.channels.client import Client
+
+# A coordinator that has just been started takes a few seconds to listen.
+_PATIENCE_S = 20
+
+
+def proxy() -> str | None:
+    return os.environ.get("FEDKG_PROXY") or None
+
+
+def connect(home: Path) -> "Client":
+    from fedkg_coordinator import admin
+
+    end = time.monotonic() + float(os.environ.get("FEDKG_WAIT_S", _PATIENCE_S))
+    client = admin.connect(home / "admin", home / "coordinator", proxy=proxy())
+    while True:
+        try:
+            client.describe()
+            break
+        except UnreachableError:
+            if time.monotonic() > end:
+                raise
+            time.sleep(0.2)
+    admin.renew_if_due(client, home / "admin")
+    return client

@@ -1,0 +1,151 @@
+"""The admin's commands that make jobs: now, at a time, or by cron."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fedkg.errors import InputError
+from fedkg_cli import job_options as job
+from fedkg_cli.admin.connection import connect
+from fedkg_cli.admin.jobs import as_record, follow, guarantee_text
+from fedkg_cli.display import AsJson, moment_text, next_step, note, print_json, print_records, print_table
+from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
+from fedkg_cli.options import reads_tables
+
+if TYPE_CHECKING:
+    from fedkg.tables.options import ReadOptions
+    from fedkg_proto import fedkg_pb2 as wire
+
+app = typer.Typer()
+
+
+@app.command()
+@reads_tables
+def submit(
+    task: job.TaskName,
+    catalog: Annotated[Path | None, typer.Option(help="poi: the public catalogue of places.")] = None,
+    dataset: Annotated[
+        str | None, typer.Option(help="The silos' name for the data. Default: the task's.")
+    ] = None,
+    epsilon: job.Epsilon = 4.0,
+    delta: float = 1e-6,
+    rounds: job.Rounds = None,
+    horizon: job.Horizon = None,
+    known_ahead: job.KnownAhead = None,
+    settings_file: job.SettingsFile = None,
+    overrides: job.Overrides = None,
+    start_from: Annotated[
+        str | None, typer.Option("--from", metavar="JOB|latest", help="Start from an earlier job's model.")
+    ] = None,
+    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a silo.")] = 120,
+    least_cohort: Annotated[int | None, typer.Option(help="The fewest silos. Default: c + 2.")] = None,
+    colluders: Annotated[int | None, typer.Option(help="c. Default: a third of the roster.")] = None,
+    max_units: Annotated[int, typer.Option(help="A bound on all silos' units together.")] = 100_000_000,
+    groups: Annotated[int, typer.Option(help="Deal the units into groups, and take one a step.")] = 1,
+    seed: job.Seed = 0,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Start then, as in 2030-01-31T22:00+01:00.")
+    ] = None,
+    cron: Annotated[str | None, typer.Option(help='Repeat, as in "0 2 * * mon".')] = None,
+    zone: Annotated[str, typer.Option(help="The time zone of --cron.")] = "UTC",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, noise and budget only.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Stay and show progress.")] = False,
+    as_json: AsJson = False,
+    home: HomeFolder = DEFAULT_HOME,
+    *,
+    options: "ReadOptions",
+) -> None:
+    """Queue a job."""
+    from fedkg.spec import JobRequest
+    from fedkg.tasks import Task
+    from fedkg_proto import fedkg_pb2 as wire
+
+    if cron and (at or watch):
+        raise InputError("--cron goes with neither --at nor --watch")
+    settings = job.task_settings(settings_file, overrides, rounds, horizon, known_ahead)
+    if options.frequency:
+        settings["frequency"] = options.frequency
+    choices: dict[str, Any] = {
+        "task": task,
+        "dataset": dataset,
+        "epsilon": epsilon,
+        "delta": delta,
+        "settings": settings,
+        "start_from": start_from,
+        "deadline_s": deadline,
+        "least_cohort": least_cohort,
+        "colluders": colluders,
+        "max_units": max_units,
+        "groups": groups,
+        "seed": seed,
+    }
+    request = JobRequest.parse(choices, "the job")
+    request.task_settings()
+    if (catalog is None) != (Task(task).spec.PUBLIC_FILE is None):
+        raise InputError(f"a {task} job {'takes no --catalog' if catalog else 'needs --catalog FILE'}")
+    public = Task(task).data.pack_public(catalog, options)
+    message = wire.SubmitRequest(
+        request=request.model_dump_json(),
+        dry_run=dry_run,
+        not_before=_moment(at),
+        cron=cron or "",
+        timezone=zone,
+    )
+    with connect(home) as client:
+        message.public = client.upload(public)
+        submission = client.call(client.stub.Submit, message, timeout=600)
+        print_json(as_record(submission)) if as_json else _print_plan(
+            submission, dry_run, "schedule" if cron else "job"
+        )
+        if watch and not dry_run:
+            follow(client, submission.number)
+        elif not dry_run:
+            next_step(command(home, "admin schedule" if cron else f"admin watch {submission.number}"))
+
+
+def _moment(text: str | None) -> float:
+    try:
+        moment = datetime.fromisoformat(text or "1970-01-01T00:00Z")
+    except ValueError:
+        moment = None
+    if moment is None or moment.tzinfo is None:
+        raise InputError(f"--at {text}: write the time with its offset, as in 2030-01-31T22:00+01:00")
+    return moment.timestamp()
+
+
+def _print_plan(submission: "wire.Submission", dry_run: bool, kind: str) -> None:
+    opening = "A job would cost" if dry_run else f"Queued {kind} {submission.number}:"
+    print(opening, guarantee_text(submission.planned))
+    if dry_run:
+        print_table(
+            ["stage", "rounds", "steps", "share of budget", "noise multiplier", "bytes a release"],
+            [
+                [s.name, s.rounds, s.steps, s.budget_share, s.noise_multiplier, s.release_bytes]
+                for s in submission.stages
+            ],
+        )
+    for budget in submission.budgets:
+        if dry_run or kind == "schedule" or not budget.runs_left:
+            print(f"The budget of {budget.silo} pays for {budget.runs_left} more like it.")
+
+
+@app.command()
+def schedule(
+    remove: Annotated[int | None, typer.Option(min=1, max=2**31, help="End this schedule.")] = None,
+    as_json: AsJson = False,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """List the repeating jobs, and on which run the budget will end."""
+    from fedkg_proto import fedkg_pb2 as wire
+
+    with connect(home) as client:
+        if remove:
+            client.call(client.stub.Unschedule, wire.ScheduleChoice(number=remove))
+            note(f"Removed schedule {remove}.")
+        schedules = client.call(client.stub.ListSchedules, wire.Empty()).schedules
+    records = [as_record(each) | {"next_run": moment_text(each.next_run)} for each in schedules]
+    print_records(
+        records, as_json, none=f"No schedules. Next: {command(home, 'admin submit TASK --cron WHEN')}"
+    )

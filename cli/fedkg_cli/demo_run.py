@@ -1,0 +1,126 @@
+"""What `fedkg demo` does, from a data folder to the closing table."""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedkg import models
+from fedkg.errors import InputError
+from fedkg.files import replacing
+from fedkg.folder import public_file, silo_files
+from fedkg.settings import toml_value
+from fedkg.spec import JobRequest
+from fedkg.tables.options import ReadOptions
+from fedkg.tasks import Task
+from fedkg_cli.admin.connection import connect
+from fedkg_cli.admin.jobs import follow
+from fedkg_cli.display import note, print_section
+from fedkg_cli.federation import COORDINATOR, LocalFederation
+from fedkg_cli.options import as_flags
+from fedkg_silo.home import Home
+from fedkg_silo.versions import Versions
+
+
+def run_demo(
+    task_name: str, data: Path | None, out: Path, options: ReadOptions, choices: dict[str, Any]
+) -> None:
+    for number in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    task, synthetic = Task(task_name), data is None
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="fedkg-demo-") as scratch:
+        if data is None:
+            data = out / f"synthetic-{task.name}"
+            with replacing(data) as draft:
+                choices["settings"] = task.example.write_example(draft) | choices["settings"]
+            note(f"No --data was given, so this runs on synthetic data, written to {data}")
+        files = silo_files(data)
+        if len(files) < 2:
+            raise InputError(f"a federation needs at least two silos, and {data / 'silos'} holds one")
+        with LocalFederation(
+            Path(scratch), threads=max(1, (os.cpu_count() or 1) // len(files))
+        ) as federation:
+            federation.start_coordinator()
+            tables = {name: task.data.read(path, options) for name, path in files.items()}
+            settings = task.data.suggest_settings(tables.values(), choices["settings"])
+            request = JobRequest.parse(choices | {"task": task.name, "settings": settings}, "the job")
+            request.task_settings()
+            _train(federation, request, files, public_file(task, data), options)
+            _collect_models(federation, task, out)
+        _conclude(federation, task, tables, out, synthetic=synthetic)
+
+
+def _train(
+    federation: LocalFederation,
+    request: JobRequest,
+    files: Mapping[str, Path],
+    public: Path | None,
+    options: ReadOptions,
+) -> None:
+    least = min(len(files), 3)
+    policy = {
+        "epsilon_per_job": request.epsilon,
+        "epsilon_total": max(request.epsilon, 8),
+        "least_cohort": least,
+    }
+    joining = ["--task", request.task, *as_flags(options), *(f"--policy={k}={v}" for k, v in policy.items())]
+    note(f"Enrolling {len(files)} silos under a new certificate authority at {federation.address}")
+    federation.enrol({name: ["--data", path, *joining] for name, path in files.items()})
+    for name in files:
+        federation.start(name)
+    federation.run(
+        COORDINATOR,
+        *("admin", "submit", request.task, "--epsilon", request.epsilon, "--seed", request.seed),
+        *("--least-cohort", len(files), "--deadline", 3600),
+        *(["--catalog", public, *as_flags(options)] if public else []),
+        *(f"--set={name}={toml_value(value)}" for name, value in request.settings.items()),
+    )
+    with connect(federation.home(COORDINATOR)) as client:
+        follow(client, 1, check=federation.check)
+
+
+def _collect_models(federation: LocalFederation, task: Task, out: Path) -> None:
+    note("Each silo is fitting its personal model")
+    for name in federation.fingerprints:
+        versions = Versions(Home(federation.home(name) / "silo"), task.name)
+        while not (versions.dataset.fitted_job and (model := versions.in_use())):
+            federation.check()
+            time.sleep(0.1)
+        with replacing(out / "models" / name) as draft:
+            shutil.copytree(model, draft)
+
+
+def _conclude(
+    federation: LocalFederation, task: Task, tables: Mapping[str, Any], out: Path, *, synthetic: bool
+) -> None:
+    # These load torch, which would only hold up the start.
+    from fedkg.reports.page import write_report
+    from fedkg.reports.sections import scores_section
+    from fedkg_coordinator.blobs import Blobs
+    from fedkg_coordinator.home import Home as CoordinatorHome
+    from fedkg_coordinator.jobs import Jobs
+    from fedkg_coordinator.views import released_run
+
+    hub = CoordinatorHome(federation.home(COORDINATOR) / "coordinator")
+    jobs, folders = Jobs(hub, Blobs(hub.database)), {name: out / "models" / name for name in tables}
+    run = replace(
+        released_run(jobs, jobs.get(1)),
+        tables=tables,
+        models={name: models.load(folder) for name, folder in folders.items()},
+        cards={name: models.read_card(folder) for name, folder in folders.items()},
+        synthetic=synthetic,
+    )
+    write_report(out / "report.html", run)
+    print_section(scores_section(run.cards))
+    first = next(iter(tables))
+    print_section(task.report.sample(tables[first], run.models[first]))
+    if synthetic:
+        print("\nAll of this data is synthetic.")
+    note(f"\nModels are in {out / 'models'}, and the report is {out / 'report.html'}")

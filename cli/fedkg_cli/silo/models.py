@@ -1,0 +1,114 @@
+"""The operator's commands for the personal model. None needs the coordinator or spends budget."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkg_cli.display import AsJson, moment_text, next_step, note, print_records
+from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
+
+app = typer.Typer()
+
+DatasetName = Annotated[str | None, typer.Option("--dataset", help="Needed if the silo has several.")]
+
+
+@app.command()
+def models(dataset: DatasetName = None, as_json: AsJson = False, home: HomeFolder = DEFAULT_HOME) -> None:
+    """List the versions of the personal model."""
+    from fedkg.models import read_card
+    from fedkg_silo.home import Home
+    from fedkg_silo.versions import Versions
+
+    silo = Home(home / "silo")
+    versions = Versions(silo, silo.registry.now().dataset(dataset).name)
+    cards = {version: read_card(versions.path(version)) for version in versions.usable()}
+    records = [
+        {
+            "version": version,
+            "in_use": versions.path(version) == versions.in_use(),
+            "created": moment_text(card.created.timestamp()),
+            "metric": card.metric,
+            "scores": card.scores,
+            "path": str(versions.path(version)),
+        }
+        for version, card in cards.items()
+    ]
+    print_records(records, as_json, none="No model yet: the first comes with the first job.")
+
+
+@app.command()
+def rollback(
+    version: Annotated[
+        int | None, typer.Argument(min=1, help="Default: the one before the model in use.")
+    ] = None,
+    dataset: DatasetName = None,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Put another version in use."""
+    from fedkg_silo.home import Home
+    from fedkg_silo.versions import Versions
+
+    silo = Home(home / "silo")
+    _announce(home, Versions(silo, silo.registry.now().dataset(dataset).name).roll_back(version))
+
+
+def _announce(home: Path, version: int) -> None:
+    note(f"Version {version} is now in use.")
+    next_step(command(home, "silo models"))
+
+
+@app.command()
+def refresh(
+    force: Annotated[bool, typer.Option("--force", help="Promote it even if it validates worse.")] = False,
+    dataset: DatasetName = None,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Refit the personal model on the data as it is now."""
+    from fedkg_silo import personal
+    from fedkg_silo.home import Home
+
+    if version := personal.refresh(Home(home / "silo"), dataset, force=force):
+        _announce(home, version)
+    else:
+        note("The model in use did better on the latest data, and stays. --force replaces it anyway.")
+
+
+@app.command()
+def forget(
+    units: Annotated[list[str], typer.Argument(metavar="ID...", help="Users, series or coarser units.")],
+    absent: Annotated[
+        bool, typer.Option("--absent", help="Accept ids that are no longer in the file.")
+    ] = False,
+    dataset: DatasetName = None,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Leave units out from now on, purge every model that knows them, and fit a new one."""
+    from fedkg_silo import personal
+    from fedkg_silo.home import Home
+
+    version = personal.forget(Home(home / "silo"), dataset, units, absent=absent)
+    note("Forgotten. Your own file is untouched, and so are copies of models that you made.")
+    if version:
+        _announce(home, version)
+
+
+@app.command()
+def serve(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Beyond loopback, a token is required.")
+    ] = "127.0.0.1:8080",
+    token_file: Annotated[
+        Path | None,
+        typer.Option(envvar="FEDKG_TOKEN_FILE", help="Holds the bearer token that callers must send."),
+    ] = None,
+    dataset: DatasetName = None,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Answer over HTTP with the model in use, and swap in each new one."""
+    from fedkg.logs import start_logging
+    from fedkg_silo import serving
+    from fedkg_silo.home import Home
+
+    start_logging()
+    serving.run(Home(home / "silo"), dataset, listen, token_file.read_bytes().strip() if token_file else None)

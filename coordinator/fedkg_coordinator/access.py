@@ -1,0 +1,107 @@
+"""The one gate in front of every call. What is not listed here is refused."""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from prometheus_client import Counter
+
+from fedkg import logs
+from fedkg.channels.options import ERROR_OF_STATUS, PROTOCOL_HEADER
+from fedkg.errors import FedkgError, InputError, RefusedError
+from fedkg_coordinator.roster import Roster
+from fedkg_crypto.certificates import Certificate, Role, Subject
+from fedkg_crypto.errors import SecurityError
+from fedkg_proto import PROTOCOL
+
+_OURS, HEALTH_CHECK = "/fedkg.v1.Coordinator/", "/grpc.health.v1.Health/Check"
+_MEMBERS = {Role.SILO, Role.VIEWER, Role.ADMIN}
+
+ALLOWED = {HEALTH_CHECK: _MEMBERS} | {
+    _OURS + method: roles
+    for roles, methods in [
+        ({Role.INVITATION}, "Enrol"),
+        (_MEMBERS, "Renew Describe Fetch"),
+        ({Role.SILO}, "Exchange"),
+        ({Role.VIEWER, Role.ADMIN}, "ListMembers ListJobs ListSchedules MakeReport ReadAudit"),
+        ({Role.ADMIN}, "Invite SetStanding Upload Submit Steer Unschedule"),
+    ]
+    for method in methods.split()
+}
+
+CALLER: ContextVar[Subject] = ContextVar("caller")
+
+_STATUS_OF_ERROR = {error: status for status, error in ERROR_OF_STATUS.items()}
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+@lru_cache(maxsize=512)
+def _read(pem: bytes) -> tuple[Subject, datetime]:
+    certificate = Certificate(pem.decode())
+    return certificate.subject, certificate.expires
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    def __init__(self, roster: Roster, outcomes: Counter) -> None:
+        self._roster, self._outcomes = roster, outcomes
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        details: grpc.HandlerCallDetails,
+    ) -> Any:
+        method = details.method if details.method in ALLOWED else "unknown"
+        handler = await continuation(details)
+
+        async def guarded(message: bytes, context: Context) -> Any:
+            try:
+                CALLER.set(self._admit(method, context))
+                # Parsed only now, so that no parser sees a message from a caller who is refused.
+                response = await handler.unary_unary(handler.request_deserializer(message), context)
+            except grpc.aio.AbortError:
+                raise
+            except Exception as error:
+                status, text = _explain(error)
+                self._count(method, status)
+                await context.abort(grpc.StatusCode[status], text[:1000])
+            self._count(method, "OK")
+            return handler.response_serializer(response)
+
+        return grpc.unary_unary_rpc_method_handler(guarded)
+
+    def _admit(self, method: str, context: Context) -> Subject:
+        certificates = list(context.auth_context().get("x509_pem_cert", ()))
+        if not certificates:
+            raise RefusedError("a client certificate is required")
+        caller, expires = _read(certificates[0])
+        # TLS checked this when the connection opened, which may have been long ago.
+        if expires < datetime.now(UTC):
+            raise RefusedError(f"the certificate of {caller.name} has expired, by the coordinator's clock")
+        if caller.role not in ALLOWED.get(method, ()):
+            raise RefusedError(f"the role {caller.role} may not call {method.rpartition('/')[2]}")
+        theirs = dict(iter(context.invocation_metadata() or ())).get(PROTOCOL_HEADER, "unknown")
+        if method != HEALTH_CHECK and theirs != str(PROTOCOL):
+            raise RefusedError(
+                f"version mismatch: the coordinator has protocol {PROTOCOL}, {caller.name} has {theirs!s:.9}"
+            )
+        self._roster.check(caller)
+        return caller
+
+    def _count(self, method: str, status: str) -> None:
+        self._outcomes.labels(method.rpartition("/")[2], status.lower()).inc()
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    match error:
+        case DecodeError():
+            return _STATUS_OF_ERROR[InputError], "the message is malformed"
+        case SecurityError():
+            return _STATUS_OF_ERROR[RefusedError], str(error)
+        case FedkgError():
+            return _STATUS_OF_ERROR.get(type(error), "UNAVAILABLE"), str(error)
+    logs.exception("a call failed")
+    return "INTERNAL", "the coordinator failed; see its log"

@@ -1,0 +1,206 @@
+"""Jobs in the store. Committing a step's number together with its state is the whole of crash recovery."""
+
+import json
+import time
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fedkg import logs
+from fedkg.errors import InputError
+from fedkg.guarantee import Guarantee
+from fedkg.history import StepRecord
+from fedkg.privacy.accounting import guarantee_of
+from fedkg.snapshot import Part, Snapshot
+from fedkg.spec import JobSpec
+from fedkg_coordinator.blobs import Blobs
+from fedkg_coordinator.home import Home
+from fedkg_coordinator.states import REACHED_FROM, UNENDED, State
+from fedkg_crypto.hashing import sha256
+
+_spec_of = lru_cache(maxsize=256)(JobSpec.from_bytes)
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    number: int
+    hash: bytes
+    spec_text: bytes
+    task: str
+    dataset: str
+    public: bytes | None
+    """The public table's digest, or None once the job's model has been pruned."""
+    start_from: int | str | None
+    schedule: int | None
+    not_before: float
+    state: str
+    why: str
+    changed: float
+    next_step: int
+    lost: int
+    restored: bool
+
+    @property
+    def spec(self) -> JobSpec:
+        return _spec_of(self.spec_text)
+
+    @property
+    def spent(self) -> Guarantee:
+        """Lost steps count, since their releases may have left."""
+        return guarantee_of(self.spec, self.spec.cost_of(self.spec.steps[: self.next_step]))
+
+
+class Jobs:
+    def __init__(self, home: Home, blobs: Blobs) -> None:
+        self._home, self._db, self.blobs = home, home.database, blobs
+
+    def _where(self, condition: str, *parameters: object) -> list[JobRecord]:
+        return [JobRecord(*row) for row in self._db.run(f"SELECT * FROM jobs WHERE {condition}", *parameters)]
+
+    def get(self, number: int) -> JobRecord:
+        if not (found := self._where("number = ?", min(number, 2**62))):
+            raise InputError(f"there is no job {number}; `fedkg admin jobs` lists them")
+        return found[0]
+
+    def in_states(self, states: Iterable[State]) -> list[JobRecord]:
+        return self._where(
+            "state IN (SELECT value FROM json_each(?)) ORDER BY number", json.dumps(list(states))
+        )
+
+    def by_hash(self, job_hash: bytes) -> JobRecord | None:
+        return next(iter(self._where("hash = ?", job_hash)), None)
+
+    def latest_finished(self, task: str, dataset: str) -> JobRecord | None:
+        condition = "state = ? AND task = ? AND dataset = ? ORDER BY changed DESC LIMIT 1"
+        return next(iter(self._where(condition, State.FINISHED, task, dataset)), None)
+
+    def earlier(self, spec: JobSpec, start_from: int | str | None) -> JobRecord | None:
+        """The job whose model `spec` starts from. With "latest", there need not be one."""
+        public = bytes.fromhex(spec.public)
+        if not isinstance(start_from, int):
+            latest = self.latest_finished(spec.task, spec.dataset) if start_from else None
+            return latest if latest and latest.public == public else None
+        job = self.get(start_from)
+        self.public(job)
+        if (job.state, job.task, job.public) != (State.FINISHED, spec.task, public):
+            raise InputError(f"job {start_from} is not a finished {spec.task} job with the same public table")
+        return job
+
+    def next_number(self) -> int:
+        return int(self._db.value("SELECT coalesce(max(number), 0) + 1 FROM jobs"))
+
+    def add(
+        self,
+        spec: JobSpec,
+        public: bytes,
+        *,
+        start_from: int | str | None,
+        not_before: float,
+        schedule: int | None,
+        by: str,
+    ) -> None:
+        text, digest = spec.to_bytes(), bytes.fromhex(spec.public)
+        with self._db.transaction():
+            self.blobs.put(digest, public)
+            self._db.run(
+                """INSERT INTO jobs (number, hash, spec_text, task, dataset, public, start_from, schedule,
+                   not_before, state, changed) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                *(spec.number, sha256(text), text, spec.task, spec.dataset, digest, start_from, schedule),
+                *(not_before, State.QUEUED, time.time()),
+            )
+            self._home.journal.append(
+                "submit", job=spec.number, hash=sha256(text).hex(), epsilon=spec.epsilon, by=by
+            )
+
+    def move(self, number: int, state: State, why: str = "", *, by: str | None = None) -> bool:
+        """False if the job cannot go there from where it is, as when an admin got in first."""
+        with self._db.transaction():
+            job = self.get(number)
+            if job.state not in REACHED_FROM[state]:
+                return False
+            if (job.state, job.why) != (state, why):
+                update = "UPDATE jobs SET state = ?, why = ?, changed = ? WHERE number = ?"
+                self._db.run(update, state, why, time.time(), number)
+                self._home.journal.append(state.value, job=number, why=why, by=by)
+                logs.info(f"job {state}", job=number, why=why)
+            if state not in UNENDED:
+                self._prune()
+        return True
+
+    def _prune(self) -> None:
+        ended = sorted(self.in_states(set(State) - UNENDED), key=lambda job: -job.changed)
+        wanted = {job.start_from for job in self.in_states(UNENDED)}
+        for job in ended[self._home.settings.keep_models :]:
+            if job.public and job.number not in wanted and job != self.latest_finished(job.task, job.dataset):
+                self._db.run("UPDATE jobs SET public = NULL WHERE number = ?", job.number)
+                self._db.run("DELETE FROM parts WHERE job = ?", job.number)
+                self._db.run("DELETE FROM steps WHERE job = ?", job.number)
+        self.blobs.drop_unused()
+
+    def public(self, job: JobRecord) -> bytes:
+        if job.public is None:
+            raise InputError(
+                f"the model of job {job.number} has been pruned; see keep_models in the settings"
+            )
+        return self.blobs.get(job.public)
+
+    def part_digests(self, number: int) -> dict[str, bytes]:
+        return dict(map(tuple, self._db.run("SELECT name, digest FROM parts WHERE job = ?", number)))
+
+    def snapshot(self, number: int) -> Snapshot:
+        """Empty until the job has started."""
+        with self._db.lock:
+            return Snapshot({n: Part.unpack(self.blobs.get(d)) for n, d in self.part_digests(number).items()})
+
+    def keep_state(self, number: int, snapshot: Snapshot) -> None:
+        with self._db.transaction():
+            stored = self.part_digests(number)
+            for name in stored.keys() - snapshot.parts.keys():
+                self._db.run("DELETE FROM parts WHERE job = ? AND name = ?", number, name)
+            for name, part in snapshot.parts.items():
+                if stored.get(name) != part.digest:
+                    self.blobs.put(part.digest, part.data)
+                    self._db.run("REPLACE INTO parts VALUES (?, ?, ?)", number, name, part.digest)
+            self.blobs.drop_unused()
+
+    def commit(self, number: int, record: StepRecord, snapshot: Snapshot, members: Collection[str]) -> None:
+        with self._db.transaction():
+            self.keep_state(number, snapshot)
+            self._db.run(
+                "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?)",
+                *(number, record.index, record.stage, record.round, record.lost, json.dumps(record.readings)),
+            )
+            self._db.run(
+                "UPDATE jobs SET next_step = ?, lost = lost + ?, changed = ? WHERE number = ?",
+                *(record.index + 1, record.lost, time.time(), number),
+            )
+            for silo in members:
+                self._db.run(
+                    "UPDATE attendance SET steps = steps + 1 WHERE job = ? AND silo = ?", number, silo
+                )
+
+    def history(self, number: int) -> list[StepRecord]:
+        rows = self._db.run("SELECT number, stage, round, lost, readings FROM steps WHERE job = ?", number)
+        return [
+            StepRecord(index, stage, round_, bool(lost), json.loads(r))
+            for index, stage, round_, lost, r in rows
+        ]
+
+    def note_attendance(self, number: int, members: Collection[str], absences: Mapping[str, str]) -> None:
+        """Records a new cohort, and why anyone who was invited is not in it."""
+        with self._db.transaction():
+            known = {silo: absence for silo, _, absence in self.attendance(number)}
+            for silo in members:
+                self._db.run("INSERT OR IGNORE INTO attendance (job, silo) VALUES (?, ?)", number, silo)
+            news = {silo: why for silo, why in absences.items() if known.get(silo) != why}
+            for silo, why in news.items():
+                self._db.run(
+                    "INSERT INTO attendance VALUES (?, ?, 0, ?) ON CONFLICT DO UPDATE SET absence = ?",
+                    *(number, silo, why, why),
+                )
+            if members or news:
+                self._home.journal.append("cohort", job=number, members=sorted(members), absent=news)
+
+    def attendance(self, number: int) -> list[tuple[str, int, str]]:
+        rows = self._db.run("SELECT silo, steps, absence FROM attendance WHERE job = ?", number)
+        return [(silo, steps, absence) for silo, steps, absence in rows]

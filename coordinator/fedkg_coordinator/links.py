@@ -1,0 +1,167 @@
+"""Silos only dial out, so each has a mailbox here. An instruction stays in it until it is answered."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from fedkg.channels.options import POLL_S
+from fedkg.channels.reasons import reason_in_words
+from fedkg_proto import fedkg_pb2 as wire
+
+# A silo is between calls for a moment after each one.
+_BETWEEN_CALLS_S = 3.0
+
+
+class Absence(Exception):
+    """Why a silo is not in a cohort. It is `at_fault` if it is likely to do the same again."""
+
+    def __init__(self, why: str, *, at_fault: bool) -> None:
+        super().__init__(why)
+        self.at_fault = at_fault
+
+
+class Declined(Absence):
+    def __init__(self, reason: wire.Reason.ValueType) -> None:
+        super().__init__(reason_in_words(reason), at_fault=reason not in (wire.NO_COHORT, wire.OUTSIDE_HOURS))
+
+
+@dataclass
+class _Letter:
+    instruction: wire.Instruction
+    answer: asyncio.Future[wire.Report] | None
+    """None for the news of a job's end, for which nobody waits."""
+    delivered: bool = False
+
+
+@dataclass
+class Link:
+    profile: wire.Profile = field(default_factory=wire.Profile)
+    session: bytes = b""
+    told: set[bytes] = field(default_factory=set)
+    """The ended jobs that this session has been told of."""
+    gone: bool = False
+    _seen: float = -_BETWEEN_CALLS_S
+    _letters: dict[int, _Letter] = field(default_factory=dict)
+    _call: asyncio.Event | None = None
+
+    @property
+    def connected(self) -> bool:
+        working = any(letter.answer and letter.delivered for letter in list(self._letters.values()))
+        recent = time.monotonic() - self._seen < _BETWEEN_CALLS_S
+        return not self.gone and (self._call is not None or working or recent)
+
+    @property
+    def awaited(self) -> bool:
+        return any(letter.answer for letter in self._letters.values())
+
+    def post(self, instruction: wire.Instruction, answer: asyncio.Future[wire.Report] | None = None) -> int:
+        ticket = secrets.randbits(63) + 1
+        letter = _Letter(wire.Instruction(ticket=ticket), answer)
+        letter.instruction.MergeFrom(instruction)
+        self._letters[ticket] = letter
+        if self._call:
+            self._call.set()
+        return ticket
+
+    async def ask(self, instruction: wire.Instruction, expected: str, deadline: float) -> wire.Report:
+        """Raises `Absence` unless the `expected` kind of answer comes by `deadline`, in the loop's time."""
+        answer: asyncio.Future[wire.Report] = asyncio.get_running_loop().create_future()
+        ticket = self.post(instruction, answer)
+        try:
+            async with asyncio.timeout_at(deadline):
+                report = await answer
+        except TimeoutError:
+            there = self.connected
+            raise Absence(
+                "it missed the deadline" if there else "it is not connected", at_fault=there
+            ) from None
+        finally:
+            self._letters.pop(ticket, None)
+        if report.HasField("refused"):
+            raise Declined(report.refused)
+        if report.WhichOneof("answer") != expected:
+            raise Absence("it sent an answer of the wrong kind", at_fault=True)
+        return report
+
+    def take(self, report: wire.Report) -> None:
+        self._seen, self.gone = time.monotonic(), False
+        letter = self._letters.pop(report.ticket, None)
+        if letter and letter.answer and not letter.answer.done():
+            letter.answer.set_result(report)
+
+    def leave(self, why: str) -> None:
+        self.gone = True
+        for letter in self._letters.values():
+            if letter.answer and not letter.answer.done():
+                letter.answer.set_exception(Absence(why, at_fault=False))
+        self._letters.clear()
+        self.told.clear()
+        self.session = b""
+        if self._call:
+            self._call.set()
+
+    async def next_instruction(self, wait_s: float) -> wire.Instruction:
+        """A newer call ends an older one, so that a silo cannot pile calls up."""
+        if self._call:
+            self._call.set()
+        self._call = call = asyncio.Event()
+        try:
+            if not self._letters and wait_s:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(wait_s):
+                        await call.wait()
+            self._seen = time.monotonic()
+            if self._call is not call or not self._letters:
+                return wire.Instruction()
+            letter = next(iter(self._letters.values()))
+            letter.delivered = True
+            return letter.instruction
+        finally:
+            if self._call is call:
+                self._call = None
+
+
+class Links:
+    def __init__(self, outcomes_for: Callable[[wire.Profile], Iterable[wire.Outcome]], wait_s: float) -> None:
+        self._outcomes_for = outcomes_for
+        self._wait_s = min(wait_s, POLL_S)
+        self._links: dict[str, Link] = {}
+        self.changed = asyncio.Event()
+        """Set when a job that was waiting might now run."""
+
+    def __getitem__(self, name: str) -> Link:
+        return self._links.get(name) or self._links.setdefault(name, Link())
+
+    async def exchange(self, name: str, report: wire.Report) -> wire.Instruction:
+        link = self[name]
+        link.take(report)
+        if report.leaving:
+            link.leave("it was stopped")
+            return wire.Instruction()
+        if report.session != link.session or report.profile != link.profile:
+            if report.session != link.session:
+                link.told.clear()
+            link.session = report.session
+            # A copy, or the profile would keep the release that it came with in memory.
+            link.profile = wire.Profile.FromString(report.profile.SerializeToString())
+            self._tell(link)
+            self.changed.set()
+        return await link.next_instruction(0 if report.at_once else self._wait_s)
+
+    def silent(self) -> list[str]:
+        """Those who have been asked something and are not connected."""
+        return sorted(name for name, link in self._links.items() if link.awaited and not link.connected)
+
+    def tell_outcomes(self) -> None:
+        for link in self._links.values():
+            if link.session:
+                self._tell(link)
+
+    def _tell(self, link: Link) -> None:
+        outcomes = {outcome.job: outcome for outcome in self._outcomes_for(link.profile)}
+        for job in [job for job in outcomes if job not in link.told]:
+            link.post(wire.Instruction(outcome=outcomes[job]))
+        link.told = set(outcomes)

@@ -1,0 +1,139 @@
+"""The coordinator's metrics. They depend on a silo's data only through releases and timing."""
+
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
+
+from prometheus_client import Counter, Gauge, Histogram, Metric
+
+from fedkg.history import summarise
+from fedkg.metrics import AtScrape, gauge, new_registry
+from fedkg_coordinator.jobs import JobRecord, Jobs
+from fedkg_coordinator.links import Links
+from fedkg_coordinator.roster import Roster
+from fedkg_coordinator.states import State
+
+_SECONDS = [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300]
+_ENGINE_READINGS = {
+    "loss": ("released_loss", "The released loss per unit, in the stage's latest round."),
+    "clipped": ("clipped_ratio", "The released share of units that were clipped."),
+    "signal_to_noise": ("signal_to_noise_ratio", "The norm of the signal in a total over that of its noise."),
+    "units": ("released_units", "The released count of units."),
+}
+
+
+class Meters:
+    def __init__(self, jobs: Jobs, roster: Roster, links: Links) -> None:
+        self._jobs, self._roster, self._links = jobs, roster, links
+        self._cohort: Collection[str] = ()
+        self._answer_seconds: dict[str, float] = {}
+        self.registry = registry = new_registry()
+        self.calls = Counter(
+            "fedkg_rpcs", "Calls, by method and outcome.", ["method", "code"], registry=registry
+        )
+        self.server_expiry = Gauge(
+            "fedkg_server_certificate_expiry_timestamp_seconds", "When it expires.", registry=registry
+        )
+        self._phases = Histogram(
+            "fedkg_step_phase_duration_seconds",
+            "Time in each phase.",
+            ["phase"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._steps = Counter("fedkg_steps", "Steps, by outcome.", ["outcome"], registry=registry)
+        self._bytes = Counter("fedkg_received_bytes", "Bytes of releases received.", registry=registry)
+        for outcome in "completed", "lost":
+            self._steps.labels(outcome)
+        registry.register(AtScrape(self._state))
+
+    def phase(self, name: str) -> AbstractContextManager[object]:
+        return self._phases.labels(name).time()
+
+    def stepped(self, *, lost: bool) -> None:
+        self._steps.labels("lost" if lost else "completed").inc()
+
+    def released(self, silo: str, size: int, seconds: float) -> None:
+        self._bytes.inc(size)
+        self._answer_seconds[silo] = seconds
+
+    def show_cohort(self, cohort: Collection[str]) -> None:
+        self._cohort = cohort
+
+    def _state(self) -> Iterator[Metric]:
+        yield from self._members()
+        jobs = self._jobs.in_states(State)
+        counts = [([state], sum(job.state == state for job in jobs)) for state in State]
+        yield gauge("fedkg_jobs", "Jobs, by state.", ["state"], counts)
+        # One job per data set, so that series do not pile up: the one that runs, else the last to change.
+        started = sorted(
+            (j for j in jobs if j.state != State.QUEUED), key=lambda j: (j.state == State.RUNNING, j.changed)
+        )
+        shown = list({job.dataset: job for job in started}.values())
+        yield from _progress(shown)
+        yield from self._readings(shown)
+
+    def _members(self) -> Iterator[Metric]:
+        silos = self._roster.silos()
+        yield gauge(
+            "fedkg_cohort_size", "Members of the cohort that is training.", [], [([], len(self._cohort))]
+        )
+        for name, meaning, values in [
+            (
+                "member_connected",
+                "1 while the silo is connected.",
+                {s: self._links[s].connected for s in silos},
+            ),
+            ("member_in_cohort", "1 while the silo trains.", {s: s in self._cohort for s in silos}),
+            ("member_answer_seconds", "How long its last release took.", dict(self._answer_seconds)),
+            (
+                "member_certificate_expiry_timestamp_seconds",
+                "When its certificate expires.",
+                {member.name: member.expires for member in self._roster.members()},
+            ),
+        ]:
+            yield gauge(f"fedkg_{name}", meaning, ["silo"], [([s], values[s]) for s in silos if s in values])
+
+    def _readings(self, jobs: list[JobRecord]) -> Iterator[Metric]:
+        latest = {
+            (job.dataset, summary.stage, name): value
+            for job in jobs
+            for summary in summarise(self._jobs.history(job.number))
+            for name, value in summary.readings.items()
+        }
+        for reading, (name, meaning) in _ENGINE_READINGS.items():
+            samples = [(key[:2], value) for key, value in latest.items() if key[2] == reading]
+            yield gauge(f"fedkg_job_{name}", meaning, ["dataset", "stage"], samples)
+        own = [(key, value) for key, value in latest.items() if key[2] not in _ENGINE_READINGS]
+        meaning = "The task's own readings, such as ST-GAN's and GKD's losses."
+        yield gauge("fedkg_job_reading", meaning, ["dataset", "stage", "reading"], own)
+
+
+def _progress(jobs: list[JobRecord]) -> Iterator[Metric]:
+    steps = {job.number: job.spec.steps[min(job.next_step, len(job.spec.steps) - 1)] for job in jobs}
+    for name, meaning, values in [
+        ("number", "The job that the other job metrics describe.", [job.number for job in jobs]),
+        ("steps_planned", "Steps in its plan.", [len(job.spec.steps) for job in jobs]),
+        ("steps_done", "Steps taken, lost ones included.", [job.next_step for job in jobs]),
+        ("steps_lost", "Steps lost.", [job.lost for job in jobs]),
+        ("round", "The round under way in its stage, from 1.", [steps[job.number].round + 1 for job in jobs]),
+        ("rounds_planned", "Rounds in that stage.", [steps[job.number].stage.rounds for job in jobs]),
+        ("least_cohort", "The fewest silos that it runs with.", [job.spec.least_cohort for job in jobs]),
+        ("changed_timestamp_seconds", "Its last step or change of state.", [job.changed for job in jobs]),
+    ]:
+        samples = [([job.dataset], value) for job, value in zip(jobs, values, strict=True)]
+        yield gauge(f"fedkg_job_{name}", meaning, ["dataset"], samples)
+    states = [([job.dataset, state], job.state == state) for job in jobs for state in State]
+    yield gauge("fedkg_job_state", "1 for the job's state.", ["dataset", "state"], states)
+    stages = [([job.dataset, job.task, steps[job.number].stage.name], 1) for job in jobs]
+    yield gauge("fedkg_job_stage_info", "The stage under way.", ["dataset", "task", "stage"], stages)
+    spent = [(job, job.spent) for job in jobs]
+    conditions = {job.number: [job.dataset, g.unit, f"{g.delta:g}", g.colluders] for job, g in spent}
+    for name, meaning, epsilons in [
+        ("spent", "Epsilon spent so far.", [(conditions[job.number], g.epsilon) for job, g in spent]),
+        (
+            "planned",
+            "Epsilon of the whole job.",
+            [(conditions[job.number], job.spec.epsilon) for job in jobs],
+        ),
+    ]:
+        yield gauge(f"fedkg_job_epsilon_{name}", meaning, ["dataset", "unit", "delta", "c"], epsilons)

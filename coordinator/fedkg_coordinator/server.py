@@ -1,0 +1,108 @@
+"""Puts the coordinator together and runs it until SIGTERM or SIGINT."""
+
+import asyncio
+import signal
+import time
+from datetime import UTC, datetime
+from functools import partial
+
+from fedkg.channels.options import SERVER_OPTIONS  # isort: skip  # before gRPC reads the environment
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from prometheus_client import Gauge
+
+from fedkg import logs
+from fedkg.errors import InputError
+from fedkg.files import locked
+from fedkg.metrics import serving_metrics
+from fedkg_coordinator.access import Gate
+from fedkg_coordinator.blobs import Blobs
+from fedkg_coordinator.home import Home
+from fedkg_coordinator.jobs import Jobs
+from fedkg_coordinator.links import Links
+from fedkg_coordinator.metrics import Meters
+from fedkg_coordinator.outcomes import outcomes_for
+from fedkg_coordinator.roster import Roster
+from fedkg_coordinator.runner import Runner
+from fedkg_coordinator.schedules import Schedules
+from fedkg_coordinator.service import Service
+from fedkg_coordinator.submissions import Submissions
+from fedkg_crypto.certificates import TlsKey
+from fedkg_proto.fedkg_pb2_grpc import add_CoordinatorServicer_to_server
+
+_MOST_CALLS = 1000
+_LAST_STEP_GRACE_S = 20
+
+
+def run(home: Home, metrics_address: str) -> None:
+    with locked(home.folder / "coordinator.lock", holder="a coordinator"):
+        home.database.check()
+        asyncio.run(_serve(home, metrics_address))
+
+
+async def _serve(home: Home, metrics_address: str) -> None:
+    roster, jobs = Roster(home), Jobs(home, Blobs(home.database))
+    # A silo renews between calls, so no call may take up much of a certificate's life.
+    links = Links(partial(outcomes_for, jobs), wait_s=home.settings.certificate_lifetime_s / 6)
+    meters, submissions = Meters(jobs, roster, links), Submissions(jobs, roster, links)
+    schedules, runner = Schedules(home, jobs, submissions), Runner(jobs, roster, links, meters)
+    certificate = _ServerCertificate(home, meters.server_expiry)
+
+    gate = Gate(roster, meters.calls)
+    server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS)
+    add_CoordinatorServicer_to_server(
+        Service(home, roster, jobs, links, submissions, schedules, runner), server
+    )
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    try:
+        server.add_secure_port(home.settings.listen_address, certificate.credentials())
+    except RuntimeError:
+        raise InputError(f"cannot listen on {home.settings.listen_address}: is the port in use?") from None
+
+    stop = asyncio.Event()
+    for number in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    with serving_metrics(meters.registry, metrics_address):
+        await server.start()
+        logs.info("started", address=home.settings.address, listen=home.settings.listen_address)
+        running = asyncio.create_task(runner.run())
+        try:
+            while not stop.is_set() and not running.done():
+                certificate.renew_if_due()
+                schedules.queue_due(time.time())
+                await asyncio.wait([running], timeout=0.25)
+            runner.stop()
+            if (await asyncio.wait([running], timeout=_LAST_STEP_GRACE_S))[0]:
+                running.result()
+        finally:
+            running.cancel()
+            await server.stop(grace=0.2)
+    logs.info("stopped")
+
+
+class _ServerCertificate:
+    """Lives in memory only. gRPC asks for it at each handshake, so renewal needs no restart."""
+
+    def __init__(self, home: Home, expiry: Gauge) -> None:
+        self._home, self._expiry = home, expiry
+        self._renew()
+
+    def _renew(self) -> None:
+        key, settings, authority = TlsKey(), self._home.settings, self._home.authority
+        self._certificate = authority.issue_server(
+            key, settings.certificate_names, settings.certificate_lifetime
+        )
+        self._configuration = grpc.ssl_server_certificate_configuration(
+            [(key.to_pem().encode(), self._certificate.pem.encode())], authority.certificate.pem.encode()
+        )
+        self._expiry.set(self._certificate.expires.timestamp())
+
+    def renew_if_due(self) -> None:
+        if datetime.now(UTC) >= self._certificate.renewal_due:
+            self._renew()
+
+    def credentials(self) -> grpc.ServerCredentials:
+        return grpc.dynamic_ssl_server_credentials(
+            self._configuration, lambda: self._configuration, require_client_authentication=True
+        )

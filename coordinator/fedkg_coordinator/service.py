@@ -1,0 +1,148 @@
+"""The calls of fedkg.proto. The gate has checked the caller's role before any of them runs."""
+
+import asyncio
+import time
+from dataclasses import asdict, dataclass
+from itertools import islice
+
+from fedkg.errors import InputError
+from fedkg.journal import PAGE
+from fedkg.spec import JobRequest
+from fedkg_coordinator import views
+from fedkg_coordinator.access import CALLER
+from fedkg_coordinator.home import Home
+from fedkg_coordinator.jobs import Jobs
+from fedkg_coordinator.links import Links
+from fedkg_coordinator.roster import Roster, Standing
+from fedkg_coordinator.runner import Runner
+from fedkg_coordinator.schedules import Schedules, first_run
+from fedkg_coordinator.states import STATE_OF_ACTION, State
+from fedkg_coordinator.submissions import Submissions
+from fedkg_crypto.certificates import Role
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_proto.fedkg_pb2_grpc import CoordinatorServicer
+
+_LISTED_JOBS = 100
+_PAGE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Service(CoordinatorServicer):
+    home: Home
+    roster: Roster
+    jobs: Jobs
+    links: Links
+    submissions: Submissions
+    schedules: Schedules
+    runner: Runner
+
+    async def Enrol(self, request: wire.EnrolRequest, _: object) -> wire.Certificate:
+        issued = self.roster.enrol(CALLER.get(), request.signing_request, request.identity, request.proof)
+        return wire.Certificate(pem=issued.pem)
+
+    async def Renew(self, request: wire.CertificateRequest, _: object) -> wire.Certificate:
+        return wire.Certificate(pem=self.roster.renew(CALLER.get(), request.signing_request).pem)
+
+    async def Describe(self, request: wire.Empty, _: object) -> wire.Description:
+        caller = CALLER.get()
+        silos = [wire.Member(name=name, identity=key.raw) for name, key in self.roster.silos().items()]
+        return wire.Description(name=caller.name, role=caller.role, time=time.time(), silos=silos)
+
+    async def Fetch(self, request: wire.FetchRequest, _: object) -> wire.Piece:
+        return self.jobs.blobs.piece(request.digest, request.offset)
+
+    async def Exchange(self, request: wire.Report, _: object) -> wire.Instruction:
+        return await self.links.exchange(CALLER.get().name, request)
+
+    async def ListMembers(self, request: wire.Empty, _: object) -> wire.Members:
+        return wire.Members(
+            members=[
+                wire.Member(
+                    name=member.name,
+                    role=member.role,
+                    standing=member.standing,
+                    identity=member.identity,
+                    connected=member.role == Role.SILO and self.links[member.name].connected,
+                    certificate_expires=member.expires,
+                )
+                for member in self.roster.members()
+            ]
+        )
+
+    async def ListJobs(self, request: wire.JobChoice, _: object) -> wire.Jobs:
+        chosen = (
+            [self.jobs.get(request.number)] if request.number else self.jobs.in_states(State)[-_LISTED_JOBS:]
+        )
+        return wire.Jobs(jobs=[views.job_view(self.jobs, job) for job in chosen])
+
+    async def ListSchedules(self, request: wire.Empty, _: object) -> wire.Schedules:
+        return wire.Schedules(
+            schedules=[
+                views.schedule_view(self.jobs, self.submissions, each) for each in self.schedules.all()
+            ]
+        )
+
+    async def MakeReport(self, request: wire.JobChoice, _: object) -> wire.Blob:
+        page = await asyncio.to_thread(views.report_of, self.jobs, self.jobs.get(request.number))
+        return wire.Blob(digest=self.jobs.blobs.pass_through(page))
+
+    async def ReadAudit(self, request: wire.AuditRequest, _: object) -> wire.AuditPage:
+        page, size = wire.AuditPage(), 0
+        for entry in islice(self.home.journal.entries(after=min(request.after, 2**62)), PAGE):
+            page.entries.append(wire.AuditEntry(**asdict(entry)))
+            if (size := size + len(entry.body)) > _PAGE_BYTES:
+                break
+        return page
+
+    async def Invite(self, request: wire.InviteRequest, _: object) -> wire.Certificate:
+        by = CALLER.get().name
+        issued = self.roster.invite(
+            request.name, request.role, request.signing_request, request.valid_s, by=by
+        )
+        return wire.Certificate(pem=issued.pem, address=self.home.settings.address)
+
+    async def SetStanding(self, request: wire.StandingRequest, _: object) -> wire.Empty:
+        standing = Standing.APPROVED if request.approved else Standing.REVOKED
+        self.roster.set_standing(request.name, standing, by=CALLER.get().name)
+        if standing is Standing.REVOKED:
+            self.links[request.name].leave("it was revoked")
+        self.runner.wake()
+        return wire.Empty()
+
+    async def Upload(self, request: wire.UploadRequest, _: object) -> wire.Empty:
+        self.jobs.blobs.receive(request.digest, request.piece)
+        return wire.Empty()
+
+    async def Submit(self, request: wire.SubmitRequest, _: object) -> wire.Submission:
+        wanted, public = (
+            JobRequest.parse(request.request, "the job"),
+            self.jobs.blobs.uploaded(request.public),
+        )
+        if not 0 <= request.not_before < 2**33:
+            raise InputError("the job's start is not a usable time")
+        if request.cron:
+            first_run(request.cron, request.timezone, time.time())
+        submission = await asyncio.to_thread(self.submissions.preview, wanted, public)
+        by = CALLER.get().name
+        if request.dry_run:
+            return submission
+        if request.cron:
+            submission.number = self.schedules.add(wanted, public, request.cron, request.timezone, by=by)
+        else:
+            submission.number = self.submissions.queue(wanted, public, not_before=request.not_before, by=by)
+        return submission
+
+    async def Steer(self, request: wire.SteerRequest, _: object) -> wire.Job:
+        if request.action not in STATE_OF_ACTION:
+            raise InputError(f"unknown action {request.action!r}")
+        by, state = CALLER.get().name, STATE_OF_ACTION[request.action]
+        if not self.jobs.move(request.number, state, f"by {by}", by=by):
+            raise InputError(
+                f"cannot {request.action} job {request.number}: it is {self.jobs.get(request.number).state}"
+            )
+        self.runner.wake(request.number)
+        return views.job_view(self.jobs, self.jobs.get(request.number))
+
+    async def Unschedule(self, request: wire.ScheduleChoice, _: object) -> wire.Empty:
+        self.schedules.remove(request.number, by=CALLER.get().name)
+        return wire.Empty()

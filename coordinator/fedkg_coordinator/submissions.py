@@ -1,0 +1,72 @@
+"""From an admin's request to a queued job, with its plan shown and its headroom proved beforehand."""
+
+import math
+
+from fedkg.job import Job
+from fedkg.privacy.accounting import cost_of, guarantee_of
+from fedkg.spec import JobRequest, JobSpec
+from fedkg_coordinator.jobs import Jobs
+from fedkg_coordinator.links import Links
+from fedkg_coordinator.roster import Roster
+from fedkg_crypto.secure_sum import CHECK_WORDS
+from fedkg_proto import fedkg_pb2 as wire
+
+
+def planned_guarantee(spec: JobSpec) -> wire.Guarantee:
+    return wire.Guarantee(**guarantee_of(spec, spec.cost_of(spec.steps)).model_dump())
+
+
+class Submissions:
+    def __init__(self, jobs: Jobs, roster: Roster, links: Links) -> None:
+        self._jobs, self._roster, self._links = jobs, roster, links
+
+    def fix(self, request: JobRequest, public: bytes) -> JobSpec:
+        cost, silos = cost_of(request.epsilon, request.delta), len(self._roster.silos())
+        spec = request.fix(number=self._jobs.next_number(), cost=cost, public=public, roster_size=silos)
+        self._jobs.earlier(spec, request.start_from)
+        return spec
+
+    def preview(self, request: JobRequest, public: bytes) -> wire.Submission:
+        spec = self.fix(request, public)
+        job, earlier = Job(spec, public), self._jobs.earlier(spec, request.start_from)
+        state = job.start(self._jobs.snapshot(earlier.number).state if earlier else None).state
+        job.first_terms(state, spec.least_cohort)
+        stages = [
+            wire.StagePlan(
+                name=step.stage.name,
+                rounds=step.stage.rounds,
+                steps=step.stage.rounds * step.stage.steps,
+                budget_share=step.share * step.stage.rounds * step.stage.steps / spec.groups,
+                noise_multiplier=terms.noise_multiplier,
+                release_bytes=(terms.size + CHECK_WORDS) * terms.bits // 8,
+            )
+            for step, terms in job.first_terms(state, max(len(self._roster.silos()), spec.least_cohort))
+        ]
+        budgets = [wire.Budget(silo=silo, runs_left=left) for silo, left in self.runs_left(spec).items()]
+        return wire.Submission(planned=planned_guarantee(spec), stages=stages, budgets=budgets)
+
+    def runs_left(self, spec: JobSpec) -> dict[str, int]:
+        """For the silos that have said, since the coordinator started, what their ledgers have left."""
+        cost = spec.cost_of(spec.steps)
+        return {
+            silo: int(min(max(dataset.cost_left / cost, 0), 10**6))
+            for silo in self._roster.silos()
+            for dataset in self._links[silo].profile.datasets
+            if (dataset.task, dataset.name) == (spec.task, spec.dataset) and math.isfinite(dataset.cost_left)
+        }
+
+    def queue(
+        self,
+        request: JobRequest,
+        public: bytes,
+        *,
+        not_before: float = 0,
+        schedule: int | None = None,
+        by: str,
+    ) -> int:
+        spec = self.fix(request, public)
+        self._jobs.add(
+            spec, public, start_from=request.start_from, not_before=not_before, schedule=schedule, by=by
+        )
+        self._links.changed.set()
+        return spec.number

@@ -1,0 +1,88 @@
+"""Jobs and schedules as an admin sees them."""
+
+import time
+from datetime import UTC, datetime
+from itertools import islice
+
+from fedkg.errors import InputError
+from fedkg.job import Job
+from fedkg.run import Run
+from fedkg_coordinator.jobs import JobRecord, Jobs
+from fedkg_coordinator.schedules import Schedule, runs
+from fedkg_coordinator.states import State
+from fedkg_coordinator.submissions import Submissions, planned_guarantee
+from fedkg_proto import fedkg_pb2 as wire
+
+
+def job_view(jobs: Jobs, job: JobRecord) -> wire.Job:
+    steps = job.spec.steps
+    return wire.Job(
+        number=job.number,
+        task=job.task,
+        dataset=job.dataset,
+        state=job.state,
+        why=_why_queued(jobs, job) if job.state == State.QUEUED else job.why,
+        stage=steps[job.next_step].stage.name if job.next_step < len(steps) else "",
+        steps_done=job.next_step,
+        steps_lost=job.lost,
+        steps=len(steps),
+        planned=planned_guarantee(job.spec),
+        epsilon_spent=job.spent.epsilon,
+        attendance=[
+            wire.Attendance(silo=s, steps=n, absence=why) for s, n, why in jobs.attendance(job.number)
+        ],
+    )
+
+
+def _why_queued(jobs: Jobs, job: JobRecord) -> str:
+    if job.not_before > time.time():
+        return f"until {datetime.fromtimestamp(job.not_before, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return "".join(f"behind job {other.number}" for other in jobs.in_states([State.RUNNING])[:1])
+
+
+def schedule_view(jobs: Jobs, submissions: Submissions, schedule: Schedule) -> wire.Schedule:
+    try:
+        spec = submissions.fix(schedule.request, jobs.blobs.get(schedule.public))
+        budget = _budget_end(schedule, submissions.runs_left(spec), spec.least_cohort)
+    except InputError as error:
+        budget = f"cannot run: {error}"
+    return wire.Schedule(
+        number=schedule.number,
+        task=schedule.request.task,
+        cron=schedule.cron,
+        timezone=schedule.timezone,
+        next_run=schedule.next_run,
+        budget=budget,
+    )
+
+
+def _budget_end(schedule: Schedule, runs_left: dict[str, int], least_cohort: int) -> str:
+    if len(runs_left) < least_cohort:
+        return "unknown until enough silos have connected"
+    paid = sorted(runs_left.values(), reverse=True)[least_cohort - 1]
+    if not paid:
+        return "already too little for one run"
+    *_, last = islice(runs(schedule.cron, schedule.timezone, schedule.next_run - 1), min(paid, 1000))
+    poorest = min(runs_left, key=runs_left.__getitem__)
+    sooner = f"; {poorest} drops out after run {runs_left[poorest]}" if runs_left[poorest] < paid else ""
+    return f"ends with run {paid}" + (f", on {last:%Y-%m-%d %H:%M}" if paid <= 1000 else "") + sooner
+
+
+def released_run(jobs: Jobs, record: JobRecord) -> Run:
+    """Holds only what was released, because the coordinator has nothing else."""
+    if not record.next_step:
+        raise InputError(f"job {record.number} has not taken a step yet")
+    return Run(
+        task=record.task,
+        method="private",
+        context=Job(record.spec, jobs.public(record)).context,
+        state=jobs.snapshot(record.number).state,
+        history=jobs.history(record.number),
+        guarantee=record.spent,
+    )
+
+
+def report_of(jobs: Jobs, record: JobRecord) -> bytes:
+    from fedkg.reports.page import render  # matplotlib would add half a second to every start.
+
+    return render(released_run(jobs, record)).encode()

@@ -1,0 +1,109 @@
+"""The agent's loop: dial out, answer, dial again. No step depends on one connection surviving."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from fedkg import logs
+from fedkg.channels.client import Client
+from fedkg.errors import FedkgError, UnreachableError
+from fedkg.files import locked
+from fedkg.metrics import serving_metrics
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo import datasets
+from fedkg_silo.home import Home
+from fedkg_silo.metrics import SiloMetrics
+from fedkg_silo.responder import Responder
+from fedkg_silo.worker import Worker
+
+_RETRY_S = 0.5
+
+
+class _Stop(BaseException):
+    pass
+
+
+def run(home: Home, metrics_address: str) -> None:
+    """Returns after SIGTERM or SIGINT."""
+    with locked(home.folder / "agent.lock", holder="an agent"):
+        home.database.check()
+        home.ledger.accounts()
+        for dataset in home.registry.now().datasets.values():
+            # So that a file which cannot be read at all stops the agent before it accepts a job.
+            datasets.read(home, dataset, strict=False)
+        worker = Worker(home)
+        metrics = SiloMetrics(home, worker)
+        with (
+            serving_metrics(metrics.registry, metrics_address),
+            Client(home.credentials(), proxy=home.policy.proxy) as client,
+        ):
+            fingerprint = home.identity_key.identity.fingerprint
+            logs.info("started", silo=client.credentials.own.subject.name, fingerprint=fingerprint)
+            worker.start()
+            _Loop(home, client, Responder(home, client.fetch, worker), metrics).run()
+            logs.info("stopped")
+
+
+class _Loop:
+    def __init__(self, home: Home, client: Client, responder: Responder, metrics: SiloMetrics) -> None:
+        self._home, self._client, self._responder, self._metrics = home, client, responder, metrics
+        self._session = os.urandom(16)
+        self._report = wire.Report()
+        self._connected: bool | None = None
+        self._stopping = self._interruptible = False
+
+    def run(self) -> None:
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, self._on_signal)
+        with suppress(_Stop):
+            while True:
+                try:
+                    self._exchange()
+                except UnreachableError as error:
+                    self._note_link(False, cause=str(error))
+                    with self._waiting():
+                        time.sleep(_RETRY_S)
+        # Hands in the step that was under way, and spares the others the wait for the deadline.
+        self._report.leaving, self._report.session = True, self._session
+        with suppress(FedkgError):
+            self._client.call(self._client.stub.Exchange, self._report, timeout=3)
+
+    def _exchange(self) -> None:
+        """Until the call succeeds, `_report` stays as it is, so a retry sends the same bytes."""
+        if self._client.renew_if_due(self._home.credentials_path):
+            logs.info("renewed the certificate", expires=self._client.credentials.own.expires)
+        self._report.session = self._session
+        self._report.profile.CopyFrom(self._responder.profile())
+        self._report.at_once = not self._connected
+        with self._waiting():
+            instruction = self._client.call(self._client.stub.Exchange, self._report)
+        self._note_link(True)
+        self._report = wire.Report()
+        with self._metrics.answering(instruction):
+            self._report = self._responder.answer(instruction)
+        self._metrics.count(self._report)
+
+    def _note_link(self, connected: bool, **fields: str) -> None:
+        if connected != self._connected:
+            self._connected = connected
+            self._metrics.connected.set(connected)
+            (logs.info if connected else logs.warning)("connected" if connected else "disconnected", **fields)
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """A signal stops the agent only while it waits, so that the work in hand is finished."""
+        self._interruptible = True
+        try:
+            if self._stopping:
+                raise _Stop
+            yield
+        finally:
+            self._interruptible = False
+
+    def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
+        again, self._stopping = self._stopping, True
+        if self._interruptible or again:
+            raise _Stop

@@ -1,0 +1,66 @@
+"""Registering a silo's data, and reading it afterwards in the way that was settled then."""
+
+from pathlib import Path
+from typing import Any
+
+from fedkg.errors import InputError, RefusedError
+from fedkg.names import checked_name
+from fedkg.tables.options import ReadOptions
+from fedkg.tasks import Task, task_names
+from fedkg_silo.home import Home
+from fedkg_silo.registry import Dataset, Decisions
+
+
+def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | None) -> Dataset:
+    """Read the file strictly. Without `task`, it must be one that exactly one task can read."""
+    tables = {}
+    faults: dict[str, str] = {}
+    for candidate in [task] if task else task_names():
+        try:
+            tables[candidate] = Task(candidate).data.read(path, options)
+        except InputError as error:
+            faults.setdefault(str(error), candidate)
+    if not tables:
+        raise InputError(
+            "; ".join(f"as {t}: {fault}" if len(faults) > 1 else fault for fault, t in faults.items())
+        )
+    if len(tables) > 1:
+        raise InputError(f"{path} could be for {' or '.join(tables)}; choose with --task")
+    [(task, table)] = tables.items()
+    return Dataset(checked_name(name or task), task, path.absolute(), table.options.model_dump(mode="json"))
+
+
+def check_registrable(decisions: Decisions, new: Dataset) -> None:
+    for old in decisions.datasets.values():
+        if old.name == new.name and old.task != new.task:
+            raise InputError(f"the data set {old.name} is for {old.task}; choose another name with --dataset")
+        if old.name != new.name and old.path.resolve() == new.path.resolve():
+            raise RefusedError(
+                f"{new.path} is already the data set {old.name}; a new name would renew its budget"
+            )
+
+
+def register(home: Home, dataset: Dataset) -> None:
+    with home.database.transaction():
+        check_registrable(home.registry.now(), dataset)
+        home.journal.append(
+            "register",
+            dataset=dataset.name,
+            task=dataset.task,
+            path=str(dataset.path),
+            options=dataset.options,
+        )
+
+
+def read(home: Home, dataset: Dataset, *, strict: bool) -> Any:
+    """For a job, never `strict`: one unit's bad row must not decide whether the silo answers."""
+    options = ReadOptions.parse(dataset.options)
+    return without_forgotten(
+        home, dataset, Task(dataset.task).data.read(dataset.path, options, strict=strict)
+    )
+
+
+def without_forgotten(home: Home, dataset: Dataset, table: Any) -> Any:
+    if not dataset.forgotten:
+        return table
+    return Task(dataset.task).data.without(table, lambda unit: home.unit_hash(unit) in dataset.forgotten)

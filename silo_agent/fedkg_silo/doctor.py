@@ -1,0 +1,187 @@
+"""`silo doctor`: one finding for each thing that can keep a silo from training, with its remedy."""
+
+import base64
+import http.client
+import socket
+import ssl
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from fedkg.channels.address import host_and_port
+from fedkg.channels.client import Client
+from fedkg.channels.credentials import Credentials
+from fedkg.errors import FedkgError, RefusedError
+from fedkg_crypto.certificates import CLOCK_TOLERANCE
+from fedkg_crypto.identity import Identity
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo import datasets
+from fedkg_silo.budget import budgets
+from fedkg_silo.home import Home
+
+_TIMEOUT_S = 8
+_SET_CLOCK = "Set this machine's clock, and the coordinator's, by NTP."
+# OpenSSL's X509_V_ERR codes.
+_NOT_YET_VALID, _EXPIRED, _OTHER_HOST, _OTHER_IP = 9, 10, 62, 64
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str
+    remedy: str = ""
+
+
+class _Problem(Exception):
+    """Ends the walk along the link, since what comes after it cannot be tried."""
+
+    def __init__(self, check: str, detail: object, remedy: str) -> None:
+        self.finding = Finding(check, False, str(detail), remedy)
+
+
+def examine(home: Home) -> Iterator[Finding]:
+    try:
+        yield from _link(home)
+    except _Problem as problem:
+        yield problem.finding
+    yield from _data(home)
+    yield from _budget(home)
+
+
+def _link(home: Home) -> Iterator[Finding]:
+    credentials, proxy = home.credentials(), home.policy.proxy
+    host, port = host_and_port(credentials.address)
+    with (yield from _through(proxy, host, port) if proxy else _dial(host, port)) as connection:
+        _shake_hands(connection, host, credentials)
+    yield Finding("tls", True, "the server's certificate is from this federation's authority")
+    description = _describe(credentials, proxy)
+    yield Finding(
+        "certificate", True, f"valid until {credentials.own.expires:%Y-%m-%d %H:%M} UTC, not revoked"
+    )
+    yield Finding("version", True, "both sides speak the same protocol")
+    skew = time.time() - description.time
+    close = abs(skew) < CLOCK_TOLERANCE.total_seconds() / 2
+    yield Finding("clock", close, f"{skew:+.0f} s from the coordinator's", "" if close else _SET_CLOCK)
+    yield _roster(home, description)
+
+
+def _dial(host: str, port: int, *, check: str = "tcp") -> Generator[Finding, None, socket.socket]:
+    try:
+        socket.getaddrinfo(host, port)
+    except (socket.gaierror, UnicodeError) as error:
+        raise _Problem("dns", f"{host}: {error}", "Check the name and this machine's resolver.") from None
+    yield Finding("dns", True, f"{host} resolves")
+    try:
+        connection = socket.create_connection((host, port), _TIMEOUT_S)
+    except OSError as error:
+        remedy = (
+            "Check `proxy` in the policy, and that the proxy runs."
+            if check == "proxy"
+            else "Check that the coordinator runs and the firewall allows this, or set `proxy` in the policy."
+        )
+        raise _Problem(check, f"{host}:{port}: {error}", remedy) from None
+    yield Finding("tcp", True, f"{host}:{port} accepts connections")
+    return connection
+
+
+def _through(proxy: str, host: str, port: int) -> Generator[Finding, None, socket.socket]:
+    url = urlsplit(proxy)
+    (yield from _dial(url.hostname or "", url.port or 80, check="proxy")).close()
+    login = base64.b64encode(unquote(f"{url.username}:{url.password}").encode()).decode()
+    tunnel = http.client.HTTPConnection(url.hostname or "", url.port, _TIMEOUT_S)
+    tunnel.set_tunnel(host, port, {"Proxy-Authorization": f"Basic {login}"} if url.username else {})
+    try:
+        tunnel.connect()
+    except (OSError, http.client.HTTPException) as error:
+        raise _Problem("proxy", error, f"Ask for the proxy to allow CONNECT to {host}:{port}.") from None
+    yield Finding("proxy", True, f"it tunnels to {host}:{port}")
+    return tunnel.sock
+
+
+def _shake_hands(connection: socket.socket, host: str, credentials: Credentials) -> None:
+    """In TLS 1.3 a client sees the server's certificate before it must show its own."""
+    context = ssl.create_default_context(cadata=credentials.authority)
+    context.set_alpn_protocols(["h2"])
+    try:
+        context.wrap_socket(connection, server_hostname=host).close()
+    except ssl.SSLCertVerificationError as error:
+        if error.verify_code in (_NOT_YET_VALID, _EXPIRED):
+            raise _Problem("clock", f"the server's {error.verify_message}", _SET_CLOCK) from None
+        if error.verify_code in (_OTHER_HOST, _OTHER_IP):
+            raise _Problem(
+                "tls", error.verify_message, f"Ask the admin to add {host} to `other_names`."
+            ) from None
+        detail = "the server's certificate is not from this federation: something intercepts TLS"
+        raise _Problem("tls", detail, f"Ask for {host} to be exempt from TLS inspection.") from None
+    except OSError as error:
+        raise _Problem(
+            "tls", error, "Check that the port is the coordinator's, with nothing ending TLS before it."
+        ) from None
+
+
+def _describe(credentials: Credentials, proxy: str | None) -> wire.Description:
+    try:
+        with Client(credentials, proxy=proxy) as client:
+            return client.describe()
+    except RefusedError as error:
+        if str(error).startswith("version mismatch"):
+            raise _Problem(
+                "version", error, "Install the release of fedkg that the coordinator runs."
+            ) from None
+        check = "revocation" if "revoked" in str(error) else "certificate"
+        raise _Problem(
+            check, error, "Ask an admin for a new invitation, and run `fedkg silo join` with it."
+        ) from None
+    except FedkgError as error:
+        raise _Problem("coordinator", error, "Show this to an admin.") from None
+
+
+def _roster(home: Home, description: wire.Description) -> Finding:
+    trusted = {home.identity_key.identity.fingerprint, *home.registry.now().trusted}
+    strangers = [
+        silo.name for silo in description.silos if Identity(silo.identity).fingerprint not in trusted
+    ]
+    if strangers:
+        # Their fingerprints are not shown: one copied from the coordinator would prove nothing.
+        remedy = "Ask their operators for their fingerprints, and run `fedkg silo trust`."
+        return Finding("roster", False, f"not trusted: {', '.join(strangers)}", remedy)
+    if len(description.silos) < home.policy.least_cohort:
+        detail = (
+            f"{len(description.silos)} silos have joined, and the policy asks for {home.policy.least_cohort}"
+        )
+        return Finding("roster", False, detail, "Wait for more, or lower `least_cohort` in the policy.")
+    return Finding("roster", True, f"all {len(description.silos)} silos are trusted")
+
+
+def _data(home: Home) -> Iterator[Finding]:
+    registered = home.registry.now().datasets.values()
+    if not registered:
+        yield Finding("data", False, "none is registered", "Run `fedkg silo join --data FILE`.")
+    for dataset in registered:
+        try:
+            datasets.read(home, dataset, strict=True)
+            yield Finding("data", True, f"{dataset.name}: {dataset.path} reads cleanly")
+        except FedkgError as error:
+            remedy = "Mend the file or, if its format changed, run `fedkg silo join --data FILE` again."
+            yield Finding("data", False, f"{dataset.name}: {error}", remedy)
+
+
+def _budget(home: Home) -> Iterator[Finding]:
+    try:
+        home.database.check()
+        found = budgets(home)
+    except FedkgError as error:
+        yield Finding("ledger", False, str(error), "Restore the silo's folder from its latest copy.")
+        return
+    for budget in found:
+        ok = budget.epsilon_left >= min(home.policy.epsilon_per_job, budget.epsilon_cap) * 0.999
+        detail = (
+            f"{budget.dataset}: one more job may have epsilon {budget.epsilon_left:.3g} "
+            f"(delta {budget.delta:g}, unit: {budget.unit})"
+        )
+        remedy = (
+            "Ask the admin for smaller jobs, or to cancel unended ones. `fedkg silo refresh` costs nothing."
+        )
+        yield Finding("budget", ok, detail, "" if ok else remedy)

@@ -1,0 +1,85 @@
+"""A silo's state folder. It holds no copy of the silo's data."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+
+from fedkg import journal
+from fedkg.channels.credentials import Credentials
+from fedkg.database import Database, Format
+from fedkg.errors import StateError
+from fedkg.files import replacing, write_private
+from fedkg_crypto.hashing import keyed_hash
+from fedkg_crypto.identity import IdentityKey
+from fedkg_silo.ledger import Ledger
+from fedkg_silo.policy import Policy
+from fedkg_silo.registry import Registry
+
+LEDGER_FORMAT = Format(
+    name="ledger",
+    application_id=0x666B6753,
+    version=1,
+    schema=f"{journal.SCHEMA} CREATE TABLE secret (key BLOB NOT NULL) STRICT;",
+)
+_LEDGER, _POLICY, _IDENTITY, _CREDENTIALS = "ledger.sqlite", "policy.toml", "identity.key", "credentials.json"
+
+
+class Home:
+    def __init__(self, folder: Path) -> None:
+        if not folder.is_dir():
+            raise StateError(f"there is no silo in {folder}; start with `fedkg silo join INVITATION`")
+        self.folder = folder
+        self.policy_path = folder / _POLICY
+        self.identity_path = folder / _IDENTITY
+        self.credentials_path = folder / _CREDENTIALS
+        self.database = Database(folder / _LEDGER, LEDGER_FORMAT)
+        self.journal = journal.Journal(self.database)
+        self.ledger = Ledger(self.journal)
+        self.registry = Registry(self.journal)
+        self._policy: tuple[bytes, Policy] | None = None
+
+    @staticmethod
+    def create(folder: Path, policy: Policy, identity: IdentityKey, credentials: Credentials) -> None:
+        """All at once, so that a folder without a ledger can only mean that the ledger was lost."""
+        with replacing(folder) as draft:
+            write_private(draft / _POLICY, policy.to_toml())
+            write_private(draft / _IDENTITY, identity.to_pem())
+            credentials.write(draft / _CREDENTIALS)
+            LEDGER_FORMAT.create(draft / _LEDGER)
+            database = Database(draft / _LEDGER, LEDGER_FORMAT)
+            database.run("INSERT INTO secret VALUES (?)", os.urandom(32))
+            # The nonce keeps a published head from confirming a guess at the log's contents.
+            journal.Journal(database).append("create", nonce=os.urandom(16).hex())
+            database.close()
+
+    @property
+    def policy(self) -> Policy:
+        text = self.policy_path.read_bytes()
+        if self._policy is None or self._policy[0] != text:
+            self._policy = text, Policy.from_file(self.policy_path)
+        return self._policy[1]
+
+    @cached_property
+    def identity_key(self) -> IdentityKey:
+        if not self.identity_path.exists():
+            raise StateError(f"{self.identity_path} is missing; join with a new invitation to make a new key")
+        return IdentityKey.from_pem(self.identity_path.read_text(encoding="ascii", errors="replace"))
+
+    def credentials(self) -> Credentials:
+        return Credentials.read(self.credentials_path)
+
+    @cached_property
+    def _secret(self) -> bytes:
+        return bytes(self.database.value("SELECT key FROM secret"))
+
+    def group_key(self, job: bytes) -> bytes:
+        """The same after a restart, or a unit could be charged in one group and released in another."""
+        return keyed_hash(self._secret, f"groups {job.hex()}")
+
+    def unit_hash(self, unit: str) -> str:
+        return keyed_hash(self._secret, f"unit {unit}").hex()
+
+    def dataset_folder(self, name: str) -> Path:
+        folder = self.folder / "datasets" / name
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return folder

@@ -1,0 +1,132 @@
+"""The silo's own record of its privacy budget, per data set and across jobs, in mu².
+
+It is the audit log read from the start: a job's acceptance reserves its cost, every release is drawn
+from that and flushed before it leaves, and the job's end returns what was never sent.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from fedkg.journal import BEGINNING, Journal, verified
+from fedkg_crypto.hashing import sha256
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo.refusal import Refusal
+
+if TYPE_CHECKING:
+    from fedkg.privacy.terms import Terms
+
+RELEASE = "release"
+# The steps' costs, added one at a time, may round to a little more than the plan's sum.
+_ROUNDING = 1 + 1e-9
+
+
+@dataclass
+class Account:
+    """One job's part of the ledger."""
+
+    number: int
+    dataset: str
+    colluders: int
+    reserved: float
+    drawn: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """By group. A unit is in one group, so the job has cost the largest of these."""
+    releases: int = 0
+    next_step: int = 0
+    open: bool = True
+
+    @property
+    def spent(self) -> float:
+        return max(self.drawn.values(), default=0.0)
+
+    @property
+    def committed(self) -> float:
+        return self.reserved if self.open else self.spent
+
+
+class Ledger:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._last = BEGINNING
+        self._accounts: dict[bytes, Account] = {}
+
+    def accounts(self) -> dict[bytes, Account]:
+        """By job's hash. Raises if the log is damaged."""
+        with self._journal.database.lock:
+            for entry in verified(self._journal.entries(after=self._last.number), last=self._last):
+                fields = entry.fields
+                job = bytes.fromhex(fields.get("job", ""))
+                if entry.event == "accept":
+                    self._accounts[job] = Account(
+                        fields["number"], fields["dataset"], fields["colluders"], fields["reserved"]
+                    )
+                elif entry.event == RELEASE:
+                    account = self._accounts[job]
+                    account.drawn[fields["group"]] += fields["cost"]
+                    account.releases += 1
+                    account.next_step = fields["step"] + 1
+                elif entry.event == "close":
+                    self._accounts[job].open = False
+                self._last = entry
+            return dict(self._accounts)
+
+    def committed(self, dataset: str) -> float:
+        return math.fsum(a.committed for a in self.accounts().values() if a.dataset == dataset)
+
+    def spent(self, dataset: str) -> float:
+        with self._journal.database.lock:
+            return math.fsum(a.spent for a in self.accounts().values() if a.dataset == dataset)
+
+    def reserve(
+        self, job: bytes, *, number: int, dataset: str, colluders: int, cost: float, cap: float
+    ) -> None:
+        """Does nothing for a job that is already open."""
+        with self._journal.database.transaction():
+            if job in self.accounts():
+                self.open_account(job)
+                return
+            reserved = cost * _ROUNDING
+            if not self.committed(dataset) + reserved <= cap:
+                raise Refusal(wire.OVER_TOTAL_CAP)
+            self._journal.append(
+                "accept",
+                job=job.hex(),
+                number=number,
+                dataset=dataset,
+                colluders=colluders,
+                reserved=reserved,
+            )
+
+    def open_account(self, job: bytes) -> Account:
+        account = self.accounts().get(job)
+        if account is None or not account.open:
+            raise Refusal(wire.JOB_ENDED)
+        return account
+
+    def check_affordable(self, job: bytes, terms: "Terms") -> None:
+        account = self.open_account(job)
+        if terms.step < account.next_step:
+            raise Refusal(wire.STEP_REPEATED)
+        if not account.drawn.get(terms.group, 0.0) + terms.cost <= account.reserved:
+            raise Refusal(wire.OVER_JOB_CAP)
+
+    def draw(self, job: bytes, terms: "Terms", release: memoryview) -> None:
+        """When this returns, the release is on disk and may leave."""
+        with self._journal.database.transaction():
+            self.check_affordable(job, terms)
+            self._journal.append(
+                RELEASE,
+                job=job.hex(),
+                step=terms.step,
+                group=terms.group,
+                cost=terms.cost,
+                members=terms.members,
+                bytes=len(release),
+                digest=sha256(release).hex(),
+            )
+
+    def close(self, job: bytes) -> None:
+        with self._journal.database.transaction():
+            if (account := self.accounts().get(job)) and account.open:
+                self._journal.append("close", job=job.hex())

@@ -1,0 +1,98 @@
+"""A silo's metrics. They depend on its data, so they must stay inside its firewall."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+
+from prometheus_client import Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily
+
+from fedkg.metrics import AtScrape, gauge, new_registry
+from fedkg.models import read_card
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo.budget import budgets
+from fedkg_silo.home import Home
+from fedkg_silo.versions import Versions
+from fedkg_silo.worker import Worker
+
+
+class SiloMetrics:
+    def __init__(self, home: Home, worker: Worker) -> None:
+        self._home, self._worker = home, worker
+        self.registry = registry = new_registry()
+        self.connected = Gauge("fedkg_silo_connected", "1 while the coordinator answers.", registry=registry)
+        self._seconds = Histogram(
+            "fedkg_silo_answer_duration_seconds",
+            "Time to answer an instruction, by its kind.",
+            ["kind"],
+            buckets=[0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300],
+            registry=registry,
+        )
+        self._sent = Counter("fedkg_silo_released_bytes", "Bytes of releases sent.", registry=registry)
+        self._refusals = Counter(
+            "fedkg_silo_refusals", "Instructions refused.", ["reason"], registry=registry
+        )
+        for name, reason in wire.Reason.items():
+            if reason:
+                self._refusals.labels(name.lower())
+        registry.register(AtScrape(self._state))
+
+    def answering(self, instruction: wire.Instruction) -> AbstractContextManager[object]:
+        return self._seconds.labels(instruction.WhichOneof("kind") or "idle").time()
+
+    def count(self, report: wire.Report) -> None:
+        self._sent.inc(len(report.release.data))
+        if report.refused:
+            self._refusals.labels(wire.Reason.Name(report.refused).lower()).inc()
+
+    def _state(self) -> Iterator[Metric]:
+        expires = self._home.credentials().own.expires.timestamp()
+        yield gauge(
+            "fedkg_silo_certificate_expiry_timestamp_seconds", "When it expires.", [], [([], expires)]
+        )
+        yield CounterMetricFamily("fedkg_silo_refit_failures", "Refits that failed.", self._worker.failures)
+        yield from self._budgets()
+        yield from self._models()
+
+    def _budgets(self) -> Iterator[Metric]:
+        found = budgets(self._home)
+        for name, meaning, field in [
+            ("epsilon_spent", "Epsilon of all releases so far, at the policy's delta.", "epsilon_spent"),
+            ("epsilon_cap", "The policy's cap on epsilon over all jobs.", "epsilon_cap"),
+            ("epsilon_left", "The largest epsilon that one more job could have.", "epsilon_left"),
+            ("budget_left_ratio", "The part of the cap, in mu², neither spent nor reserved.", "share_left"),
+        ]:
+            samples = [([b.dataset, b.unit, f"{b.delta:g}"], getattr(b, field)) for b in found]
+            yield gauge(f"fedkg_silo_{name}", meaning, ["dataset", "unit", "delta"], samples)
+
+    def _models(self) -> Iterator[Metric]:
+        paths = {name: Versions(self._home, name).in_use() for name in self._home.registry.now().datasets}
+        cards = {name: read_card(path) for name, path in paths.items() if path}
+        yield gauge(
+            "fedkg_silo_model_created_timestamp_seconds",
+            "When the model in use was fitted.",
+            ["dataset"],
+            [([name], card.created.timestamp()) for name, card in cards.items()],
+        )
+        yield gauge(
+            "fedkg_silo_data_newest_timestamp_seconds",
+            "The newest row that the model in use has seen.",
+            ["dataset"],
+            [([name], _seconds(card.newest_row)) for name, card in cards.items() if card.newest_row],
+        )
+        yield gauge(
+            "fedkg_silo_validation_score",
+            "Each model's score on the silo's own latest data.",
+            ["dataset", "metric", "model"],
+            [([name, card.metric, k], v) for name, card in cards.items() for k, v in card.scores.items()],
+        )
+        yield gauge(
+            "fedkg_silo_fit_reading",
+            "The PKD loss and other readings from fitting the model in use.",
+            ["dataset", "reading"],
+            [([name, k], v) for name, card in cards.items() for k, v in card.readings.items()],
+        )
+
+
+def _seconds(moment: str) -> float:
+    return datetime.fromisoformat(moment).replace(tzinfo=UTC).timestamp()

@@ -1,0 +1,98 @@
+"""A silo's part in one job: its units, its cohort, and the release of each step."""
+
+from collections.abc import Callable, Sequence
+
+from fedkg import logs
+from fedkg.job import Job
+from fedkg.privacy.release import make_release
+from fedkg.privacy.terms import Terms
+from fedkg.snapshot import Snapshot
+from fedkg.spec import JobSpec
+from fedkg_crypto.cohort import Handshake, Offer
+from fedkg_crypto.hashing import sha256
+from fedkg_crypto.identity import Identity
+from fedkg_crypto.masks import Masks
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo import datasets
+from fedkg_silo.admission import check_cohort
+from fedkg_silo.home import Home
+from fedkg_silo.refusal import Refusal, refusing
+
+Fetch = Callable[[bytes, int | None], bytes]
+"""(digest, length if known) -> bytes from the coordinator."""
+
+
+def open_job(spec: JobSpec, fetch: Fetch) -> tuple[Job, bytes]:
+    with refusing(wire.MALFORMED):
+        public = fetch(bytes.fromhex(spec.public), None)
+        return Job(spec, public), public
+
+
+def receive_model(held: Snapshot, model: wire.Model, fetch: Fetch) -> Snapshot:
+    enclosed = {sha256(data): data for data in model.enclosed}
+    with refusing(wire.BAD_MODEL):
+        return held.updated(model.parts, lambda digest, length: enclosed.get(digest) or fetch(digest, length))
+
+
+class Participation:
+    def __init__(self, home: Home, job_hash: bytes, spec: JobSpec, fetch: Fetch) -> None:
+        self._home, self._fetch = home, fetch
+        self.job_hash = job_hash
+        self.job, self.public = open_job(spec, fetch)
+        self.snapshot = self.job.start().for_silos
+        self._dataset = home.registry.now().dataset(spec.dataset)
+        self.table = datasets.read(home, self._dataset, strict=False)
+        self._take_units()
+        self._members: Sequence[Identity] = ()
+        self._handshake: Handshake | None = None
+        self._masks: Masks | None = None
+        self._request = b""
+        self.last_release = memoryview(b"")
+
+    def _take_units(self) -> None:
+        self._population = self.job.population(self.table, group_key=self._home.group_key(self.job_hash))
+        if len(self._population) > self.job.spec.max_units:
+            # Only the operator is told, since a refusal would leak.
+            logs.warning("more units than the job's bound; sums may overflow", bound=self.job.spec.max_units)
+
+    def propose(self, members: Sequence[Identity]) -> Offer:
+        with refusing(wire.BAD_TERMS):
+            self.job.first_terms(self.snapshot.state, len(members))
+        with refusing(wire.BAD_KEYS):
+            self._handshake = Handshake(self._home.identity_key, self.job_hash, members)
+        self._members, self._masks, self._request = members, None, b""
+        return self._handshake.offer
+
+    def complete(self, offers: Sequence[Offer]) -> None:
+        if self._handshake is None:
+            raise Refusal(wire.NO_COHORT)
+        with refusing(wire.BAD_KEYS):
+            self._masks = self._handshake.complete(offers)
+
+    def release(self, terms: Terms, model: wire.Model) -> None:
+        """Make `last_release` this step's, and pay for it. A repeated request leaves it as it is."""
+        if self._masks is None:
+            raise Refusal(wire.NO_COHORT)
+        spec = self.job.spec
+        check_cohort(self._home, spec, self._members)
+        snapshot = receive_model(self.snapshot, model, self._fetch)
+        request = terms.request(snapshot.digest)
+        if request == self._request:
+            return
+        if terms.step >= len(spec.steps):
+            raise Refusal(wire.BAD_TERMS, "the step is not in the job's plan")
+        step = spec.steps[terms.step]
+        with refusing(wire.BAD_TERMS):
+            if terms != self.job.terms(step, self.job.track.query(step, snapshot.state), len(self._members)):
+                raise Refusal(wire.BAD_TERMS)
+        self._home.ledger.check_affordable(self.job_hash, terms)
+        self._drop_forgotten()
+        release = make_release(self.job, step, snapshot, self._population, self._masks)
+        self._home.ledger.draw(self.job_hash, terms, release)
+        self.snapshot, self._request, self.last_release = snapshot, request, release
+
+    def _drop_forgotten(self) -> None:
+        dataset = self._home.registry.now().dataset(self._dataset.name)
+        if dataset.forgotten != self._dataset.forgotten:
+            self._dataset, self.table = dataset, datasets.without_forgotten(self._home, dataset, self.table)
+            self._take_units()

@@ -1,0 +1,64 @@
+"""The personal track in a silo. It spends no budget, and nothing that it makes feeds a release."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedkg import models
+from fedkg.errors import InputError
+from fedkg.privacy.accounting import guarantee_of
+from fedkg.tasks import Task
+from fedkg_silo import datasets
+from fedkg_silo.home import Home
+from fedkg_silo.shared_model import SharedModel, stored_job
+from fedkg_silo.versions import Versions
+
+
+def refit(home: Home, shared: SharedModel, table: Any, *, force: bool = False) -> int | None:
+    """The new version, or None if the model in use did better on the silo's latest data and stays."""
+    job = shared.job
+    versions = Versions(home, job.spec.dataset)
+    with versions.changing():
+        table = datasets.without_forgotten(home, versions.dataset, table)
+        in_use = versions.in_use()
+        fit = job.task.personal.fit(table, job.context, shared.state, models.load(in_use) if in_use else None)
+        version = None
+        if fit.no_worse or force or not in_use:
+            account = home.ledger.accounts().get(shared.job_hash)
+            guarantee = guarantee_of(job.spec, account.committed if account else 0.0, home.policy.delta)
+            card = models.ModelCard.of(fit, task=job.task.name, method="private", guarantee=guarantee)
+            version = versions.promote(
+                fit, card.model_copy(update={"newest_row": job.task.data.describe(table)["last"]})
+            )
+        if shared.final:
+            home.journal.append("fitted", dataset=job.spec.dataset, job=shared.job_hash.hex())
+        return version
+
+
+def refresh(home: Home, name: str | None, *, force: bool = False) -> int | None:
+    dataset = home.registry.now().dataset(name)
+    shared = SharedModel.stored(home, dataset.name)
+    return refit(home, shared, datasets.read(home, dataset, strict=True), force=force)
+
+
+def forget(home: Home, name: str | None, units: Sequence[str], *, absent: bool = False) -> int | None:
+    """Leave these units out from now on, purge every model that may know them, and fit a new one."""
+    dataset = home.registry.now().dataset(name)
+    table = datasets.read(home, dataset, strict=False)
+    unknown = {unit for unit in units if home.unit_hash(unit) not in dataset.forgotten}
+
+    def note_present(unit: str) -> bool:
+        unknown.discard(unit)
+        return False
+
+    Task(dataset.task).data.without(table, note_present)
+    if unknown and not absent:
+        raise InputError(
+            f"{dataset.path} has no unit {min(unknown)!r}; if its rows are already deleted, add --absent"
+        )
+    versions = Versions(home, dataset.name)
+    with versions.changing():
+        home.journal.append("forget", dataset=dataset.name, units=[home.unit_hash(unit) for unit in units])
+        versions.prune()
+    return (
+        refit(home, SharedModel.stored(home, dataset.name), table) if stored_job(home, dataset.name) else None
+    )

@@ -1,0 +1,54 @@
+"""What a silo agrees to. The operator edits `policy.toml`, and a running agent follows it."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import Field
+
+from fedkg.channels.credentials import Proxy
+from fedkg.settings import Settings
+from fedkg.spec import MOST_SILOS, Delta, Epsilon, Name
+
+_TIME = "([01][0-9]|2[0-3]):[0-5][0-9]"
+Hours = Annotated[str, Field(pattern=f"^{_TIME}-({_TIME}|24:00)$")]
+
+
+class Policy(Settings):
+    format: Literal[1] = 1
+    epsilon_per_job: Epsilon = Field(default=4.0, description="The most that one job may cost.")
+    epsilon_total: Epsilon = Field(
+        default=8.0, description="The most that all jobs on a data set may cost, ever. It never renews."
+    )
+    delta: Delta = Field(default=1e-6, description="Both caps are at this delta, whatever a job says.")
+    least_cohort: int = Field(
+        default=3,
+        ge=2,
+        le=MOST_SILOS,
+        description="With 2, epsilon holds, but the other silo can work out this one's noised vector.",
+    )
+    least_colluders: int = Field(
+        default=1, ge=1, description="The least c: how many silos may collude with the coordinator."
+    )
+    tasks: list[Name] | None = Field(default=None, description='Tasks on offer, as in ["poi"]. Unset: all.')
+    datasets: list[Name] | None = Field(default=None, description="Data sets on offer. Unset: all.")
+    approve_jobs: bool = Field(default=False, description="Whether each job waits for `fedkg silo approve`.")
+    hours: list[Hours] | None = Field(
+        default=None, description='When to train, as in ["22:00-06:00"]. Unset: always.'
+    )
+    timezone: ZoneInfo = Field(default=ZoneInfo("UTC"), description="The time zone of those hours.")
+    proxy: Proxy | None = Field(
+        default=None, description='An HTTP CONNECT proxy, as in "http://proxy:3128". Read at start-up.'
+    )
+
+    def offers(self, task: str, dataset: str) -> bool:
+        return (self.tasks is None or task in self.tasks) and (
+            self.datasets is None or dataset in self.datasets
+        )
+
+    def is_open(self, moment: datetime) -> bool:
+        if self.hours is None:
+            return True
+        now = f"{moment.astimezone(self.timezone):%H:%M}"
+        spans = (span.split("-") for span in self.hours)
+        return any(start <= now < end if start < end else not end <= now < start for start, end in spans)

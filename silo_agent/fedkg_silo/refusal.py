@@ -1,0 +1,24 @@
+"""A silo's no. The coordinator gets the code, and the operator's log gets the cause."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fedkg.channels.reasons import reason_in_words
+from fedkg.errors import InputError, RefusedError
+from fedkg_crypto.errors import SecurityError
+from fedkg_proto import fedkg_pb2 as wire
+
+
+class Refusal(Exception):
+    def __init__(self, reason: wire.Reason.ValueType, cause: str = "") -> None:
+        super().__init__(cause or reason_in_words(reason))
+        self.reason = reason
+
+
+@contextmanager
+def refusing(reason: wire.Reason.ValueType) -> Iterator[None]:
+    """Only for work on what the coordinator sent. A fault in the silo's data must never become a code."""
+    try:
+        yield
+    except (InputError, RefusedError, SecurityError) as error:
+        raise Refusal(reason, str(error)) from None

@@ -1,0 +1,122 @@
+"""Answers the coordinator's instructions. The answer is a release, a signed key, a yes or a fixed code."""
+
+from datetime import UTC, datetime, timedelta
+
+from fedkg import logs
+from fedkg.channels.messages import offer_from_wire, offer_to_wire, terms_from_wire
+from fedkg.channels.pieces import piece_of
+from fedkg.privacy.accounting import cost_of
+from fedkg_crypto.hashing import sha256
+from fedkg_crypto.identity import Identity
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo.admission import admit, check_cohort, dataset_for, read_spec
+from fedkg_silo.home import Home
+from fedkg_silo.participation import Fetch, Participation, open_job, receive_model
+from fedkg_silo.refusal import Refusal, refusing
+from fedkg_silo.shared_model import SharedModel, stored_job
+from fedkg_silo.worker import Worker
+
+# A silo says that it is unavailable this long before its hours end, so that no step is lost.
+_NOTICE = timedelta(seconds=30)
+
+
+class Responder:
+    def __init__(self, home: Home, fetch: Fetch, worker: Worker) -> None:
+        self._home, self._fetch, self._worker = home, fetch, worker
+        self._current: Participation | None = None
+        self._last_refusal = ""
+
+    def profile(self) -> wire.Profile:
+        policy, decisions, ledger = self._home.policy, self._home.registry.now(), self._home.ledger
+        cap, now = cost_of(policy.epsilon_total, policy.delta), datetime.now(UTC)
+        return wire.Profile(
+            trusted=decisions.trusted,
+            datasets=[
+                wire.Dataset(task=dataset.task, name=name, cost_left=cap - ledger.committed(name))
+                for name, dataset in decisions.datasets.items()
+                if policy.offers(dataset.task, name)
+            ],
+            open_jobs=[job for job, account in ledger.accounts().items() if account.open],
+            available=policy.is_open(now) and policy.is_open(now + _NOTICE),
+        )
+
+    def answer(self, instruction: wire.Instruction) -> wire.Report:
+        try:
+            report = self._follow(instruction)
+        except Refusal as refusal:
+            if str(refusal) != self._last_refusal:
+                self._last_refusal = str(refusal)
+                logs.warning("refused", code=wire.Reason.Name(refusal.reason), cause=str(refusal))
+            report = wire.Report(refused=refusal.reason)
+        report.ticket = instruction.ticket
+        return report
+
+    def _follow(self, instruction: wire.Instruction) -> wire.Report:
+        match instruction.WhichOneof("kind"):
+            case "invitation":
+                admit(self._home, instruction.invitation.spec)
+                account = self._home.ledger.open_account(sha256(instruction.invitation.spec))
+                return wire.Report(accepted=wire.Accepted(next_step=account.next_step))
+            case "proposal":
+                return wire.Report(offer=self._propose(instruction.proposal))
+            case "cohort":
+                with refusing(wire.BAD_KEYS):
+                    offers = [offer_from_wire(offer) for offer in instruction.cohort.offers]
+                self._participation().complete(offers)
+            case "step":
+                return wire.Report(release=self._step(instruction.step))
+            case "more":
+                return wire.Report(
+                    release=piece_of(self._participation().last_release, instruction.more.offset)
+                )
+            case "outcome":
+                self._conclude(instruction.outcome)
+            case _:
+                return wire.Report()
+        return wire.Report(accepted=wire.Accepted())
+
+    def _participation(self, job: bytes | None = None) -> Participation:
+        if self._current is None or job not in (None, self._current.job_hash):
+            raise Refusal(wire.NO_COHORT)
+        return self._current
+
+    def _propose(self, proposal: wire.Proposal) -> wire.Offer:
+        spec, job = admit(self._home, proposal.spec), sha256(proposal.spec)
+        with refusing(wire.BAD_KEYS):
+            members = [Identity(raw) for raw in proposal.members]
+        check_cohort(self._home, spec, members)
+        if self._current is None or self._current.job_hash != job:
+            self._current = None  # Frees one job's units before the next one's are read.
+            self._current = Participation(self._home, job, spec, self._fetch)
+        logs.info("joining a cohort", job=spec.number, members=len(members))
+        return offer_to_wire(self._current.propose(members))
+
+    def _step(self, step: wire.Step) -> wire.Piece:
+        current, terms = self._participation(step.job), terms_from_wire(step.terms)
+        current.release(terms, step.model)
+        spec = current.job.spec
+        if terms.step and spec.personalises_after(spec.steps[terms.step - 1]):
+            shared = SharedModel(current.job_hash, current.job, current.snapshot.state, final=False)
+            self._worker.refit(spec.dataset, shared, current.table)
+        return piece_of(current.last_release, 0)
+
+    def _conclude(self, outcome: wire.Outcome) -> None:
+        current = self._current if self._current and self._current.job_hash == outcome.job else None
+        if current:
+            self._current = None
+        self._home.ledger.close(outcome.job)
+        if not outcome.spec:
+            return
+        spec, job_hash = read_spec(outcome.spec), sha256(outcome.spec)
+        dataset = dataset_for(self._home, spec)
+        if stored_job(self._home, dataset.name) == job_hash:
+            return
+        current = current if job_hash == outcome.job else None
+        job, public = (current.job, current.public) if current else open_job(spec, self._fetch)
+        snapshot = receive_model(
+            current.snapshot if current else job.start().for_silos, outcome.model, self._fetch
+        )
+        shared = SharedModel(job_hash, job, snapshot.state, final=True)
+        shared.store(self._home, public)
+        logs.info("received a finished job's model", job=spec.number)
+        self._worker.refit(dataset.name, shared, current.table if current else None)

@@ -1,0 +1,64 @@
+"""A data set's personal models. A version never changes once it is written."""
+
+import shutil
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from fedkg import models
+from fedkg.errors import InputError
+from fedkg.files import locked
+from fedkg.tasks.interface import Fit
+from fedkg_silo.home import Home
+from fedkg_silo.registry import Dataset
+
+_KEPT = 10
+
+
+class Versions:
+    def __init__(self, home: Home, dataset: str) -> None:
+        self._home, self._name = home, dataset
+        self._folder = home.dataset_folder(dataset) / "models"
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._home.registry.now().dataset(self._name)
+
+    def changing(self) -> AbstractContextManager[None]:
+        """The agent's worker and the operator's commands take turns."""
+        return locked(self._folder.with_suffix(".lock"))
+
+    def path(self, version: int) -> Path:
+        return self._folder / str(version)
+
+    def usable(self) -> list[int]:
+        dataset = self.dataset
+        made = range(dataset.oldest_clean_version, dataset.newest_version + 1)
+        return sorted(int(path.name) for path in self._folder.glob("[0-9]*") if int(path.name) in made)
+
+    def in_use(self) -> Path | None:
+        dataset = self.dataset
+        return self.path(dataset.version) if dataset.version >= dataset.oldest_clean_version else None
+
+    def promote(self, fit: Fit, card: models.ModelCard) -> int:
+        version = self.dataset.newest_version + 1
+        models.save(self.path(version), fit, card)
+        self._home.journal.append("promote", dataset=self._name, version=version)
+        self.prune()
+        return version
+
+    def roll_back(self, version: int | None) -> int:
+        with self.changing():
+            usable, current = self.usable(), self.dataset.version
+            version = version or max((v for v in usable if v < current), default=None)
+            if version not in usable:
+                raise InputError(
+                    f"there is no such version; those kept are: {', '.join(map(str, usable)) or 'none'}"
+                )
+            self._home.journal.append("promote", dataset=self._name, version=version)
+        return version
+
+    def prune(self) -> None:
+        """Removes old versions, those that may know a forgotten unit, and drafts left by a crash."""
+        kept = {*map(self.path, self.usable()[-_KEPT:]), self.in_use()}
+        for path in set(self._folder.glob("*")) - kept:
+            shutil.rmtree(path)
