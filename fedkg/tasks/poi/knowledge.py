@@ -42,9 +42,9 @@ class Knowledge:
         ):
             index, value = statistics.contribution(place, manner, places)
             counts[index] += value
-        popularity, categories = np.split(counts, [len(places)])
-        deviation = 0.0 if state is None else _add_other_silos(popularity, categories, state, places)
-        return cls(own_places, Profile.of(popularity, categories, deviation), visits, chosen)
+        if state is not None:
+            counts += _other_silos(counts, state, places, len(catalog))
+        return cls(own_places, Profile.of(counts, places), visits, chosen)
 
     @cached_property
     def world(self) -> World:
@@ -74,17 +74,15 @@ class Knowledge:
         return scene, CrowdFeatures(self._crowd, scene, user)
 
 
-def _add_other_silos(popularity: Array, categories: Array, state: State, places: Places) -> float:
-    """Add to a silo's own counts in place, and return the noise's deviation.
-
-    A silo knows its own part of the released counts exactly, so only the remainder needs denoising.
-    """
-    deviation = float(state[released.DEVIATION])
-    everyone, their_categories = np.split(
-        state[released.COUNTS].double().numpy(), [len(state[released.POPULARITY])]
+def _other_silos(own: Array, state: State, places: Places, listed: int) -> Array:
+    """A silo knows its own part of the released counts exactly, so only the remainder needs denoising."""
+    everyone, deviation = state[released.COUNTS].double().numpy(), float(state[released.DEVIATION])
+    popularity, table = slice(listed), slice(len(places), len(places) + len(everyone) - listed)
+    others = np.zeros_like(own)
+    others[popularity] = statistics.denoise(
+        everyone[:listed] - own[popularity], deviation, places, own[popularity]
     )
-    own = popularity[: len(everyone)]
-    own += statistics.denoise(everyone - own, deviation, places, hint=own)
-    shared = categories[: len(their_categories)]
-    np.maximum(shared, their_categories, out=shared)
-    return deviation
+    others[table] = statistics.discounted(
+        everyone[listed:] - own[table], deviation, others[popularity], places
+    )
+    return others

@@ -8,7 +8,6 @@ import numpy as np
 from fedkg.tasks.interface import Context, Fit
 from fedkg.tasks.poi import evaluation, lessons, pkd, released
 from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.tasks.poi.examples import Examples
 from fedkg.tasks.poi.history import Array
 from fedkg.tasks.poi.knowledge import Knowledge
 from fedkg.tasks.poi.lessons import Exam
@@ -26,19 +25,22 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
     knowledge = Knowledge.of(table, context.public, state, context.seed)
     prepared = lessons.prepare(table, knowledge, rng)
 
-    def synthetic() -> Examples | None:
+    synthetic = None
+    if context.settings.stgan and context.settings.pkd:
         made = local.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, context.seed)
-        return lessons.synthetic_examples(made, knowledge, rng)
+        synthetic = lessons.synthetic_examples(made, knowledge, rng)
 
-    shared = None if state is None else released.scorer_in(state)
+    shared = None if state is None else state[released.WEIGHTS]
     teacher = previous.ranker if previous and isinstance(previous.ranker, PersonalRanker) else None
-    ranker, readings = pkd.train(prepared, shared, teacher, synthetic, context.settings, context.seed)
+    ranker, readings = pkd.train(
+        prepared, shared, teacher, synthetic, distil=context.settings.pkd, seed=context.seed
+    )
 
     exams = prepared.exams
     ranks = {"most visited": _joined([exam.most_visited_rank for exam in exams])}
     if shared is not None:
-        as_released = PersonalRanker(shared, trust=1.0)
-        ranks["shared"] = _joined([exam.ranks(as_released.base) for exam in exams])
+        as_released = PersonalRanker(shared=shared)
+        ranks["shared"] = _joined([exam.ranks(as_released) for exam in exams])
     ranks["personal"] = _joined([exam.ranks(ranker) for exam in exams])
     new = _joined([exam.new for exam in exams])
     validation = {name: evaluation.score(rank, new) for name, rank in ranks.items()}

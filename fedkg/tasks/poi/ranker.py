@@ -1,12 +1,13 @@
 """Ranks a user's candidates with the personal network, and says why."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedkg.tasks.poi import crowd, storage
 from fedkg.tasks.poi.examples import Examples, likeliest
@@ -14,10 +15,10 @@ from fedkg.tasks.poi.habits import HABITS
 from fedkg.tasks.poi.history import Array
 from fedkg.tasks.poi.knowledge import Knowledge
 from fedkg.tasks.poi.scene import SURROUNDINGS
-from fedkg.tasks.poi.scorer import SHARED, Scorer, Shape, first_guess
+from fedkg.tasks.poi.scorer import SHARED, Scorer, first_guess
 from fedkg.tasks.poi.search import Pick, Wish, search
 
-PERSONAL = Shape(known=32, new=16, extra=len(crowd.FEATURES))
+PERSONAL = Scorer(known=32, new=16, extra=len(crowd.FEATURES))
 RANKED_NEW = 96
 FILE = "ranker.safetensors"
 
@@ -43,26 +44,24 @@ _WHY_NEW = (
 )
 
 
-class PersonalRanker(nn.Module):
-    """The shared scorer, as far as the silo trusts it, plus the silo's own corrections."""
+@dataclass(frozen=True, kw_only=True)
+class PersonalRanker:
+    """Three scorers' weights, and how their opinions are blended."""
 
-    trust: Tensor
+    shared: Tensor = field(default_factory=lambda: torch.zeros(SHARED.size))
+    local: Tensor = field(default_factory=lambda: torch.zeros(PERSONAL.size))
+    """Learnt from the silo's check-ins alone."""
+    student: Tensor = field(default_factory=lambda: torch.zeros(PERSONAL.size))
+    """The shared scorer, widened and tuned by PKD."""
+    blend: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0, 0.0]))
 
-    def __init__(self, shared: Scorer | None = None, trust: float = 0.0, seed: int = 0) -> None:
-        super().__init__()
-        self.shared = shared or Scorer(SHARED)
-        self.own = Scorer(PERSONAL, seed)
-        self.register_buffer("trust", torch.tensor(trust))
+    def opinions(self, examples: Examples) -> Tensor:
+        """[moments, candidates, 3]"""
+        scorers = ((SHARED, self.shared), (PERSONAL, self.local), (PERSONAL, self.student))
+        return torch.stack([scorer(weights, examples) for scorer, weights in scorers], -1)
 
-    @torch.no_grad()
-    def base(self, examples: Examples) -> Tensor:
-        logits: Tensor = first_guess(examples) + self.trust * self.shared(examples)
-        return logits
-
-    @torch.no_grad()
-    def forward(self, examples: Examples) -> Tensor:
-        logits: Tensor = self.base(examples) + self.own(examples)
-        return logits
+    def __call__(self, examples: Examples) -> Tensor:
+        return first_guess(examples) + self.opinions(examples) @ self.blend
 
     def rank(
         self,
@@ -105,14 +104,13 @@ class PersonalRanker(nn.Module):
         ]
 
     def save(self, folder: Path) -> None:
-        storage.write_tensors(folder / FILE, self.state_dict())
+        storage.write_tensors(folder / FILE, vars(self))
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        ranker = cls()
+        tensors = storage.read_tensors(folder / FILE)
         with storage.reading(folder / FILE):
-            ranker.load_state_dict(storage.read_tensors(folder / FILE))
-        return ranker
+            return cls(**{name: tensors[name].view_as(empty) for name, empty in vars(cls()).items()})
 
 
 def _reasons(features: Tensor, names: tuple[str, ...], why: tuple[tuple[str, float, str], ...]) -> Array:

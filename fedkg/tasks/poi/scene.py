@@ -32,6 +32,8 @@ CONTEXT = (*habits.CONTEXT, "last is popular", "away from home")
 MOST_POPULAR = 24
 # About what one user adds to a place's popularity.
 ONE_VISITOR = 0.2
+# About five users' visits: it takes as many to outweigh the average category.
+CATEGORY_SMOOTHING = 0.7
 WIDTHS_KM = np.array([0.1, 0.5, 2.5, 15.0], F)
 FLOORS = np.array([0.01, 0.02, 0.003, 0.01, 0.003, 0.0, 0.0], F)
 CENTRES = np.array([-4.3, -2.8, -2.0, -0.7, 0.0, 0.0, 0.0], F)
@@ -119,7 +121,7 @@ class Scene:
     @cached_property
     def _category_lifts(self) -> tuple[Array, Array]:
         profile = self.world.profile
-        hourly, loyalty = lifts(self._category_rows, profile.average, profile.smoothing, self.moments.clock)
+        hourly, loyalty = lifts(self._category_rows, profile.average, CATEGORY_SMOOTHING, self.moments.clock)
         classified = self.category >= 0
         return np.where(classified, hourly, 1), np.where(classified, loyalty, 1)
 

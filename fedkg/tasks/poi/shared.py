@@ -6,32 +6,27 @@ from dataclasses import fields
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from fedkg.plan import Step
 from fedkg.tasks.interface import Context
-from fedkg.tasks.poi import examples, gkd, spec, statistics
+from fedkg.tasks.poi import descent, examples, gkd, spec, statistics
 from fedkg.tasks.poi.examples import Examples
 from fedkg.tasks.poi.history import History, latest
 from fedkg.tasks.poi.places import Places
-from fedkg.tasks.poi.released import COUNTS, DEVIATION, POPULARITY, SCORER, UNITS, profile_in, scorer_in
+from fedkg.tasks.poi.released import COUNTS, DEVIATION, POPULARITY, UNITS, WEIGHTS
 from fedkg.tasks.poi.scene import World
-from fedkg.tasks.poi.scorer import SHARED, Scorer, first_guess, surprise
+from fedkg.tasks.poi.scorer import SHARED, first_guess, surprise
 from fedkg.tasks.poi.stgan.shared import StGanTrack
 from fedkg.track import COORDINATOR_ONLY, READING, Batch, Gradient, Inputs, Query, State, Statistic, Total
 from fedkg.unit import Unit
-from fedkg.weights import weights_of
 
 _HEARD = f"{COORDINATOR_ONLY}counts.heard"
-_MOMENTUM = f"{COORDINATOR_ONLY}{SCORER}.momentum"
-_AVERAGE = f"{COORDINATOR_ONLY}{SCORER}.average"
-_TEACHER = f"{COORDINATOR_ONLY}{SCORER}.teacher"
+_AVERAGE = f"{COORDINATOR_ONLY}recommender.average"
+_TEACHER = f"{COORDINATOR_ONLY}recommender.teacher"
 
 # The more targets a user has, the less of their clipped gradient is chance. That matters most, and costs
 # least, when users are few.
-TARGETS_IN_ALL = 70_000
-RATE = 2.0
-INERTIA = 0.7
+TARGETS_IN_ALL = 50_000
 
 
 class SharedTrack:
@@ -43,9 +38,9 @@ class SharedTrack:
         self._synthetic: Examples | None = None
 
     def start(self, earlier: State | None = None) -> State:
-        fresh = weights_of(Scorer(SHARED, self._context.seed), SCORER)
         state = {
-            **{name: (earlier or {}).get(name, tensor) for name, tensor in fresh.items()},
+            WEIGHTS: earlier[WEIGHTS] if earlier else SHARED.start(self._context.seed, output=0.3),
+            **descent.start(reduced=self._context.settings.stgan),
             POPULARITY: torch.zeros(len(self._places)),
             COUNTS: torch.zeros(statistics.size(self._places)),
             DEVIATION: torch.tensor(0.0),
@@ -60,7 +55,7 @@ class SharedTrack:
             return {"index": index, "value": value} if len(index) else None
         if step.stage.name != spec.RECOMMENDER:
             return self._stgan.encode(step, state, unit, rng)
-        targets = max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 2)
+        targets = max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 3)
         found = examples.of_unit(unit.rows, self._world_in(state), targets, rng)
         if found is None:
             return None
@@ -74,7 +69,7 @@ class SharedTrack:
         if step.stage.name == spec.STATISTICS:
             return Statistic(statistics.size(self._places))
         if step.stage.name == spec.RECOMMENDER:
-            return Gradient(scorer_in(state), _loss, largest_loss=6.0)
+            return Gradient(descent.Probe(state), _loss, largest_loss=6.0)
         return self._stgan.query(step, state)
 
     def absorb(self, step: Step, state: State, total: Total | None) -> State:
@@ -83,7 +78,10 @@ class SharedTrack:
             return self._with_popularity(state) if step.ends_stage else state
         if step.stage.name == spec.RECOMMENDER:
             return self._learn(step, state, total)
-        return self._stgan.absorb(step, state, total)
+        state = self._stgan.absorb(step, state, total)
+        generator_done = step.ends_stage and step.stage == spec.stages(self._context.settings)[-2]
+        synthetic = self._synthetic_examples(state) if generator_done else None
+        return state if synthetic is None else descent.with_basis(state, synthetic, step.index)
 
     def _with_popularity(self, state: State) -> State:
         noisy = state[COUNTS][: len(self._places)].double().numpy()
@@ -93,44 +91,48 @@ class SharedTrack:
     def _world_in(self, state: State) -> World:
         """Its search trees take a while to build, so the latest is kept."""
         if self._world is None or self._world[0] is not state[POPULARITY]:
-            self._world = state[POPULARITY], World(self._places, profile_in(state))
+            self._world = state[POPULARITY], World(self._places, _profile_in(state, self._places))
         return self._world[1]
 
-    def _learn(self, step: Step, state: State, total: Total | None) -> State:
-        scorer = scorer_in(state)
-        before = weights = parameters_to_vector(scorer.parameters()).detach()
-        steps = step.stage.rounds * step.stage.steps
-        changed = {_TEACHER: before} if step.position == 0 else {}
-        if total is not None:
-            changed[_MOMENTUM] = state.get(_MOMENTUM, 0 * before).lerp(
-                _direction(step, state, total), 1 - INERTIA
-            )
-            weights = before - RATE * min(1, 2.2 - 2 * step.in_stage / steps) * changed[_MOMENTUM]
-        state = {**state, **changed}
-        if step.ends_round and self._context.settings.gkd and self._context.settings.stgan:
-            weights, readings = self._distil(step, state, weights)
-            state = {**state, **readings}
-        # The mean over the second half holds far less noise than any one step's weights.
-        average = state.get(_AVERAGE, weights).lerp(weights, 1 / max(step.in_stage - steps // 2 + 1, 1))
-        final = _scorer_of(average if step.ends_stage else weights)
-        return {**state, _AVERAGE: average, **weights_of(final, SCORER)}
-
-    def _distil(self, step: Step, state: State, weights: Tensor) -> tuple[Tensor, State]:
+    def _synthetic_examples(self, state: State) -> Examples | None:
+        """The global synthetic data. The generator no longer changes, so they are sampled once."""
         context = self._context
-        if self._synthetic is None:
+        if self._synthetic is None and context.settings.stgan:
             self._synthetic = gkd.synthetic_examples(
                 state, context.public, self._world_in(state), context.seed
             )
-        if self._synthetic is None:
-            return weights, {}
-        student = _scorer_of(weights)
-        loss = gkd.distil(student, _scorer_of(state[_TEACHER]), self._synthetic, step.index)
-        return parameters_to_vector(student.parameters()).detach(), {f"{READING}gkd_loss": loss}
+        return self._synthetic
+
+    def _learn(self, step: Step, state: State, total: Total | None) -> State:
+        steps = step.stage.rounds * step.stage.steps
+        if step.position == 0:
+            state = {**state, _TEACHER: state[WEIGHTS]}
+        if total is not None:
+            state = descent.step(state, _direction(step, state, total), progress=step.in_stage / steps)
+        synthetic = self._synthetic_examples(state)
+        if synthetic is not None and step.ends_round and self._context.settings.gkd:
+            weights, loss = gkd.distil(state, state[_TEACHER], synthetic)
+            state = {**state, WEIGHTS: weights, f"{READING}gkd_loss": loss}
+        # The mean over the second half holds far less noise than any one step's weights.
+        newest = 1 / max(step.in_stage - steps // 2 + 1, 1)
+        state = {**state, _AVERAGE: state.get(_AVERAGE, state[WEIGHTS]).lerp(state[WEIGHTS], newest)}
+        if step.ends_stage:
+            return {**state, WEIGHTS: state[_AVERAGE]}
+        if synthetic is None or (step.in_stage + 1) % descent.STEPS_A_BASIS:
+            return state
+        return descent.with_basis(state, synthetic, step.index)
 
 
-def _loss(scorer: Scorer, batch: Batch) -> Tensor:
+def _loss(probe: descent.Probe, batch: Batch) -> Tensor:
     targets = Examples(**{field.name: batch[field.name] for field in fields(Examples)})
-    return (surprise(batch["guess"] + scorer(targets), targets.label) * batch["say"]).sum(1)
+    logits = batch["guess"] + SHARED(probe(len(batch)), targets)
+    return (surprise(logits, targets.label) * batch["say"]).sum(1)
+
+
+def _profile_in(state: State, places: Places) -> statistics.Profile:
+    popularity, table = state[POPULARITY].numpy(), state[COUNTS][len(places) :].numpy()
+    table = statistics.discounted(table, float(state[DEVIATION]), popularity, places)
+    return statistics.Profile.of(np.concatenate([popularity, table]), places)
 
 
 def _count(state: State, total: Total) -> State:
@@ -151,9 +153,3 @@ def _direction(step: Step, state: State, total: Total) -> Tensor:
     direction = total.vector / math.hypot(max(float(state[UNITS]), 1) * step.stage.clip, noise)
     # No mean of clipped gradients is longer than the clip, whatever a silo sent.
     return direction / direction.norm().clamp(min=1)
-
-
-def _scorer_of(weights: Tensor) -> Scorer:
-    scorer = Scorer(SHARED)
-    vector_to_parameters(weights.clone(), scorer.parameters())
-    return scorer

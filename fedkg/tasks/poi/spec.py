@@ -28,5 +28,5 @@ def stages(settings: Settings) -> list[Stage]:
     return [
         Stage(name=STATISTICS, rounds=1, steps=7, weight=0.3),
         *(stgan.stages(settings.rounds, 0.1) if settings.stgan else ()),
-        Stage(name=RECOMMENDER, rounds=settings.rounds, steps=settings.steps, weight=0.6, clip=0.3),
+        Stage(name=RECOMMENDER, rounds=settings.rounds, steps=settings.steps, weight=0.6, clip=0.15),
     ]

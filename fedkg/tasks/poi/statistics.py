@@ -16,6 +16,8 @@ DAYPARTS = 6
 # Per category: visits in each part of the day, places tried, and places returned to.
 TRIED, RETURNED, COLUMNS = DAYPARTS, DAYPARTS + 1, DAYPARTS + 2
 CATEGORY_SHARE = 0.3
+# The variance that chance alone gives one cell of a category's row, for each unit of its popularity.
+CHANCE_PER_POPULARITY = 0.01
 
 
 def size(places: Places) -> int:
@@ -79,6 +81,18 @@ def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None =
     return _posterior_mean(noisy, deviation, expected)
 
 
+def discounted(table: Array, deviation: float, popularity: Array, places: Places) -> Array:
+    """Noisy category rows, scaled down to as many exact counts as would be equally reliable.
+
+    `popularity` tells how large each row is much better than the row itself does.
+    """
+    rows = table.reshape(-1, COLUMNS)
+    mass = np.bincount(places.category[: len(popularity)] + 1, popularity, len(rows) + 1)[1 : len(rows) + 1]
+    chance = CHANCE_PER_POPULARITY * mass
+    scaled: Array = rows * (chance / (chance + deviation**2 + 1e-9))[:, None]
+    return scaled.ravel()
+
+
 def _posterior_mean(noisy: Array, deviation: float, expected: Array) -> Array:
     """Under a log-normal prior with this mean, since popularity has a long tail."""
     spread = 1.1
@@ -100,14 +114,11 @@ class Profile:
     popularity: Array
     categories: Array
     """[categories + 1, COLUMNS]. The last row is for places with no category, and holds zeros."""
-    smoothing: float
-    """How many visits it takes to outweigh the average category."""
 
     @classmethod
-    def of(cls, popularity: Array, categories: Array, deviation: float) -> Self:
-        """`categories` are flat counts with noise of this deviation."""
-        table = np.concatenate([np.maximum(categories, 0).reshape(-1, COLUMNS), np.zeros((1, COLUMNS))])
-        return cls(popularity.astype(np.float32), table.astype(np.float32), 0.3 + 10 * deviation)
+    def of(cls, counts: Array, places: Places) -> Self:
+        popularity, table = np.split(counts.astype(np.float32), [len(places)])
+        return cls(popularity, np.pad(np.maximum(table, 0).reshape(-1, COLUMNS), ((0, 1), (0, 0))))
 
     @cached_property
     def average(self) -> Array:

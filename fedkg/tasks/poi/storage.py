@@ -33,7 +33,6 @@ class _Texts(Settings):
     place_ids: list[str]
     further_categories: list[str]
     users: list[str]
-    smoothing: float
     validation: Validation
 
 
@@ -62,7 +61,6 @@ def write_knowledge(folder: Path, knowledge: Knowledge, validation: Validation) 
         place_ids=list(own.ids),
         further_categories=list(own.further_categories),
         users=list(knowledge.users),
-        smoothing=profile.smoothing,
         validation=validation,
     )
     arrays = {
@@ -90,7 +88,7 @@ def read_knowledge(folder: Path) -> tuple[Knowledge, Validation]:
             arrays["category"],
             texts.further_categories,
         )
-        profile = Profile(arrays["popularity"], arrays["categories"], texts.smoothing)
+        profile = Profile(arrays["popularity"], arrays["categories"])
         visits = Visits(*(arrays[field.name] for field in fields(Visits)))
     if len(own.ids) != len(own.index) or len(own.places) != len(profile.popularity):
         raise InputError(f"the files in {folder} do not belong to one model")
