@@ -1,12 +1,13 @@
 """The coordinator's metrics. They depend on a silo's data only through releases and timing."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 from prometheus_client import Counter, Gauge, Histogram, Metric
 
 from fedkg.history import summarise
 from fedkg.metrics import AtScrape, gauge, new_registry
+from fedkg.plan import Step
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.links import Links
 from fedkg_coordinator.roster import Roster
@@ -77,21 +78,16 @@ class Meters:
         yield gauge(
             "fedkg_cohort_size", "Members of the cohort that is training.", [], [([], len(self._cohort))]
         )
-        for name, meaning, values in [
-            (
-                "member_connected",
-                "1 while the silo is connected.",
-                {s: self._links[s].connected for s in silos},
-            ),
-            ("member_in_cohort", "1 while the silo trains.", {s: s in self._cohort for s in silos}),
-            ("member_answer_seconds", "How long its last release took.", dict(self._answer_seconds)),
-            (
-                "member_certificate_expiry_timestamp_seconds",
-                "When its certificate expires.",
-                {member.name: member.expires for member in self._roster.members()},
-            ),
-        ]:
-            yield gauge(f"fedkg_{name}", meaning, ["silo"], [([s], values[s]) for s in silos if s in values])
+
+        def by_silo(name: str, meaning: str, values: Mapping[str, float]) -> Metric:
+            samples = [([silo], values[silo]) for silo in silos if silo in values]
+            return gauge(f"fedkg_member_{name}", meaning, ["silo"], samples)
+
+        yield by_silo("connected", "1 while it is connected.", {s: self._links[s].connected for s in silos})
+        yield by_silo("in_cohort", "1 while it trains.", {s: s in self._cohort for s in silos})
+        yield by_silo("answer_seconds", "How long its last release took.", self._answer_seconds)
+        expiries = {member.name: member.expires for member in self._roster.members()}
+        yield by_silo("certificate_expiry_timestamp_seconds", "When its certificate expires.", expiries)
 
     def _readings(self, jobs: list[JobRecord]) -> Iterator[Metric]:
         latest = {
@@ -108,23 +104,28 @@ class Meters:
         yield gauge("fedkg_job_reading", meaning, ["dataset", "stage", "reading"], own)
 
 
+def _step_of(job: JobRecord) -> Step:
+    return job.spec.steps[min(job.next_step, len(job.spec.steps) - 1)]
+
+
+_PROGRESS: dict[str, tuple[str, Callable[[JobRecord], float]]] = {
+    "number": ("The job that the other job metrics describe.", lambda job: job.number),
+    "steps_planned": ("Steps in its plan.", lambda job: len(job.spec.steps)),
+    "steps_done": ("Steps taken, lost ones included.", lambda job: job.next_step),
+    "steps_lost": ("Steps lost.", lambda job: job.lost),
+    "round": ("The round under way in its stage, from 1.", lambda job: _step_of(job).round + 1),
+    "rounds_planned": ("Rounds in that stage.", lambda job: _step_of(job).stage.rounds),
+    "least_cohort": ("The fewest silos that it runs with.", lambda job: job.spec.least_cohort),
+    "changed_timestamp_seconds": ("Its last step or change of state.", lambda job: job.changed),
+}
+
+
 def _progress(jobs: list[JobRecord]) -> Iterator[Metric]:
-    steps = {job.number: job.spec.steps[min(job.next_step, len(job.spec.steps) - 1)] for job in jobs}
-    for name, meaning, values in [
-        ("number", "The job that the other job metrics describe.", [job.number for job in jobs]),
-        ("steps_planned", "Steps in its plan.", [len(job.spec.steps) for job in jobs]),
-        ("steps_done", "Steps taken, lost ones included.", [job.next_step for job in jobs]),
-        ("steps_lost", "Steps lost.", [job.lost for job in jobs]),
-        ("round", "The round under way in its stage, from 1.", [steps[job.number].round + 1 for job in jobs]),
-        ("rounds_planned", "Rounds in that stage.", [steps[job.number].stage.rounds for job in jobs]),
-        ("least_cohort", "The fewest silos that it runs with.", [job.spec.least_cohort for job in jobs]),
-        ("changed_timestamp_seconds", "Its last step or change of state.", [job.changed for job in jobs]),
-    ]:
-        samples = [([job.dataset], value) for job, value in zip(jobs, values, strict=True)]
-        yield gauge(f"fedkg_job_{name}", meaning, ["dataset"], samples)
+    for name, (meaning, read) in _PROGRESS.items():
+        yield gauge(f"fedkg_job_{name}", meaning, ["dataset"], [([job.dataset], read(job)) for job in jobs])
     states = [([job.dataset, state], job.state == state) for job in jobs for state in State]
     yield gauge("fedkg_job_state", "1 for the job's state.", ["dataset", "state"], states)
-    stages = [([job.dataset, job.task, steps[job.number].stage.name], 1) for job in jobs]
+    stages = [([job.dataset, job.task, _step_of(job).stage.name], 1) for job in jobs]
     yield gauge("fedkg_job_stage_info", "The stage under way.", ["dataset", "task", "stage"], stages)
     spent = [(job, job.spent) for job in jobs]
     conditions = {job.number: [job.dataset, g.unit, f"{g.delta:g}", g.colluders] for job, g in spent}

@@ -60,7 +60,7 @@ def join(
     entry = f"{silo.credentials().own.subject.name}={silo.identity_key.identity.fingerprint}"
     note(f"What this silo agrees to is in {silo.policy_path}")
     print(entry)
-    note(f"Give that fingerprint to the other operators yourself, not through the coordinator.")
+    note("Give that fingerprint to the other operators yourself, not through the coordinator.")
     next_step(command(home, "silo trust NAME=FINGERPRINT..."), "Next, with theirs")
 
 
