@@ -25,9 +25,7 @@ _CHECK_INS_HELD_OUT = 3
 def train(method: str, tables: Mapping[str, CheckIns], context: Context) -> dict[str, Fit]:
     """Run `published` or `fedavg`."""
     run, rounds = _METHODS[method]
-    rng = np.random.default_rng(context.seed)
-    held_out = {name: _held_out(table, rng) for name, table in tables.items()}
-    earlier = [table.select(~held_out[name]) for name, table in tables.items()]
+    earlier = [table.select(~validation_rows(table, context.seed)) for table in tables.values()]
     outcome = run(earlier, context.public, rounds * context.settings.rounds, context.seed)
     fits = {}
     for (name, table), network, readings in zip(
@@ -35,7 +33,9 @@ def train(method: str, tables: Mapping[str, CheckIns], context: Context) -> dict
     ):
         knowledge = Knowledge.of(table, context.public, None, context.seed)
         model = PlaceModel(knowledge, SasRecRanker(network), outcome.generator)
-        validation = _validate(model, SasRecRanker(outcome.shared), table, held_out[name])
+        validation = _validate(
+            model, SasRecRanker(outcome.shared), table, validation_rows(table, context.seed)
+        )
         fits[name] = Fit(
             model=replace(model, validation=validation),
             metric="Acc@1",
@@ -48,10 +48,10 @@ def train(method: str, tables: Mapping[str, CheckIns], context: Context) -> dict
     return fits
 
 
-def _held_out(table: CheckIns, rng: np.random.Generator) -> Array:
+def validation_rows(table: CheckIns, seed: int) -> Array:
     """Marks some users' last check-ins. Few, since SASRec knows only the visits that it trains on."""
     counts = np.minimum(np.diff(table.starts) // 5, _CHECK_INS_HELD_OUT)
-    counts[rng.permutation(np.flatnonzero(counts))[_USERS_VALIDATED:]] = 0
+    counts[np.random.default_rng(seed).permutation(np.flatnonzero(counts))[_USERS_VALIDATED:]] = 0
     marked: Array = np.arange(len(table)) >= (table.starts[1:] - counts)[table.user]
     return marked
 
@@ -76,8 +76,10 @@ def _validate(
         "personal": answers_of(model),
     }
     new = [truth not in past for truth, past in zip(ids[rows], pasts, strict=True)]
-    return {who: evaluation.score(list(map(_rank, ids[rows], found)), new) for who, found in answers.items()}
+    return {
+        who: evaluation.score(list(map(rank_of, ids[rows], found)), new) for who, found in answers.items()
+    }
 
 
-def _rank(truth: str, places: Sequence[str]) -> float:
+def rank_of(truth: str, places: Sequence[str]) -> float:
     return places.index(truth) + 1 if truth in places else np.inf
