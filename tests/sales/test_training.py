@@ -62,9 +62,10 @@ def test_pure_noise_hardly_moves_the_state(job, learnt):
     def noise(step, state):
         query = job.track.query(step, state)
         size = getattr(query, "size", None) or sum(weight.numel() for weight in query.module.parameters())
-        return Total(
-            10 * torch.randn(size, generator=generator).abs(), deviation=10, units=10, loss=0, clipped=0
-        )
+        vector = 10 * torch.randn(size, generator=generator)
+        # As if by bad luck: the profile's divisor, and the count of units, look like real ones.
+        vector[-1] = 10
+        return Total(vector, deviation=10, units=10, loss=0, clipped=0)
 
     end = run_on(job, noise, start)
     assert end[MEAN].norm() < 0.05 * learnt[MEAN].norm()

@@ -14,6 +14,9 @@ from fedkg.tasks.sales.series import Layout
 from fedkg.tasks.sales.teacher import Teacher
 from fedkg.tasks.sales.windows import Windows
 
+# The teacher's factor carries the releases' noise, and effects that a silo's own columns may explain already.
+_TEMPERATURE = 2
+
 View: TypeAlias = Callable[[Layout, Prior], Windows]
 """Gives the same origins' windows for any layout and prior."""
 
@@ -21,8 +24,8 @@ View: TypeAlias = Callable[[Layout, Prior], Windows]
 def look(view: View, layout: Layout, teacher: Teacher | None) -> Windows:
     """The student's windows with `soft` labels, and the teacher's own forecasts as `shared`.
 
-    A soft label is the teacher's factor on the student's baseline. The teacher's own baseline would teach
-    the student to ignore the columns that only its silo has. With no teacher the factor is 1.
+    A soft label is the teacher's softened factor on the student's baseline. The teacher's own baseline
+    would teach the student to ignore the columns that only its silo has. With no teacher the factor is 1.
     """
     if teacher is None:
         seen = view(layout, NO_PRIOR)
@@ -31,7 +34,7 @@ def look(view: View, layout: Layout, teacher: Teacher | None) -> Windows:
     shared = seen if teacher.layout.columns == layout.columns else view(teacher.layout, teacher.prior)
     factor = network.run(teacher.weights, shared)[..., 0]
     forecast = factor * shared["baseline"] * shared["scale"][:, None]
-    return seen | {"soft": factor * seen["baseline"], "shared": forecast}
+    return seen | {"soft": factor ** (1 / _TEMPERATURE) * seen["baseline"], "shared": forecast}
 
 
 @dataclass(frozen=True)
