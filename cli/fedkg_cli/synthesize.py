@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from fedkg_cli.display import note
+
 
 def synthesize(
     model: Annotated[Path, typer.Argument(help="A personal poi model's folder.")],
@@ -13,10 +15,12 @@ def synthesize(
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same check-ins.")] = 0,
 ) -> None:
     """Print synthetic check-ins from the shared generator, as CSV."""
-    from fedkg.models import load
+    from fedkg.models import load, read_card
     from fedkg.tables.write import write_csv
     from fedkg.tasks.poi.stgan import sampling
 
     loaded = load(model, "poi")
     sampling.check_generator(loaded.generator, loaded.catalog, model)
+    guarantee = read_card(model).guarantee
+    note(f"The generator was trained with {guarantee or 'no privacy: treat its output like the real data'}.")
     write_csv(sampling.sample(loaded.generator, loaded.catalog, users, seed).columns(), sys.stdout)

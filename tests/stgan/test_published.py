@@ -24,7 +24,7 @@ def tables(town, regulars_of):
 @pytest.fixture(scope="module", params=["published", "fedavg"])
 def fits(request, town, tables):
     return published.train(
-        request.param, tables, Context(settings=spec.Settings(rounds=1), public=town, seed=0)
+        request.param, tables, Context(settings=spec.Settings(rounds=2), public=town, seed=0)
     )
 
 
@@ -67,7 +67,7 @@ def test_the_kl_term_draws_a_student_towards_its_teacher(town, tables):
             teacher=teacher,
             distillation=1.0,
         )
-        for rate, epochs in [(0.0, 1), (0.01, 8)]
+        for rate, epochs in [(0.0, 1), (procedure.RATE, 8)]
     )
     assert last < 0.7 * first
     assert all(torch.equal(kept[name], tensor) for name, tensor in teacher.state_dict().items())

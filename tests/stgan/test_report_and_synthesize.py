@@ -97,6 +97,10 @@ def test_synthesize_prints_readable_check_ins_that_owe_nothing_to_the_silo(
     assert len(table.users) == 4 and (town.find(table.place_ids) >= 0).all()
 
 
+def test_synthesize_warns_of_a_generator_trained_without_privacy(model_of, regulars, tmp_path):
+    assert "no privacy" in run_synthesize(model_of(regulars), tmp_path / "model", "--users", "1").stderr
+
+
 def test_synthesize_says_when_there_is_no_generator(model_of, regulars, tmp_path):
     result = run_synthesize(replace(model_of(regulars), generator={}), tmp_path / "model", "--users", "4")
     assert isinstance(result.exception, InputError) and "no shared generator" in str(result.exception)

@@ -16,8 +16,8 @@ from fedkg.tasks.poi.published import procedure
 from fedkg.tasks.poi.published.ranker import SasRecRanker
 
 # SASRec needs many more rounds than the small scorer, for which a job's `rounds` are chosen. A round of
-# fedavg costs half as much, so it gets twice as many.
-_METHODS = {"published": (procedure.published, 6), "fedavg": (procedure.fedavg, 12)}
+# fedavg costs a third as much, so it gets three times as many.
+_METHODS = {"published": (procedure.published, 4), "fedavg": (procedure.fedavg, 12)}
 _USERS_VALIDATED = 100
 _CHECK_INS_HELD_OUT = 3
 

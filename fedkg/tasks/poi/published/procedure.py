@@ -16,8 +16,8 @@ from fedkg.tasks.poi.stgan import local
 from fedkg.tasks.poi.stgan.sampling import generator_state, sample
 
 EPOCHS = 2
-RATE = 0.007
-_SERVER_RATE = 0.001
+RATE = 0.1
+_SERVER_RATE = 0.01
 _DISTILLATION = 0.1
 """The patent's mu and lambda: the KL term's weight in PKD and in GKD."""
 _GLOBAL_SYNTHETIC_USERS = 64
@@ -73,8 +73,10 @@ def published(tables: Sequence[CheckIns], catalog: Catalog, rounds: int, seed: i
     personal = [copy.deepcopy(shared) for _ in tables]
     readings: list[dict[str, float]] = [{} for _ in tables]
 
-    def distil(student: SasRec, teacher: SasRec, sequences: Sequences, rate: float) -> float:
-        return train_epochs(student, sequences, rng, rate=rate, teacher=teacher, distillation=_DISTILLATION)
+    def distil(student: SasRec, teacher: SasRec, sequences: Sequences, rate: float, epochs: int) -> float:
+        return train_epochs(
+            student, sequences, rng, rate=rate, epochs=epochs, teacher=teacher, distillation=_DISTILLATION
+        )
 
     for _ in range(rounds):
         everywhere = Sequences([synthetic(averaged, _GLOBAL_SYNTHETIC_USERS)], catalog)
@@ -82,10 +84,10 @@ def published(tables: Sequence[CheckIns], catalog: Catalog, rounds: int, seed: i
         for model, sequences, reading in zip(personal, mixed, readings, strict=True):
             reading["loss"] = train_epochs(model, sequences, rng, rate=RATE, epochs=EPOCHS)
             uploads.append(copy.deepcopy(model))
-            reading["gkd_loss"] = distil(uploads[-1], shared, everywhere, _SERVER_RATE)
+            reading["gkd_loss"] = distil(uploads[-1], shared, everywhere, _SERVER_RATE, 1)
         shared.load_state_dict(average([model.state_dict() for model in uploads], tables))
         for silo, (sequences, reading) in enumerate(zip(mixed, readings, strict=True)):
             # PKD's result is both the silo's personal model and where its next round starts.
             previous, personal[silo] = personal[silo], copy.deepcopy(shared)
-            reading["pkd_loss"] = distil(personal[silo], previous, sequences, RATE)
+            reading["pkd_loss"] = distil(personal[silo], previous, sequences, RATE, EPOCHS)
     return Outcome(shared=shared, personal=personal, generator=averaged, readings=readings)

@@ -16,6 +16,9 @@ from fedkg.tasks.poi.scorer import divergence
 _NEGATIVES = 32
 _BATCH = 32
 _TEMPERATURE = 2.0
+# With Adam's usual epsilon, a place moves as far in every silo that merely draws it as a negative as in the
+# silo where people go there, and the average forgets it.
+_EPSILON = 5e-3
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def train_epochs(
     distillation: float = 0.0,
 ) -> float:
     """Train in place on `distillation` x KL + (1 - `distillation`) x BCE. Returns the last loss."""
-    optimiser = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.98), fused=True)
+    optimiser = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.98), eps=_EPSILON, fused=True)
     draws = torch.Generator().manual_seed(int(rng.integers(2**31)))
     losses: list[float] = []
     for _ in range(epochs):

@@ -17,6 +17,7 @@ from fedkg.tasks.poi.stgan.atlas import Array, Atlas
 from fedkg.tasks.poi.stgan.trails import (
     CONTEXT_FEATURES,
     DAY,
+    POSITION_FEATURE,
     RETURN_FEATURES,
     Trails,
     distance,
@@ -78,6 +79,11 @@ class _Bins(nn.Module):
 
 
 class Generator(nn.Module):
+    """`timed` is a move's context followed by its gap.
+
+    Opacus sees only layers, so a free weight is a layer with a constant input, whose size sets its pace.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.gap = _Bins(scaled_gap(GAP_EDGES[:-1] * 2**0.5), 1.0, CONTEXT_FEATURES)
@@ -96,7 +102,7 @@ class Generator(nn.Module):
 
     def return_logit(self, timed: Tensor) -> Tensor:
         """For a return against a new place. Returns become likelier as a history grows."""
-        logit: Tensor = self.gates(timed)[..., 0] + timed[..., 6]
+        logit: Tensor = self.gates(timed)[..., 0] + timed[..., POSITION_FEATURE]
         return logit
 
     def earlier_logits(self, timed: Tensor, options: Tensor) -> Tensor:

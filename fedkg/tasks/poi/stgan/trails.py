@@ -16,6 +16,7 @@ LONGEST = 256
 """A longer history is cut to its latest check-ins."""
 DAY = 86_400
 CONTEXT_FEATURES = 8
+POSITION_FEATURE = 6
 RETURN_FEATURES = 7
 
 
@@ -137,7 +138,7 @@ class Trails:
         features = np.empty((CONTEXT_FEATURES, len(rows)), np.float32)
         features[:3] = self.move[:, rows - 1] / 2
         features[3:6] = self.moved[:, rows - 1] / (position + 2) * 1.5
-        features[6] = np.log(position / 16) / 2
+        features[POSITION_FEATURE] = np.log(position / 16) / 2
         features[7] = np.log(self.length[rows] / 48) / 2
         return features.T
 
@@ -154,5 +155,6 @@ class Trails:
         features[:, 4] = was_last * np.float32(3)
         # A check-in that followed the last place. Padding repeats the first row, which followed nothing.
         features[:, 5, :-1] = (was_last[:, 1:] & (earlier[:, 1:] < earlier[:, :-1])) * np.float32(2)
+        # There and back: the check-in before the last.
         features[:, 6, 1:2] = 3
         return features

@@ -19,6 +19,7 @@ _CANDIDATES = 30
 _TOLERANCE = 0.12
 """Of the snap, in scaled distance: about a quarter of the distance emitted."""
 _CATEGORY_PENALTY = 4.0
+_VISITED_PENALTY = 1_000.0
 
 
 class _Walk:
@@ -66,7 +67,7 @@ class _Walk:
         bins = self.pick(self.model.distance(timed))
         wanted = scaled_distance(generator.draw_within(generator.DISTANCE_EDGES, bins, self.rng))
         misfit += np.abs(step - wanted[:, None]) / _TOLERANCE
-        misfit += 1000 * (places.astype(np.int32)[:, :, None] == visited[:, None, :]).any(2)
+        misfit += _VISITED_PENALTY * (places.astype(np.int32)[:, :, None] == visited[:, None, :]).any(2)
         logits = self.model.direction_logits(timed, torch.from_numpy(away)) - torch.from_numpy(misfit)
         chosen: Array = places[each, self.pick(logits)]
         return chosen
@@ -80,9 +81,8 @@ class _Walk:
         alike = self.near.around(last, categories[anchor], _CANDIDATES // 3, self.rng)
         insists = self.toss(self.model.taste_logit(timed))
         places[insists, 1::3] = alike[insists]
-        return places, _CATEGORY_PENALTY * (
-            (categories[places] != categories[anchor, None]) & insists[:, None]
-        )
+        unlike = categories[places] != categories[anchor, None]
+        return places, _CATEGORY_PENALTY * (unlike & insists[:, None])
 
     def pick(self, logits: Tensor) -> Array:
         running = logits.softmax(-1).cumsum(-1).numpy()
