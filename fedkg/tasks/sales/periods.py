@@ -112,7 +112,8 @@ class Calendar:
         daily = self.clock.frequency == "daily"
         terms = [
             Term("month", 0.09, _waves(self.month_phase, 3)),
-            Term("year", 0.06 if daily else 0.12, _hats(self.year_phase, 26)),
+            Term("year", 0.12, _waves(self.year_phase, 1)),
+            Term("year", 0.05 if daily else 0.12, _hats(self.year_phase, 26)),
             # The weeks around Christmas and Easter change too fast for the triangles.
             Term("year", 0.29, one_hot(self.from_december_10 // (2 if daily else 4), 12)),
             Term("year", 0.09, one_hot(self.from_easter // 7 + 2, 4)),

@@ -22,7 +22,7 @@ from fedkg.tasks.sales.scores import wape
 from fedkg.tasks.sales.series import LARGEST_SALES, Layout
 from fedkg.tasks.sales.table import SalesTable
 from fedkg.tasks.sales.teacher import Teacher
-from fedkg.tasks.sales.windows import Windows, take
+from fedkg.tasks.sales.windows import Windows, join, take
 
 if TYPE_CHECKING:
     from fedkg.track import State
@@ -99,8 +99,8 @@ class Lessons:
         young = bool(cutoff - origins.min(initial=cutoff) < year)
         held_out = self._since(cutoff)
         choices = Choices.mixed_on(network.run(trial, held_out), held_out, young=young)
-        # Errors have seasons too, so a whole year calibrates best, though the student learnt from half.
-        latest = held_out if young else self._since(min(origins.max() - year, cutoff))
+        # Errors have seasons too, so the whole last year counts, and its held-out part twice.
+        latest = held_out if young else join([held_out, self._since(origins.max() - year)])
         return choices.calibrated_on(network.run(trial, latest), latest)
 
     def _wape_of(self, earlier: Forecaster) -> float:

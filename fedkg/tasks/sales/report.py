@@ -22,6 +22,7 @@ from fedkg.track import State
 _SERIES_SHOWN = 24
 _SILOS_DRAWN = 12
 _SAMPLE_ROWS = 7
+_PERIOD = {"daily": "day", "weekly": "week", "monthly": "month"}
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ def released_sections(context: Context, state: State) -> list[Section]:
     cycles = {
         "weekday, from Monday": (effects["week"], dates.weekday),
         "day of the month": (effects["month"], dates.of_month if clock.week > 1 else dates.weekday),
-        f"{clock.frequency} through the year": (effects["year"], np.arange(clock.year)),
+        f"{_PERIOD[clock.frequency]} of the year": (effects["year"], np.arange(clock.year)),
     }
     drawn = {label: cycle for label, cycle in cycles.items() if cycle[1].any()}
     figure = Figure(figsize=(10, 2.6), layout="tight")

@@ -14,7 +14,7 @@ from fedkg.tasks.sales.windows import Windows, join, take, windows
 
 _PERIODS = 60_000
 """About so many periods to forecast, over all of a silo's windows."""
-_LEAST_WINDOWS, _MOST_WINDOWS = 400, 6000
+_LEAST_WINDOWS, _MOST_WINDOWS = 400, 2400
 _LEAST_EACH = 32
 
 
