@@ -22,8 +22,8 @@ DIRECTIONS = 384
 SAMPLES = 2_000
 STEPS_A_BASIS = 4
 # Relative to the mean curvature. Flatter directions are mostly noise, and are not stretched further.
-DAMPING = 0.3
-RATE = 0.075
+DAMPING = 0.5
+RATE = 0.2
 INERTIA = 0.5
 # Beyond this the loss is not quadratic, and synthetic users may have understated the curvature.
 LONGEST_MOVE = 1.0
@@ -72,7 +72,7 @@ def with_basis(state: State, synthetic: Examples, seed: int) -> State:
 def move(state: State, gradient: Tensor) -> Tensor:
     """The change of weights that would undo a gradient given in the basis, if the loss were quadratic."""
     change = -state[_REACH] * (state[BASIS] @ gradient)
-    return change / (change.norm() / LONGEST_MOVE).clamp(min=1)
+    return change / max(float(change.norm()) / LONGEST_MOVE, 1)
 
 
 def step(state: State, direction: Tensor, progress: float) -> State:

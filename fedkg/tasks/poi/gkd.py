@@ -15,8 +15,8 @@ from fedkg.track import State
 
 USERS = 300
 TARGETS = 24
-RATE = 0.1
-KL_WEIGHT = 0.9
+RATE = 0.15
+KL_WEIGHT = 1.0
 
 
 def synthetic_examples(state: State, catalog: Catalog, world: World, seed: int) -> Examples | None:
@@ -25,8 +25,11 @@ def synthetic_examples(state: State, catalog: Catalog, world: World, seed: int) 
     return joined([part for part in parts if part is not None])
 
 
-def distil(state: State, teacher: Tensor, synthetic: Examples) -> tuple[Tensor, Tensor]:
-    """The student's weights after one natural gradient step, unless that raises its loss, and the loss."""
+def distil(state: State, teacher: Tensor, synthetic: Examples, progress: float) -> tuple[Tensor, Tensor]:
+    """The student's weights after one natural gradient step, unless that raises its loss, and the loss.
+
+    Early rounds change the model mostly by learning and late ones mostly by noise, so the step grows.
+    """
     guess = first_guess(synthetic)
     taught = guess + SHARED(teacher, synthetic)
 
@@ -38,6 +41,6 @@ def distil(state: State, teacher: Tensor, synthetic: Examples) -> tuple[Tensor, 
     student = state[WEIGHTS].clone().requires_grad_()
     before = loss(student)
     (gradient,) = torch.autograd.grad(before, student)
-    tuned = state[WEIGHTS] + descent.move(state, RATE * gradient @ state[descent.BASIS])
+    tuned = state[WEIGHTS] + descent.move(state, RATE * progress**2 * gradient @ state[descent.BASIS])
     after = loss(tuned)
     return (tuned, after) if after < before else (state[WEIGHTS], before.detach())

@@ -151,4 +151,5 @@ def _dial(clock: Array) -> Array:
 
 
 def _weekday(clock: Array) -> Array:
-    return ((clock - DAY_STARTS) // 24 % 7).astype(np.int8)
+    weekday: Array = ((clock - DAY_STARTS) // 24 % 7).astype(np.int8)
+    return weekday

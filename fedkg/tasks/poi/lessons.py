@@ -68,7 +68,7 @@ def prepare(table: CheckIns, knowledge: Knowledge, rng: np.random.Generator) -> 
         late = targets >= len(rows["time"]) * (1 - HELD_OUT) - 0.5
         usable = np.flatnonzero(visited >= 0)
         drawn = examples.sample(scene, usable, visited[usable], rng, extra)
-        early = np.count_nonzero(~late[usable])
+        early = int(np.count_nonzero(~late[usable]))
         training.append(drawn[:early])
         held_out.append(drawn[early:])
         if late.any() and ranked < MOST_RANKED:

@@ -29,7 +29,7 @@ class Ranker(Protocol):
         k: int,
         wish: Wish | None,
     ) -> list[list[Pick]]:
-        """For each time, up to `k` distinct places, best first, from the rows before it. There is at least one."""
+        """Up to `k` distinct places for each time, best first. Every time has a row before it."""
 
     def save(self, folder: Path) -> None: ...
 

@@ -18,6 +18,8 @@ from fedkg.tasks.poi.stgan import local, sampling
 from fedkg.track import State
 
 SYNTHETIC_USERS = 40
+ENOUGH_TO_JUDGE = 100
+"""With fewer held-out check-ins, validation could not tell whether synthetic ones help."""
 
 
 def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceModel | None) -> Fit:
@@ -26,7 +28,7 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
     prepared = lessons.prepare(table, knowledge, rng)
 
     synthetic = None
-    if context.settings.stgan and context.settings.pkd:
+    if context.settings.stgan and context.settings.pkd and len(prepared.held_out or ()) >= ENOUGH_TO_JUDGE:
         made = local.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, context.seed)
         synthetic = lessons.synthetic_examples(made, knowledge, rng)
 

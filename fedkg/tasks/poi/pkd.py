@@ -11,12 +11,12 @@ from fedkg.tasks.poi.lessons import Lessons
 from fedkg.tasks.poi.ranker import PERSONAL, PersonalRanker
 from fedkg.tasks.poi.scorer import SHARED, distillation_loss, first_guess, surprise
 
-LOCAL_EPOCHS = 6
-STUDENT_EPOCHS = 3
+LOCAL_EPOCHS = 9
+STUDENT_EPOCHS = 4
 PKD_EPOCHS = 1
-MOST_STEPS_AN_EPOCH = 350
-RATE = 0.04
-DECAY = 0.6
+MOST_STEPS_AN_EPOCH = 600
+RATE = 0.05
+DECAY = 0.35
 """The part of each weight that an epoch at the full rate takes away."""
 # With so many examples of its own, a silo is expected to know as much as the shared scorer does.
 SHARED_WORTH = 3_000
@@ -101,7 +101,7 @@ def _descend(
     recipe: Recipe = RECIPES[0],
     synthetic: Course | None = None,
 ) -> tuple[Tensor, float]:
-    """AdamW, with the rate falling from the first part of `RATE` to the second. Also the last epoch's loss."""
+    """The weights and the last epoch's loss. The rate falls between the two given parts of `RATE`."""
     draws = torch.Generator().manual_seed(seed)
     count = len(real.examples)
     size = min(max(count // 16, 32), 256)

@@ -19,7 +19,7 @@ _RULE = {"usual": 1.4, "daypart": 0.3, "minute": 0.3, "follows": 0.3}
 _RULE_WEIGHTS = torch.tensor([_RULE.get(name, 0.0) for name in HABITS])
 _RULE_KNOWN, _RULE_NEW = -3.4, -1.0
 _NEVER = -1e4
-_TEMPERATURE = 2.0
+_TEMPERATURE = 1.0
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from fedkg.tasks.poi.examples import Examples
 from fedkg.tasks.poi.history import History, latest
 from fedkg.tasks.poi.places import Places
 from fedkg.tasks.poi.released import COUNTS, DEVIATION, POPULARITY, UNITS, WEIGHTS
-from fedkg.tasks.poi.scene import World
+from fedkg.tasks.poi.scene import CONTEXT, World
 from fedkg.tasks.poi.scorer import SHARED, first_guess, surprise
 from fedkg.tasks.poi.stgan.shared import StGanTrack
 from fedkg.track import COORDINATOR_ONLY, READING, Batch, Gradient, Inputs, Query, State, Statistic, Total
@@ -59,10 +59,9 @@ class SharedTrack:
         found = examples.of_unit(unit.rows, self._world_in(state), targets, rng)
         if found is None:
             return None
-        inputs = found.tensors() | {
-            "guess": first_guess(found),
-            "say": torch.full([len(found)], 1 / len(found)),
-        }
+        # A moment with little history behind it teaches little, so it has less say in the user's loss.
+        say = found.context[:, CONTEXT.index("length")].add(0.7).sigmoid()
+        inputs = found.tensors() | {"guess": first_guess(found), "say": say / say.sum()}
         return {name: tensor.numpy() for name, tensor in inputs.items()}
 
     def query(self, step: Step, state: State) -> Query:
@@ -105,13 +104,14 @@ class SharedTrack:
 
     def _learn(self, step: Step, state: State, total: Total | None) -> State:
         steps = step.stage.rounds * step.stage.steps
+        progress = step.in_stage / steps
         if step.position == 0:
             state = {**state, _TEACHER: state[WEIGHTS]}
         if total is not None:
-            state = descent.step(state, _direction(step, state, total), progress=step.in_stage / steps)
+            state = descent.step(state, _direction(step, state, total), progress)
         synthetic = self._synthetic_examples(state)
         if synthetic is not None and step.ends_round and self._context.settings.gkd:
-            weights, loss = gkd.distil(state, state[_TEACHER], synthetic)
+            weights, loss = gkd.distil(state, state[_TEACHER], synthetic, progress)
             state = {**state, WEIGHTS: weights, f"{READING}gkd_loss": loss}
         # The mean over the second half holds far less noise than any one step's weights.
         newest = 1 / max(step.in_stage - steps // 2 + 1, 1)
@@ -152,4 +152,4 @@ def _direction(step: Step, state: State, total: Total) -> Tensor:
     noise = total.deviation * math.sqrt(len(total.vector))
     direction = total.vector / math.hypot(max(float(state[UNITS]), 1) * step.stage.clip, noise)
     # No mean of clipped gradients is longer than the clip, whatever a silo sent.
-    return direction / direction.norm().clamp(min=1)
+    return direction / max(float(direction.norm()), 1)

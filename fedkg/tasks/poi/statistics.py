@@ -3,6 +3,7 @@
 A user adds one vector of length at most 1, so the same counts serve as a release and inside a silo.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -26,10 +27,9 @@ def size(places: Places) -> int:
 
 def dayparts(clock: Array) -> Array:
     """[times, DAYPARTS]: each time is shared between the two nearest parts of the day."""
-    away = np.abs(
-        (clock[:, None] * DAYPARTS / 24 - np.arange(DAYPARTS) + DAYPARTS / 2) % DAYPARTS - DAYPARTS / 2
-    )
-    return np.maximum(1 - away, 0).astype(np.float32)
+    ahead = (clock[:, None] * DAYPARTS / 24 - np.arange(DAYPARTS) + 1) % DAYPARTS - 1
+    shares: Array = np.maximum(1 - np.abs(ahead), 0).astype(np.float32)
+    return shares
 
 
 def manners(history: History) -> Array:
@@ -58,17 +58,20 @@ def contribution(place: Array, manner: Array, places: Places) -> tuple[Array, Ar
 
 
 def _scaled(values: Array, square: float) -> Array:
-    return values * np.sqrt(square / max(np.square(values).sum(), 1e-12))
+    return values * math.sqrt(square / max(np.square(values).sum(), 1e-12))
 
 
 def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None = None) -> Array:
-    """The expected popularity of each place, given its noisy count and those of places like it."""
+    """The expected popularity of each place, given its noisy count and those of places like it.
+
+    Places are alike if they share a cell, a category or, within a factor of two, a `hint`.
+    """
     if not deviation:
         return np.maximum(noisy, 0)
     expected = np.full(len(noisy), max(noisy.mean(), deviation / np.sqrt(len(noisy))))
     # Very popular places speak for themselves, and say little about their neighbours.
     capped = np.minimum(noisy, 4 * deviation)
-    groups = [*reversed(places.grids), places.category + 1]
+    groups: list[Array] = [*reversed(places.grids), places.category + 1]
     if hint is not None:
         groups.insert(1, np.round(np.log2(hint + 0.25) + 2).astype(int))
     for group in groups:
@@ -76,6 +79,7 @@ def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None =
         mass, total = np.bincount(group, expected), np.bincount(group, capped)
         spread = np.bincount(group, deviation**2 + 2 * np.square(expected))
         prior = np.square(mass) * 0.5
+        # The group's observed mass over its expected mass, shrunk towards 1 as far as noise explains it.
         ratio = 1 + (total / np.maximum(mass, 1e-9) - 1) * prior / (prior + spread + 1e-9)
         expected = expected * np.maximum(ratio, 0.2)[group]
     return _posterior_mean(noisy, deviation, expected)

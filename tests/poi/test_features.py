@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedkg.tasks.poi import evaluation, examples, statistics
+from fedkg.tasks.poi.history import REMEMBERED, STRIDE, History, windows
+from fedkg.tasks.poi.places import Places, Retriever, on_sphere
+from fedkg.tasks.poi.ranker import PERSONAL
+from fedkg.tasks.poi.scene import Scene, World
+from fedkg.tasks.poi.scorer import SHARED, first_guess
+
+PLACES = 400
+
+
+def scattered(count, seed=0):
+    rng = np.random.default_rng(seed)
+    position = on_sphere(rng.uniform(0, 0.1, count), rng.uniform(0, 0.1, count))
+    return Places(position, rng.integers(-1, 4, count).astype(np.int32), 4)
+
+
+TOWN = scattered(PLACES)
+WORLD = World(
+    TOWN, statistics.Profile.of(np.random.default_rng(1).exponential(size=statistics.size(TOWN)), TOWN)
+)
+
+# A place of -1 is in no catalogue and has no coordinates. Gaps of 0 make check-ins share a second.
+visits = st.lists(
+    st.tuples(st.integers(-1, 40), st.sampled_from([0, 1, 600, 30_000, 10**6, 10**9])),
+    min_size=2,
+    max_size=40,
+)
+
+
+def rows_of(steps):
+    place, gap = np.array(steps).T
+    unknown = np.full(len(place), np.nan)
+    columns = {"time": np.cumsum(gap), "place": place, "own_place": place + 1}
+    return columns | dict.fromkeys(("utc_offset", "latitude", "longitude"), unknown)
+
+
+def scene_of(rows, time):
+    history = History.of(rows, TOWN)
+    return Scene(history, history.moments(np.array(time), np.full(len(time), np.nan)), WORLD)
+
+
+def chances(scene):
+    candidates, columns = examples.likeliest(scene, np.array([0]), PLACES)
+    logits = first_guess(candidates) + SHARED(SHARED.start(0, output=0.3), candidates)
+    offered = candidates.weight[0].numpy() > 0
+    return dict(zip(scene.place[columns[0]][offered], logits.softmax(1)[0][offered].tolist(), strict=True))
+
+
+@given(visits, visits, st.sampled_from([0, 5, 10**5]))
+def test_a_moment_knows_nothing_of_later_check_ins(past, future, wait):
+    rows = rows_of(past)
+    now = [rows["time"][-1] + 1]
+    longer = rows_of([*past, (future[0][0], 1 + wait), *future[1:]])
+    assert chances(scene_of(longer, now)) == pytest.approx(chances(scene_of(rows, now)), rel=0.02, abs=1e-6)
+
+
+@given(visits)
+def test_examples_are_finite_and_offer_the_visited_place(steps):
+    found = examples.of_unit(rows_of([(0, 0), (0, 1), *steps]), WORLD, 20, np.random.default_rng(0))
+    for tensor in [] if found is None else found.tensors().values():
+        assert tensor.isfinite().all()
+    assert found is None or (found.weight.gather(1, found.label[:, None]) > 0).all()
+
+
+def test_sampled_candidates_estimate_the_sum_over_all():
+    scene = scene_of(rows_of([(place, 4000) for place in range(40)]), [10**6])
+    repeated = np.zeros(3000, int)
+    drawn = examples.sample(scene, repeated, repeated - 1, np.random.default_rng(0))
+    whole, _ = examples.likeliest(scene, repeated[:1], PLACES)
+    for part, total in zip(
+        first_guess(drawn).exp().mean(0).split(examples.SAMPLED_KNOWN),
+        first_guess(whole).exp()[0].tensor_split([scene.known]),
+        strict=True,
+    ):
+        assert part.sum().item() == pytest.approx(total.sum().item(), rel=0.03)
+
+
+@given(st.integers(0, 1500), st.lists(st.integers(0, 1600), min_size=1, max_size=600))
+def test_windows_are_bounded_and_serve_each_time_once(length, times):
+    time = np.array(times)
+    served = []
+    for rows, some in windows({"time": np.arange(length)}, time):
+        served += some.tolist()
+        before = np.searchsorted(rows["time"], time[some])
+        assert len(rows["time"]) < REMEMBERED + STRIDE
+        assert (before >= np.minimum(np.minimum(time[some], length), REMEMBERED)).all()
+    assert sorted(served) == np.flatnonzero((time > 0) & (length > 0)).tolist()
+
+
+def test_local_time_follows_the_offset_or_else_the_sun():
+    rows = rows_of([(-1, 0), (-1, 3600)]) | {"latitude": np.zeros(2), "longitude": np.full(2, 90.0)}
+    rows["utc_offset"] = np.array([np.nan, -7200])
+    history = History.of(rows, TOWN)
+    assert history.clock % 24 == pytest.approx([6, 23])
+    assert history.moments(np.array([36_000]), np.array([np.nan])).clock % 24 == pytest.approx([8])
+
+
+def test_retrieval_does_not_grow_with_the_catalogue_and_finds_near_and_popular_places():
+    sizes = []
+    for count in (1_000, 50_000):
+        places, popularity = scattered(count), np.zeros(count)
+        popularity[-100:] = 9
+        found = Retriever(places, popularity).around(places.position[[77]])[0]
+        assert np.argsort(np.linalg.norm(places.position - places.position[77], axis=1))[1] in found
+        assert np.count_nonzero(popularity[found]) >= 12
+        sizes.append(len(found))
+    assert sizes[0] == sizes[1]
+
+
+@given(visits)
+def test_a_users_counts_fit_the_clip(steps):
+    history = History.of(rows_of(steps), TOWN)
+    index, value = statistics.contribution(history.place, statistics.manners(history), TOWN)
+    assert (np.diff(index) > 0).all() and (index < statistics.size(TOWN)).all()
+    assert np.linalg.norm(value) == pytest.approx(1 if (history.place >= 0).any() else 0, abs=1e-5)
+
+
+def test_denoising_beats_cutting_at_zero():
+    rng = np.random.default_rng(0)
+    places = scattered(5_000)
+    truth = rng.lognormal(-1, 1.3, 5_000) * (1 + 3 * (places.category == 1))
+    noisy = truth + rng.normal(0, 2, 5_000)
+    estimate = statistics.denoise(noisy, 2.0, places)
+    assert (estimate >= 0).all()
+    assert np.square(estimate - truth).mean() < 0.6 * np.square(np.maximum(noisy, 0) - truth).mean()
+
+
+def test_a_widened_scorer_starts_with_the_same_scores():
+    found = examples.of_unit(rows_of([(p % 7, 9000) for p in range(30)]), WORLD, 20, np.random.default_rng(0))
+    more = {
+        name: torch.nn.functional.pad(getattr(found, name), (0, PERSONAL.extra), value=1)
+        for name in ("known", "new")
+    }
+    weights = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) / 5
+    wide = PERSONAL(PERSONAL.widened(SHARED, weights, 0), examples.Examples(**found.tensors() | more))
+    torch.testing.assert_close(wide, SHARED(weights, found), atol=1e-4, rtol=1e-4)
+
+
+def test_scores_of_known_ranks():
+    scores = evaluation.score([1, 3, 11, np.inf], [False, False, True, True])
+    assert scores["all"] == evaluation.Accuracy(4, 0.25, 0.5, 0.375)
+    assert scores["revisits"].acc10 == 1 and scores["new"] == evaluation.Accuracy(2, 0, 0, 0)

@@ -1,0 +1,125 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from fedkg import simulate
+from fedkg.plan import lay_out
+from fedkg.tasks.poi import data, descent, gkd, personal, released, spec
+from fedkg.tasks.poi.examples import likeliest
+from fedkg.tasks.poi.knowledge import Knowledge
+from fedkg.tasks.poi.ranker import PersonalRanker
+from fedkg.tasks.poi.scorer import SHARED, divergence, first_guess
+from fedkg.tasks.poi.shared import SharedTrack
+
+LATER = "2024-01-09T08:30:00Z"
+
+
+@pytest.fixture(scope="module")
+def plain(run):
+    """A context without the slow parts that a test does not look at."""
+    return replace(run.context, settings=spec.Settings(stgan=False))
+
+
+def test_the_shared_and_the_personal_model_beat_most_visited(run):
+    for fit in run.fits.values():
+        assert min(fit.scores["shared"], fit.scores["personal"]) > fit.scores["most visited"] + 0.15
+        assert {"pkd_loss", "distillation_weight", "synthetic_weight", "shared_weight"} <= set(fit.readings)
+
+
+def test_the_released_popularity_finds_the_landmarks(run):
+    assert set(run.state[released.POPULARITY].topk(3).indices.tolist()) == {0, 1, 2}
+    assert run.state[released.UNITS] == pytest.approx(300, abs=50)
+
+
+def test_a_newcomer_learns_of_places_that_its_users_never_visited(run, plain, commuters, ask):
+    frame = commuters("late", 10, landmarks=())
+    joined, alone = (personal.fit(data.read(frame), plain, state, None).model for state in (run.state, None))
+
+    def landmarks_offered(model):
+        answers = (ask(model, frame, user, LATER, 6) for user in frame.user_id.unique())
+        return sum(place.poi_id in ("000", "001", "002") for answer in answers for place in answer)
+
+    assert landmarks_offered(joined) >= 10 + landmarks_offered(alone)
+
+
+def test_a_user_is_left_out_of_their_own_crowd_features(frames, catalog):
+    frame = frames["east"]
+    table, others = data.read(frame), data.read(frame[frame.user_id != "east-3"].head(150))
+    both = data.read(
+        pd.concat([frame[frame.user_id != "east-3"].head(150), frame[frame.user_id == "east-3"]])
+    )
+    seen = []
+    for crowd in (both, others):
+        knowledge = Knowledge.of(crowd, catalog, None, 0)
+        rows = knowledge.own_places.rows_of(table, "east-3")
+        scene, extra = knowledge.scene("east-3", rows, rows["time"][-1:] + 60, rows["utc_offset"][-1:])
+        candidates, _ = likeliest(scene, np.array([0]), 1, extra)
+        popular = scene.surroundings(np.array([0]), np.arange(scene.known)[None])[-5]
+        seen.append((candidates.known[..., [-7, -6, -3, -2, -1]], torch.from_numpy(popular)))
+    torch.testing.assert_close(*seen, atol=0.01, rtol=0.01)
+
+
+def test_a_spoilt_shared_scorer_gets_no_weight(run, plain):
+    spoilt = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) * 30
+    fit = personal.fit(run.tables["east"], plain, {**run.state, released.WEIGHTS: spoilt}, None)
+    assert fit.readings["shared_weight"] < 0.01
+    assert fit.scores["personal"] > fit.scores["most visited"] + 0.15 > fit.scores["shared"]
+
+
+def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
+    table = run.tables["east"]
+    useless = PersonalRanker(shared=run.state[released.WEIGHTS], blend=torch.tensor([-9.0, 0, 0]))
+    assert personal.fit(table, plain, run.state, replace(model, ranker=useless)).no_worse
+    monkeypatch.setattr(personal.pkd, "train", lambda *_, **__: (useless, {}))
+    assert not personal.fit(table, plain, run.state, model).no_worse
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 5])
+def test_a_silo_with_next_to_no_data_still_gets_a_model(run, frames, ask, rows, tmp_path):
+    table = run.tables["east"].select(np.arange(len(run.tables["east"])) < rows).compact()
+    personal.fit(table, run.context, run.state, None).model.save(tmp_path)
+    answer = ask(personal.load(tmp_path), frames["east"], "east-0", LATER)
+    assert len({place.poi_id for place in answer}) == 10
+
+
+def test_lost_steps_leave_a_usable_state(plain):
+    track = SharedTrack(plain)
+    state = first = track.start()
+    for step in lay_out(spec.stages(plain.settings)):
+        state = track.absorb(step, state, None)
+    assert all(state[name].shape == first[name].shape and state[name].isfinite().all() for name in first)
+
+
+def test_a_new_job_starts_from_the_earlier_scorer(run):
+    assert SharedTrack(run.context).start(run.state)[released.WEIGHTS].equal(run.state[released.WEIGHTS])
+
+
+def test_the_basis_evens_out_directions_and_gkd_moves_towards_the_teacher(run, model):
+    synthetic = gkd.synthetic_examples(run.state, model.catalog, model.knowledge.world, 0)
+    state = descent.with_basis(run.state, synthetic, 0)
+    stretch = state[descent.BASIS].norm(dim=0)
+    assert stretch[0] > 5 * stretch[-1]
+
+    teacher = SHARED.start(0)
+    taught = first_guess(synthetic) + SHARED(teacher, synthetic)
+    before = divergence(taught, first_guess(synthetic) + SHARED(state[released.WEIGHTS], synthetic), 1).mean()
+    tuned, loss = gkd.distil(state, teacher, synthetic, progress=1)
+    assert loss < before and not tuned.equal(state[released.WEIGHTS])
+
+
+def test_the_switches_take_their_components_out(commuters, catalog_frame):
+    frames = {name: commuters(name, 8) for name in ("a", "b")}
+    settings = {"stgan": False, "pkd": False, "rounds": 1}
+    run = simulate("poi", frames, public=catalog_frame, settings=settings)
+    assert not any("generator" in name or "gkd" in name for name in run.state)
+    assert run.fits["a"].readings["distillation_weight"] == 0 and not run.models["a"].generator
+
+
+def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
+    frames = {name: commuters(name, 5) for name in ("a", "b")}
+    for method, users in (("alone", 5), ("pooled", 10)):
+        run = simulate("poi", frames, public=catalog_frame, method=method, settings={"stgan": False})
+        assert len(run.models["a"].knowledge.users) == users and "shared" not in run.fits["a"].scores
