@@ -14,6 +14,9 @@ from fedkg.errors import InputError
 Sample = tuple[Iterable[object], float]
 """Label values, and a value."""
 
+EPSILON_LABELS = ("dataset", "unit", "delta", "c")
+"""An epsilon means nothing without them."""
+
 
 def new_registry() -> CollectorRegistry:
     disable_created_metrics()  # type: ignore[no-untyped-call]

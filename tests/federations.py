@@ -1,6 +1,9 @@
 """Small synthetic federations of real processes, for tests."""
 
 import json
+import multiprocessing
+import os
+import sys
 import time
 
 import numpy as np
@@ -8,6 +11,7 @@ import numpy as np
 from fedkg.tables.write import write_csv
 from fedkg_cli.admin.connection import connect
 from fedkg_cli.federation import COORDINATOR, LocalFederation
+from fedkg_cli.main import main
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 
@@ -32,7 +36,9 @@ def write_town(folder, silos, users=6, visits=14):
             "user_id": np.repeat([f"{silo}-user-{n}" for n in range(users)], visits),
             "timestamp": [f"{np.datetime64('2025-01-01T00:00:00') + 3600 * hour}Z" for hour in hours],
         }
-        write_csv(columns | {name: values[places] for name, values in catalog.items()}, folder / f"silos/{silo}.csv")
+        write_csv(
+            columns | {name: values[places] for name, values in catalog.items()}, folder / f"silos/{silo}.csv"
+        )
     return folder
 
 
@@ -45,12 +51,53 @@ def wait_for(condition, what="", timeout=240):
     return value
 
 
+_FORKS = multiprocessing.get_context("forkserver")
+# Loading these takes seconds, which hundreds of restarts cannot afford. gRPC does not survive a fork.
+_FORKS.set_forkserver_preload(["fedkg.privacy.release", "fedkg.privacy.accounting"])
+
+
+def _run_command(words, log, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.argv = ["fedkg", *words]
+    main()
+
+
+class Service(_FORKS.Process):
+    """A command in a process of its own, with as much of Popen's interface as a federation uses."""
+
+    returncode = property(lambda self: self.exitcode)
+
+    def poll(self):
+        return self.exitcode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def wait(self, timeout=None):
+        self.join(timeout)
+        return self.exitcode
+
+
 class Federation(LocalFederation):
+    def launch(self, name, words):
+        self.log(name).touch()
+        words = [*map(str, words), "--home", str(self.home(name))]
+        service = Service(target=_run_command, args=(words, self.log(name), self.environment))
+        service.start()
+        self._started.append(service)
+        return service
+
     def set_up(self, silos, *, init=(), policy=(), start=True):
         self.data = write_town(self.folder / "data", silos)
         self.start_coordinator(*init)
         lines = [f"--policy={line}" for line in ("epsilon_total=100", *policy)]
-        self.enrol({name: ["--task=poi", "--data", self.data / f"silos/{name}.csv", *lines] for name in silos})
+        self.enrol(
+            {name: ["--task=poi", "--data", self.data / f"silos/{name}.csv", *lines] for name in silos}
+        )
         for name in silos if start else ():
             self.start(name)
         return self

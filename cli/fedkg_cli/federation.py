@@ -80,9 +80,13 @@ class LocalFederation:
 
     def start(self, name: str) -> None:
         address = self.metrics.get(name) or self.metrics.setdefault(name, self.free_address())
+        self.services[name] = self.launch(
+            name, ["silo" if name else "coordinator", "run", "--metrics", address]
+        )
+
+    def launch(self, name: str, words: Iterable[object]) -> subprocess.Popen[str]:
         with self.log(name).open("a") as log:
-            words = ["silo" if name else "coordinator", "run", "--metrics", address]
-            self.services[name] = self.spawn(name, words, output=log.fileno())
+            return self.spawn(name, words, output=log.fileno())
 
     def stop(self, name: str, how: signal.Signals = signal.SIGTERM) -> int:
         process = self.services.pop(name)

@@ -5,26 +5,23 @@ from contextlib import AbstractContextManager
 
 from prometheus_client import Counter, Gauge, Histogram, Metric
 
-from fedkg.history import summarise
-from fedkg.metrics import AtScrape, gauge, new_registry
+from fedkg.history import StepRecord
+from fedkg.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
 from fedkg.plan import Step
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.links import Links
+from fedkg_coordinator.reading_metrics import reading_metrics
 from fedkg_coordinator.roster import Roster
-from fedkg_coordinator.states import State
+from fedkg_coordinator.states import RUNNABLE, State
+from fedkg_coordinator.submissions import Submissions
 
 _SECONDS = [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300]
-_ENGINE_READINGS = {
-    "loss": ("released_loss", "The released loss per unit, in the stage's latest round."),
-    "clipped": ("clipped_ratio", "The released share of units that were clipped."),
-    "signal_to_noise": ("signal_to_noise_ratio", "The norm of the signal in a total over that of its noise."),
-    "units": ("released_units", "The released count of units."),
-}
 
 
 class Meters:
     def __init__(self, jobs: Jobs, roster: Roster, links: Links) -> None:
         self._jobs, self._roster, self._links = jobs, roster, links
+        self._submissions = Submissions(jobs, roster, links)
         self._cohort: Collection[str] = ()
         self._answer_seconds: dict[str, float] = {}
         self.registry = registry = new_registry()
@@ -32,11 +29,13 @@ class Meters:
             "fedkg_rpcs", "Calls, by method and outcome.", ["method", "code"], registry=registry
         )
         self.server_expiry = Gauge(
-            "fedkg_server_certificate_expiry_timestamp_seconds", "When it expires.", registry=registry
+            "fedkg_server_certificate_expiry_timestamp_seconds",
+            "When the coordinator's own certificate expires.",
+            registry=registry,
         )
         self._phases = Histogram(
             "fedkg_step_phase_duration_seconds",
-            "Time in each phase.",
+            "Time in each phase: muster, collect, absorb and commit.",
             ["phase"],
             buckets=_SECONDS,
             registry=registry,
@@ -65,13 +64,25 @@ class Meters:
         jobs = self._jobs.in_states(State)
         counts = [([state], sum(job.state == state for job in jobs)) for state in State]
         yield gauge("fedkg_jobs", "Jobs, by state.", ["state"], counts)
-        # One job per data set, so that series do not pile up: the one that runs, else the last to change.
+        # One job per data set, so that series do not pile up: one that runs, else waits, else changed last.
         started = sorted(
-            (j for j in jobs if j.state != State.QUEUED), key=lambda j: (j.state == State.RUNNING, j.changed)
+            (job for job in jobs if job.state != State.QUEUED),
+            key=lambda job: (job.state == State.RUNNING, job.state in RUNNABLE, job.changed),
         )
         shown = list({job.dataset: job for job in started}.values())
         yield from _progress(shown)
-        yield from self._readings(shown)
+        yield from _epsilons(shown)
+        yield from reading_metrics({job.dataset: self._finished_rounds(job) for job in shown})
+        yield gauge(
+            "fedkg_member_affordable_jobs",
+            "How many more jobs like this one the silo says that its budget pays for.",
+            ["dataset", "silo"],
+            [
+                ([job.dataset, silo], left)
+                for job in shown
+                for silo, left in self._submissions.runs_left(job.spec).items()
+            ],
+        )
 
     def _members(self) -> Iterator[Metric]:
         silos = self._roster.silos()
@@ -83,25 +94,22 @@ class Meters:
             samples = [([silo], values[silo]) for silo in silos if silo in values]
             return gauge(f"fedkg_member_{name}", meaning, ["silo"], samples)
 
-        yield by_silo("connected", "1 while it is connected.", {s: self._links[s].connected for s in silos})
-        yield by_silo("in_cohort", "1 while it trains.", {s: s in self._cohort for s in silos})
-        yield by_silo("answer_seconds", "How long its last release took.", self._answer_seconds)
+        yield by_silo(
+            "connected", "1 while the silo is connected.", {s: self._links[s].connected for s in silos}
+        )
+        yield by_silo("in_cohort", "1 while the silo trains.", {s: s in self._cohort for s in silos})
+        yield by_silo("answer_seconds", "How long the silo's last release took.", self._answer_seconds)
         expiries = {member.name: member.expires for member in self._roster.members()}
-        yield by_silo("certificate_expiry_timestamp_seconds", "When its certificate expires.", expiries)
+        yield by_silo(
+            "certificate_expiry_timestamp_seconds", "When the silo's certificate expires.", expiries
+        )
 
-    def _readings(self, jobs: list[JobRecord]) -> Iterator[Metric]:
-        latest = {
-            (job.dataset, summary.stage, name): value
-            for job in jobs
-            for summary in summarise(self._jobs.history(job.number))
-            for name, value in summary.readings.items()
-        }
-        for reading, (name, meaning) in _ENGINE_READINGS.items():
-            samples = [(key[:2], value) for key, value in latest.items() if key[2] == reading]
-            yield gauge(f"fedkg_job_{name}", meaning, ["dataset", "stage"], samples)
-        own = [(key, value) for key, value in latest.items() if key[2] not in _ENGINE_READINGS]
-        meaning = "The task's own readings, such as ST-GAN's and GKD's losses."
-        yield gauge("fedkg_job_reading", meaning, ["dataset", "stage", "reading"], own)
+    def _finished_rounds(self, job: JobRecord) -> list[StepRecord]:
+        """A round's first few steps alone would be far noisier than its mean."""
+        records = self._jobs.history(job.number)
+        while records and not job.spec.steps[records[-1].index].ends_round:
+            records.pop()
+        return records
 
 
 def _step_of(job: JobRecord) -> Step:
@@ -127,14 +135,14 @@ def _progress(jobs: list[JobRecord]) -> Iterator[Metric]:
     yield gauge("fedkg_job_state", "1 for the job's state.", ["dataset", "state"], states)
     stages = [([job.dataset, job.task, _step_of(job).stage.name], 1) for job in jobs]
     yield gauge("fedkg_job_stage_info", "The stage under way.", ["dataset", "task", "stage"], stages)
-    spent = [(job, job.spent) for job in jobs]
-    conditions = {job.number: [job.dataset, g.unit, f"{g.delta:g}", g.colluders] for job, g in spent}
-    for name, meaning, epsilons in [
-        ("spent", "Epsilon spent so far.", [(conditions[job.number], g.epsilon) for job, g in spent]),
-        (
-            "planned",
-            "Epsilon of the whole job.",
-            [(conditions[job.number], job.spec.epsilon) for job in jobs],
-        ),
-    ]:
-        yield gauge(f"fedkg_job_epsilon_{name}", meaning, ["dataset", "unit", "delta", "c"], epsilons)
+
+
+def _epsilons(jobs: list[JobRecord]) -> Iterator[Metric]:
+    spent, planned = [], []
+    for job in jobs:
+        so_far = job.spent
+        conditions = [job.dataset, so_far.unit, f"{so_far.delta:g}", so_far.colluders]
+        spent.append((conditions, so_far.epsilon))
+        planned.append((conditions, job.spec.epsilon))
+    yield gauge("fedkg_job_epsilon_spent", "Epsilon spent so far.", EPSILON_LABELS, spent)
+    yield gauge("fedkg_job_epsilon_planned", "Epsilon of the whole job.", EPSILON_LABELS, planned)

@@ -25,7 +25,8 @@ class Muster:
         self._job, self._roster, self._links = job, roster, links
         self._patient = True
         self._faults: Counter[str] = Counter()
-        self._benched: dict[str, float] = {}
+        self._benched: dict[str, int] = {}
+        self._last_fault: dict[str, str] = {}
         self._suspects: list[str] = []
         self.cohort: Cohort = {}
         self.absences: dict[str, str] = {}
@@ -47,6 +48,7 @@ class Muster:
                 if absence.at_fault:
                     self._benched[name] = step + _FIRST_BENCH * 2 ** min(self._faults[name], 20)
                     self._faults[name] += 1
+                    self._last_fault[name] = str(absence)
 
         await asyncio.gather(*map(one, names))
         return answers
@@ -78,16 +80,10 @@ class Muster:
         """Leaves `cohort` empty if too few silos can take part."""
         before, self.cohort = self.cohort, {}
         silos = self._roster.silos()
-        earlier, self.absences = (
-            self.absences,
-            {name: "it was revoked" for name in before if name not in silos},
-        )
+        self.absences = {name: "it was revoked" for name in before if name not in silos}
         ready = await self._invite(silos, step)
         self._patient = False
-        while (
-            len(members := self._choose({n: silos[n] for n in silos if n in ready}, step, earlier))
-            >= self._least
-        ):
+        while len(members := self._choose({n: silos[n] for n in silos if n in ready}, step)) >= self._least:
             agreed = members.keys() if members == before else await self._agree_keys(members, step)
             if len(agreed) == len(members):
                 self.cohort = members
@@ -121,12 +117,14 @@ class Muster:
 
         return set(await self.from_each(silos, invite, step))
 
-    def _choose(self, ready: Cohort, step: int, earlier: Mapping[str, str]) -> Cohort:
+    def _choose(self, ready: Cohort, step: int) -> Cohort:
         """Benched silos are taken only if the job could not go on without them."""
         benched = {name for name in ready if self.is_benched(name, step)}
         members, left_out = self._mutually_trusting({n: key for n, key in ready.items() if n not in benched})
         if len(members) >= self._least:
-            left_out |= {name: earlier.get(name, "it may be why masks did not cancel") for name in benched}
+            left_out |= {
+                name: self._last_fault.get(name, "it may be why masks did not cancel") for name in benched
+            }
         else:
             members, left_out = self._mutually_trusting(ready)
         self.absences = {n: why for n, why in self.absences.items() if n not in members} | left_out

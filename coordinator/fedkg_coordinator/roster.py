@@ -91,9 +91,9 @@ class Roster:
         return certificate
 
     def enrol(self, invited: Subject, signing_request: str, identity: bytes, proof: bytes) -> Certificate:
+        self.check(invited)
         self._db.run("UPDATE invitations SET attempts = attempts + 1 WHERE enrolment = ?", invited.enrolment)
         with self._db.transaction():
-            self.check(invited)
             role = Role(self._db.value("SELECT role FROM invitations WHERE enrolment = ?", invited.enrolment))
             if bool(identity) != (role is Role.SILO):
                 command = "silo" if role is Role.SILO else "admin"

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 
-from fedkg.metrics import AtScrape, gauge, new_registry
+from fedkg.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
 from fedkg.models import read_card
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.budget import budgets
@@ -48,22 +48,36 @@ class SiloMetrics:
     def _state(self) -> Iterator[Metric]:
         expires = self._home.credentials().own.expires.timestamp()
         yield gauge(
-            "fedkg_silo_certificate_expiry_timestamp_seconds", "When it expires.", [], [([], expires)]
+            "fedkg_silo_certificate_expiry_timestamp_seconds",
+            "When the silo's certificate expires.",
+            [],
+            [([], expires)],
         )
         yield CounterMetricFamily("fedkg_silo_refit_failures", "Refits that failed.", self._worker.failures)
         yield from self._budgets()
         yield from self._models()
 
     def _budgets(self) -> Iterator[Metric]:
-        found = budgets(self._home)
-        for name, meaning, field in [
-            ("epsilon_spent", "Epsilon of all releases so far, at the policy's delta.", "epsilon_spent"),
-            ("epsilon_cap", "The policy's cap on epsilon over all jobs.", "epsilon_cap"),
-            ("epsilon_left", "The largest epsilon that one more job could have.", "epsilon_left"),
-            ("budget_left_ratio", "The part of the cap, in mu², neither spent nor reserved.", "share_left"),
+        found, least = budgets(self._home), self._home.policy.least_colluders
+        spent, caps, left = [], [], []
+        for budget in found:
+            conditions, c = [budget.dataset, budget.unit, f"{budget.delta:g}"], budget.c or least
+            spent.append(([*conditions, c], budget.epsilon_spent))
+            # Jobs to come may tolerate as few colluders as the policy allows.
+            caps.append(([*conditions, min(c, least)], budget.epsilon_cap))
+            left.append(([*conditions, least], budget.epsilon_left))
+        for name, meaning, samples in [
+            ("spent", "Epsilon of all releases so far, at the policy's delta.", spent),
+            ("cap", "The policy's cap on epsilon over all jobs.", caps),
+            ("left", "The largest epsilon that the cap leaves for one more job.", left),
         ]:
-            samples = [([b.dataset, b.unit, f"{b.delta:g}"], getattr(b, field)) for b in found]
-            yield gauge(f"fedkg_silo_{name}", meaning, ["dataset", "unit", "delta"], samples)
+            yield gauge(f"fedkg_silo_epsilon_{name}", meaning, EPSILON_LABELS, samples)
+        yield gauge(
+            "fedkg_silo_budget_left_ratio",
+            "The part of the cap, in mu², that is neither spent nor reserved.",
+            ["dataset"],
+            [([budget.dataset], budget.share_left) for budget in found],
+        )
 
     def _models(self) -> Iterator[Metric]:
         paths = {name: Versions(self._home, name).in_use() for name in self._home.registry.now().datasets}

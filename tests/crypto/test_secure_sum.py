@@ -1,0 +1,113 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from fedkg.simulation import form_cohort
+from fedkg_crypto.cohort import Handshake, Offer, _statement
+from fedkg_crypto.errors import SecurityError
+from fedkg_crypto.identity import Identity, IdentityKey, parse_fingerprint
+from fedkg_crypto.noise import rounded_gaussian
+from fedkg_crypto.secure_sum import RunningSum, to_words
+
+pytestmark = pytest.mark.promises
+
+
+def masked(vector, masks, bits=32, request=b"step"):
+    words = to_words(vector, grid=0.5, bits=bits, noise=lambda count: np.zeros(count, np.int64))
+    masks.apply(words, request)
+    return words.tobytes()
+
+
+@given(st.integers(2, 6), st.sampled_from([1, 5, 32_765, 70_001]), st.sampled_from([32, 64]))
+def test_masks_cancel_and_leave_the_exact_sum(members, size, bits):
+    reach = min(2 ** (bits - 1) // members, 2**50)
+    vectors = np.random.default_rng(size).choice([-reach + 1, -1, 0, 1, reach - 1], (members, size)) * 0.5
+    total = RunningSum(size, bits=bits)
+    for vector, masks in zip(vectors, form_cohort(members), strict=True):
+        release = masked(vector, masks, bits)
+        total.add(release[16:], 16)
+        total.add(release[:16])
+    assert np.array_equal(total.total(grid=0.5), vectors.sum(0))
+
+
+def test_a_release_alone_is_uniform_and_new_at_each_step():
+    masks = form_cohort(3)[0]
+    first, second = (
+        np.frombuffer(masked(np.zeros(50_000), masks, request=r), np.uint8) for r in (b"1", b"2")
+    )
+    assert stats.chisquare(np.bincount(first)).pvalue > 1e-7
+    assert stats.chisquare(np.bincount(first - second)).pvalue > 1e-7
+
+
+@pytest.mark.parametrize(
+    "requests", [[b"a", b"a", b"b"], [b"a", b"a"]], ids=["another request", "a missing member"]
+)
+def test_the_check_words_show_that_masks_did_not_cancel(requests):
+    total = RunningSum(3, bits=32)
+    for masks, request in zip(form_cohort(3), requests, strict=False):
+        total.add(masked(np.ones(3), masks, request=request))
+    with pytest.raises(SecurityError, match="did not cancel"):
+        total.total(grid=0.5)
+
+
+@pytest.mark.parametrize(("length", "offset"), [(3, 0), (4, 2), (32, 0), (8, 24), (4, -4)])
+def test_a_piece_that_does_not_fit_is_refused(length, offset):
+    with pytest.raises(SecurityError):
+        RunningSum(3, bits=32).add(bytes(length), offset)
+
+
+def test_noise_is_gaussian_independent_and_never_the_same():
+    np.random.seed(0)
+    noise = rounded_gaussian(200_001, 1e4)
+    np.random.seed(0)
+    assert len(noise) == 200_001
+    assert stats.kstest(noise / 1e4, "norm").pvalue > 1e-7
+    assert abs(np.corrcoef(noise[:100_000], noise[100_001:])[0, 1]) < 0.02
+    assert abs(np.corrcoef(noise, rounded_gaussian(200_001, 1e4))[0, 1]) < 0.02
+
+
+class TestHandshake:
+    keys = tuple(IdentityKey.generate() for _ in range(3))
+    members = tuple(key.identity for key in keys)
+
+    def signed(self, key, job=b"job"):
+        return Offer(self.members[2], key, self.keys[2].sign(_statement(job, self.members, key)))
+
+    @pytest.mark.parametrize(
+        "fault",
+        ["swapped key", "other job", "other list", "missing", "own replaced", "low order", "copied key"],
+    )
+    def test_bad_offers_are_refused(self, fault):
+        handshakes = [Handshake(key, b"job", self.members) for key in self.keys]
+        own, second, third = (handshake.offer for handshake in handshakes)
+        fresh = X25519PrivateKey.generate().public_key().public_bytes_raw()
+        offers = {
+            "swapped key": [own, second, replace(third, key=fresh)],
+            "other job": [own, second, self.signed(fresh, b"other")],
+            "other list": [own, second, Handshake(self.keys[2], b"job", self.members[1:]).offer],
+            "missing": [own, second],
+            "own replaced": [Handshake(self.keys[0], b"job", self.members).offer, second, third],
+            "low order": [own, second, self.signed(bytes(32))],
+            "copied key": [own, second, self.signed(second.key)],
+        }[fault]
+        with pytest.raises(SecurityError):
+            handshakes[0].complete(offers)
+
+    @pytest.mark.parametrize("chosen", [(0, 1, 1), (1, 2), (0,)])
+    def test_bad_member_lists_are_refused(self, chosen):
+        with pytest.raises(SecurityError):
+            Handshake(self.keys[0], b"job", [self.members[i] for i in chosen])
+
+
+def test_a_fingerprint_may_be_typed_in_any_case_and_spacing():
+    fingerprint = IdentityKey.generate().identity.fingerprint
+    assert parse_fingerprint(fingerprint.upper().replace("-", " ")) == fingerprint
+    with pytest.raises(SecurityError, match="not a fingerprint"):
+        parse_fingerprint(fingerprint[:-1])
+    with pytest.raises(SecurityError):
+        Identity(b"short")
