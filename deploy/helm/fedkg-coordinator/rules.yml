@@ -1,0 +1,1 @@
+../../prometheus/coordinator.rules.yml

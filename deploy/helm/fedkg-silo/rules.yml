@@ -1,0 +1,1 @@
+../../prometheus/silo.rules.yml

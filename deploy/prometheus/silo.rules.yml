@@ -1,0 +1,53 @@
+# For the Prometheus inside a silo's firewall. Send these alerts to nobody outside it.
+groups:
+  - name: fedkg-silo
+    rules:
+      - record: instance:fedkg_silo:up
+        expr: up{job=~"fedkg-silo|fedkg-serve"}
+
+      - alert: FedkgSiloProcessDown
+        expr: instance:fedkg_silo:up == 0
+        for: 2m
+        labels: &own {severity: warning, side: silo, actor: "operator of {{ $labels.silo }}"}
+        annotations:
+          summary: "{{ $labels.job }} does not answer at {{ $labels.silo }}."
+          runbook: docs/monitoring.md#fedkgsiloprocessdown
+
+      - alert: FedkgSiloCutOff
+        expr: fedkg_silo_connected == 0
+        for: 5m
+        labels: *own
+        annotations:
+          summary: "{{ $labels.silo }} runs, but cannot reach the coordinator."
+          runbook: docs/monitoring.md#fedkgsilocutoff
+
+      - alert: FedkgBudgetNearlySpent
+        expr: fedkg_silo_budget_left_ratio < 0.2
+        for: 5m
+        labels: *own
+        annotations:
+          summary: "{{ $labels.silo }} has less than a fifth of its budget for {{ $labels.dataset }} left."
+          runbook: docs/monitoring.md#fedkgbudgetnearlyspent
+
+      - alert: FedkgCertificateExpiring
+        expr: fedkg_silo_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 10m
+        labels: *own
+        annotations:
+          summary: "The certificate of {{ $labels.silo }} has less than a week left."
+          runbook: docs/monitoring.md#fedkgcertificateexpiring
+
+      - alert: FedkgModelStale
+        expr: time() - fedkg_silo_model_created_timestamp_seconds > 14 * 86400
+        for: 10m
+        labels: *own
+        annotations:
+          summary: "The model of {{ $labels.silo }} for {{ $labels.dataset }} is over two weeks old."
+          runbook: docs/monitoring.md#fedkgmodelstale
+
+      - alert: FedkgRefitFailed
+        expr: increase(fedkg_silo_refit_failures_total[1h]) > 0
+        labels: *own
+        annotations:
+          summary: "{{ $labels.silo }} could not fit its personal model."
+          runbook: docs/monitoring.md#fedkgrefitfailed
