@@ -113,6 +113,8 @@ def test_a_brand_new_series_gets_the_silos_usual_sales_and_a_wide_interval(model
     assert said.forecast.mean() == pytest.approx(history.sales.mean(), rel=0.35)
     assert (said.upper > 3 * said.lower).all()
     np.testing.assert_array_equal(said[ANSWER], ask(model, None, future)[ANSWER])
+    ancient = history[:30].assign(series_id="007", date=history.date[:30] - pd.Timedelta(days=4000))
+    np.testing.assert_array_equal(said[ANSWER], ask(model, ancient, future)[ANSWER])
 
 
 def test_intervals_widen_past_the_horizon(model, north):

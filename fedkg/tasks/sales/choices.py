@@ -17,7 +17,7 @@ _LEANS = (0.0, 0.25, 0.5, 0.75, 1.0)
 # A candidate whose error is this much above the best gets 1/e of its weight. Picking one would chase noise.
 _NEAR = 0.02
 # Validation flatters the soft labels: the teacher has read those periods, and the final student will have.
-_HANDICAP = 0.12
+_HANDICAP = 0.18
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -15,7 +15,7 @@ from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tasks.sales import data
 from fedkg.tasks.sales.choices import Choices
 from fedkg.tasks.sales.forecaster import Forecaster, View
-from fedkg.tasks.sales.periods import Array
+from fedkg.tasks.sales.periods import YEARS_KEPT, Array
 from fedkg.tasks.sales.profile import Prior
 from fedkg.tasks.sales.samples import Rows
 from fedkg.tasks.sales.series import Layout
@@ -155,6 +155,7 @@ class _Request:
         earlier = self.clock.period(history.day[span])
         past = slice(span.start, span.start + np.searchsorted(earlier, periods[0]))
         figures = earlier[: past.stop - past.start][np.isfinite(history.sales[past])]
+        figures = figures[figures > periods[0] - YEARS_KEPT * self.clock.year]
         origin = max(figures[-1] + 1, periods[0] - self.clock.year) if len(figures) else periods[0]
         leads = periods - origin
         days = np.r_[history.day[past], future.day[wanted]]
@@ -166,6 +167,6 @@ class _Request:
 
         def view(layout: Layout, prior: Prior) -> Windows:
             series = layout.series(days, sales, cells, spare=leads[-1])
-            return windows(series, layout, prior, np.array([max(origin - series.start, 0)]), leads[-1] + 1)
+            return windows(series, layout, prior, np.array([origin - series.start]), leads[-1] + 1)
 
         return view, leads

@@ -16,7 +16,7 @@ from fedkg.tasks.sales.choices import Choices
 from fedkg.tasks.sales.forecaster import Forecaster, look
 from fedkg.tasks.sales.model import SalesModel
 from fedkg.tasks.sales.own_columns import student_layout, with_closures
-from fedkg.tasks.sales.periods import Array
+from fedkg.tasks.sales.periods import YEAR, Array
 from fedkg.tasks.sales.samples import Split
 from fedkg.tasks.sales.scores import wape
 from fedkg.tasks.sales.series import LARGEST_SALES, Layout
@@ -63,6 +63,8 @@ class Lessons:
             raise InputError(f"the job is for {layout.frequency} sales, but these are {table.frequency}")
         layout = with_closures(layout, table)
         split = Split.draw(table, layout, seed)
+        if teacher is not None and len(table):
+            teacher = teacher.for_history_of(np.ptp(table.day) / YEAR)
         return cls(split, layout, teacher, look(split.windows, layout, teacher))
 
     def training(self, *, final: bool) -> Windows:

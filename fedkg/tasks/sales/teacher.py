@@ -1,7 +1,7 @@
 """What the shared track has learnt, in the form that a silo uses it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from fedkg.tasks.sales.windows import Windows, windows
 
 SIZE = network.Size(channels=4, hidden=12, outputs=1)
 MEAN, SPREAD = f"{PROFILE}.mean", f"{PROFILE}.spread"
+_MOST_FADE = 0.3
 
 
 def blank_series(layout: Layout) -> Series:
@@ -52,7 +53,13 @@ class Teacher:
     def of(cls, layout: Layout, state: Mapping[str, Any]) -> Self:
         return cls(layout, prior_in(state), under(TEACHER, state))
 
+    def for_history_of(self, years: float) -> Self:
+        """With a looser prior for a silo that has seen whole years, which may well differ from the mean."""
+        fade = _MOST_FADE * float(np.clip(years - 1, 0, 1))
+        # Rounded as it will be saved, so that a loaded model forecasts the same.
+        spread = float(np.float32((1 - fade) * self.prior.spread + fade))
+        return replace(self, prior=Prior((1 - fade) * self.prior.mean, spread))
+
     def tensors(self) -> dict[str, Array]:
-        return {MEAN: self.prior.mean, SPREAD: np.array([self.prior.spread], np.float32)} | named(
-            TEACHER, self.weights
-        )
+        prior = {MEAN: self.prior.mean, SPREAD: np.array([self.prior.spread], np.float32)}
+        return prior | named(TEACHER, self.weights)
