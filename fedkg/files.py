@@ -22,6 +22,8 @@ def _flush(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path at which to build a file or folder, which then takes the place of `path`."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise StateError(f"cannot write {path}: it is not an ordinary file")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".draft-", dir=path.parent) as scratch:

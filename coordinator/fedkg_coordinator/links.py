@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -41,7 +41,7 @@ class Link:
     profile: wire.Profile = field(default_factory=wire.Profile)
     session: bytes = b""
     told: set[bytes] = field(default_factory=set)
-    """The ended jobs that this session has been told of."""
+    """The ended jobs whose news this session has answered."""
     gone: bool = False
     _seen: float = -_BETWEEN_CALLS_S
     _letters: dict[int, _Letter] = field(default_factory=dict)
@@ -65,6 +65,14 @@ class Link:
         if self._call:
             self._call.set()
         return ticket
+
+    def tell(self, outcomes: Mapping[bytes, wire.Outcome]) -> None:
+        """These take the place of any news still in the mailbox, so that it cannot grow."""
+        self.told &= outcomes.keys()
+        self._letters = {ticket: letter for ticket, letter in self._letters.items() if letter.answer}
+        for job, outcome in outcomes.items():
+            if job not in self.told:
+                self.post(wire.Instruction(outcome=outcome))
 
     async def ask(self, instruction: wire.Instruction, expected: str, deadline: float) -> wire.Report:
         """Raises `Absence` unless the `expected` kind of answer comes by `deadline`, in the loop's time."""
@@ -91,6 +99,8 @@ class Link:
         letter = self._letters.pop(report.ticket, None)
         if letter and letter.answer and not letter.answer.done():
             letter.answer.set_result(report)
+        elif letter and letter.instruction.HasField("outcome"):
+            self.told.add(letter.instruction.outcome.job)
 
     def leave(self, why: str) -> None:
         self.gone = True
@@ -161,7 +171,4 @@ class Links:
                 self._tell(link)
 
     def _tell(self, link: Link) -> None:
-        outcomes = {outcome.job: outcome for outcome in self._outcomes_for(link.profile)}
-        for job in [job for job in outcomes if job not in link.told]:
-            link.post(wire.Instruction(outcome=outcomes[job]))
-        link.told = set(outcomes)
+        link.tell({outcome.job: outcome for outcome in self._outcomes_for(link.profile)})

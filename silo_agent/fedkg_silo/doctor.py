@@ -179,7 +179,7 @@ def _budget(home: Home) -> Iterator[Finding]:
         ok = budget.epsilon_left >= min(home.policy.epsilon_per_job, budget.epsilon_cap) * 0.999
         detail = (
             f"{budget.dataset}: one more job may have epsilon {budget.epsilon_left:.3g} "
-            f"(delta {budget.delta:g}, unit: {budget.unit})"
+            f"(delta {budget.delta:g}, unit: {budget.unit}, c: the job's)"
         )
         remedy = (
             "Ask the admin for smaller jobs, or to cancel unended ones. `fedkg silo refresh` costs nothing."

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedkg.channels.reasons import reason_in_words
-from fedkg.errors import InputError, RefusedError
-from fedkg_crypto.errors import SecurityError
+from fedkg.errors import StateError, UnreachableError
 from fedkg_proto import fedkg_pb2 as wire
 
 
@@ -20,5 +19,7 @@ def refusing(reason: wire.Reason.ValueType) -> Iterator[None]:
     """Only for work on what the coordinator sent. A fault in the silo's data must never become a code."""
     try:
         yield
-    except (InputError, RefusedError, SecurityError) as error:
+    except (Refusal, UnreachableError, StateError):
+        raise
+    except Exception as error:
         raise Refusal(reason, str(error)) from None

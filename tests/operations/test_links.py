@@ -59,7 +59,7 @@ def test_a_silo_comes_back_from_an_expired_certificate_and_a_lost_key_with_its_l
         authority, silo.credentials().own.subject, federation.address, timedelta(seconds=-1)
     )
     expired.write(silo.credentials_path)
-    with pytest.raises(FedkgError, match="expired at .* `fedkg admin invite a`"):
+    with pytest.raises(FedkgError, match=r"expired at .* `fedkg admin invite a`"):
         federation.run("a", "silo", "run", "--metrics", federation.metrics["a"])
 
     federation.admin("invite", "a", "--out", invitation)

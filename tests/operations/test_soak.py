@@ -80,9 +80,8 @@ def test_a_hundred_kills_in_every_phase_lose_at_most_a_step_each(federation):
             summed = next(steps for member, steps, _ in store.attendance(job.number) if member == name)
             assert summed <= account.releases <= job.next_step and not account.open
             assert account.spent <= account.reserved
-    print(
-        f"{sum(kills.values())} kills over {len(kills)} jobs lost {sum(store.get(n).lost for n in kills)} steps"
-    )
+    lost = sum(store.get(number).lost for number in kills)
+    print(f"{sum(kills.values())} kills over {len(kills)} jobs lost {lost} steps")
 
 
 def resident_bytes(address):

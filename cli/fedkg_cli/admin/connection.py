@@ -5,13 +5,13 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedkg.errors import UnreachableError
+from fedkg.errors import InputError, UnreachableError
 
 if TYPE_CHECKING:
     from fedkg.channels.client import Client
 
 # A coordinator that has just been started takes a few seconds to listen.
-_PATIENCE_S = 20
+_PATIENCE_S = "15"
 
 
 def proxy() -> str | None:
@@ -21,7 +21,10 @@ def proxy() -> str | None:
 def connect(home: Path) -> "Client":
     from fedkg_coordinator import admin
 
-    end = time.monotonic() + float(os.environ.get("FEDKG_WAIT_S", _PATIENCE_S))
+    patience = os.environ.get("FEDKG_WAIT_S", _PATIENCE_S)
+    if not patience.isdecimal():
+        raise InputError(f"FEDKG_WAIT_S must be a whole number of seconds, not {patience!r}")
+    end = time.monotonic() + int(patience)
     client = admin.connect(home / "admin", home / "coordinator", proxy=proxy())
     while True:
         try:
