@@ -28,10 +28,11 @@ def training() -> Dashboard:
                    {"{{silo}}": "fedkg_member_connected"}, [(None, "red"), (1, "green")]),
         ],
         [
-            lines("Progress",
-                  "Steps taken, lost ones included, and the round in the current stage.", "percentunit",
-                  {"{{dataset}} steps": "fedkg_job_steps_done / fedkg_job_steps_planned",
-                   "{{dataset}} rounds": "fedkg_job_round / fedkg_job_rounds_planned"}).min(0).max(1),
+            lines("Progress", "The job's steps, lost ones included.", "percentunit",
+                  {"{{dataset}}": "fedkg_job_steps_done / fedkg_job_steps_planned"}).min(0).max(1),
+            lines("Round", "In the stage under way.", "none",
+                  {"{{dataset}}": "fedkg_job_round",
+                   "{{dataset}} planned": "fedkg_job_rounds_planned"}).min(0).decimals(0),
             lines("Cohort", "Below the least cohort a job waits, and spends nothing.", "none",
                   {"connected": "sum(fedkg_member_connected)", "training": "fedkg_cohort_size",
                    "least for {{dataset}}": "fedkg_job_least_cohort"}).min(0).decimals(0),
@@ -87,7 +88,7 @@ def training() -> Dashboard:
 
 
 def budgets() -> Dashboard:
-    inside, at_silo = "Only inside a silo's firewall.", "{{silo}} {{dataset}} "
+    inside, at_silo = "Only inside a silo's firewall.", "{{silo}} {{dataset}}"
     scraped = '{__name__=~"instance:fedkg_(coordinator|silo):up"}'
     rows: list[list[Panel]] = [
         [
@@ -101,15 +102,15 @@ def budgets() -> Dashboard:
                   {"{{dataset}} spent " + CONDITIONS: "fedkg_job_epsilon_spent",
                    "{{dataset}} planned " + CONDITIONS: "fedkg_job_epsilon_planned"}).min(0),
             lines("Epsilon of all jobs", f"By each silo's ledger, which is what counts. {inside}", "none",
-                  {f"{at_silo}spent {CONDITIONS}": "fedkg_silo_epsilon_spent",
-                   f"{at_silo}cap {CONDITIONS}": "fedkg_silo_epsilon_cap"}).min(0),
+                  {f"{at_silo} spent {CONDITIONS}": "fedkg_silo_epsilon_spent",
+                   f"{at_silo} cap {CONDITIONS}": "fedkg_silo_epsilon_cap"}).min(0),
         ],
         [
             bars("Budget left", f"{BUDGET_LEFT} {inside}", "percentunit",
                  {at_silo: "fedkg_silo_budget_left_ratio"}, BUDGET_COLOURS).max(1),
             number("Epsilon left for one job",
                    f"Costs add in mu², so it exceeds cap less spent. {inside}", "none",
-                   {at_silo + CONDITIONS: "fedkg_silo_epsilon_left"}).decimals(2),
+                   {f"{at_silo} {CONDITIONS}": "fedkg_silo_epsilon_left"}).decimals(2),
         ],
     ]  # fmt: skip
     return board(
