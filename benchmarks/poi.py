@@ -52,6 +52,7 @@ def runs(names, seeds):
     yield from (Run(name, **kind) for name in names for kind in kinds)
     for seed in range(1, seeds):
         yield from (Run(name, method, seed) for name in names for method in ("alone", "pooled", "private"))
+    yield from (Run(name, case="own-ids") for name in names if name == "nyc")
     later = [
         {"epsilon": 1},
         *({"case": "one-date", "method": method} for method in ("alone", "private")),
@@ -73,6 +74,8 @@ def of_users(table, users):
 def arrange(name, case):
     """The tables that the job trains on, and the silos to score, each with a mask of its test rows."""
     silos = federation_of(name).silos
+    if case == "own-ids":
+        silos = {n: replace(t, place_ids=f"{n}/" + t.place_ids) for n, t in silos.items()}
     everyone = CheckIns.concatenate(silos.values())
     if case == "one-date":
         date = np.sort(everyone.time)[len(everyone) * 9 // 10]

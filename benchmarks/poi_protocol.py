@@ -66,6 +66,11 @@ def federation(name, by="region", silos=10):
         return Federation(data.open_public(data.pack_public(folder / "catalog.csv")), tables)
 
 
+def _plain(poi_id):
+    """Without the prefix that gives a silo ids of its own."""
+    return poi_id.rpartition("/")[2]
+
+
 def ranks(model, table, test):
     """Where the model put the place of each test check-in, and whether that place was new to the user."""
     found, new = [], []
@@ -74,7 +79,7 @@ def ranks(model, table, test):
         rows = start + np.flatnonzero(test[start:end])
         answers = model.suggest(table, user, table.time[rows], table.utc_offset[rows], 10)
         for row, answer in zip(rows, answers, strict=True):
-            found.append(rank_of(ids[row], [place.poi_id for place in answer]))
+            found.append(rank_of(_plain(ids[row]), [_plain(place.poi_id) for place in answer]))
             new.append(table.place[row] not in table.place[start:row])
     return np.array(found), np.array(new)
 

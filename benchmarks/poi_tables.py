@@ -92,6 +92,15 @@ def variations(results, names):
         print_table(["data", "", *(f"{key} {value}" if value else "whole method" for value in values)], rows)
 
 
+def own_ids(results, names):
+    rows = [
+        [name, *(results.cell("Acc@1", data=name, case=case) for case in ("silos", "own-ids"))]
+        for name in names
+        if results.where(data=name, case="own-ids")
+    ]
+    print_table(["Acc@1", "the catalogue's ids", "each silo's own ids"], rows)
+
+
 def choices(results, names):
     rows = []
     for name in names:
@@ -126,7 +135,7 @@ def plot(results, names, path):
 
 
 def report(results, names, figure):
-    for table in (by_method, gains, newcomers, variations, choices):
+    for table in (by_method, gains, newcomers, variations, choices, own_ids):
         table(results, names)
     if figure:
         plot(results, names, figure)

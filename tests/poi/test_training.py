@@ -71,7 +71,7 @@ def test_a_spoilt_shared_scorer_gets_no_weight(run, plain):
 
 def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
     table = run.tables["east"]
-    useless = PersonalRanker(shared=run.state[released.WEIGHTS], blend=torch.tensor([-9.0, 0, 0]))
+    useless = PersonalRanker(shared=run.state[released.WEIGHTS], blend=torch.tensor([-9.0, 0, 0, 0]))
     assert personal.fit(table, plain, run.state, replace(model, ranker=useless)).no_worse
     monkeypatch.setattr(personal.pkd, "train", lambda *_, **__: (useless, {}))
     assert not personal.fit(table, plain, run.state, model).no_worse

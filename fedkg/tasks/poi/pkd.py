@@ -65,13 +65,13 @@ def train(
         return ranker, {}
     count = len(lessons.training)
     trust = 0.0 if shared is None else SHARED_WORTH / (SHARED_WORTH + count)
-    expected = torch.tensor([trust, (1 - trust) / 2, (1 - trust) / 2])
+    expected = torch.tensor([trust, (1 - trust) / 2, (1 - trust) / 2, trust - trust**3])
 
     real = Course(lessons.training)
     local, _ = _descend(PERSONAL.start(seed), real, seed, LOCAL_EPOCHS, (1, 0))
     start = PERSONAL.start(seed + 1) if shared is None else PERSONAL.widened(SHARED, shared, seed + 1)
     trunk, _ = _descend(start, real, seed + 1, STUDENT_EPOCHS, (0.7, 0.35))
-    ranker = replace(ranker, local=local, blend=torch.tensor([trust, 1 - trust, 0]))
+    ranker = replace(ranker, local=local, blend=torch.tensor([trust, 1 - trust, 0, 0]))
 
     teacher = previous or ranker
     real = Course(lessons.training, teacher) if distil else real
@@ -129,7 +129,8 @@ def _blend(ranker: PersonalRanker, held_out: Examples | None, expected: Tensor) 
     """The blend that best explains the held-out check-ins, by Newton's method, and its error."""
     if held_out is None:
         return 0.0, expected
-    guess, opinions = first_guess(held_out), ranker.opinions(held_out)
+    guess = first_guess(held_out)
+    opinions = ranker.opinions(held_out, guess)
     visited = opinions[torch.arange(len(held_out)), held_out.label].sum(0)
     precision = BLEND_DEVIATION**-2
 
@@ -137,13 +138,16 @@ def _blend(ranker: PersonalRanker, held_out: Examples | None, expected: Tensor) 
         doubt = precision * (blend - expected).square().sum() / 2
         return float(surprise(guess + opinions @ blend, held_out.label).sum() + doubt)
 
-    blend = expected
+    # From a spoilt shared scorer's saturated logits, Newton's method would find no way out.
+    blend = min(expected, torch.tensor([0.0, 1.0, 0.0, 0.0]), key=error)
     for _ in range(5):
         weighted = (guess + opinions @ blend).softmax(-1)[..., None] * opinions
         means = weighted.sum(1)
         gradient = means.sum(0) - visited + precision * (blend - expected)
         curvature = (
-            weighted.flatten(0, 1).T @ opinions.flatten(0, 1) - means.T @ means + precision * torch.eye(3)
+            weighted.flatten(0, 1).T @ opinions.flatten(0, 1)
+            - means.T @ means
+            + precision * torch.eye(len(blend))
         )
         move = torch.linalg.solve(curvature, gradient)
         blend = min(((blend - part * move).clamp(min=0) for part in (0, 0.25, 1)), key=error)

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedkg.tasks.poi import crowd, storage
 from fedkg.tasks.poi.examples import Examples, likeliest
@@ -53,15 +54,23 @@ class PersonalRanker:
     """Learnt from the silo's check-ins alone."""
     student: Tensor = field(default_factory=lambda: torch.zeros(PERSONAL.size))
     """The shared scorer, widened and tuned by PKD."""
-    blend: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0, 0.0]))
+    blend: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0, 0.0, 0.0]))
 
-    def opinions(self, examples: Examples) -> Tensor:
-        """[moments, candidates, 3]"""
+    def opinions(self, examples: Examples, guess: Tensor) -> Tensor:
+        """[moments, candidates, 4]: the three scorers', and one that takes the shared scorer's back.
+
+        The last swaps its order of the new places for that of the silo's own scorers, which see the crowd.
+        """
         scorers = ((SHARED, self.shared), (PERSONAL, self.local), (PERSONAL, self.student))
-        return torch.stack([scorer(weights, examples) for scorer, weights in scorers], -1)
+        three = torch.stack([scorer(weights, examples) for scorer, weights in scorers], -1)
+        known = examples.known.shape[1]
+        among_new = (guess[:, known:, None] + three[:, known:]).log_softmax(1)
+        swap = (among_new[..., 1:].mean(-1) - among_new[..., 0]) * self.shared.any()
+        return torch.cat([three, functional.pad(swap, (known, 0))[..., None]], -1)
 
     def __call__(self, examples: Examples) -> Tensor:
-        return first_guess(examples) + self.opinions(examples) @ self.blend
+        guess = first_guess(examples)
+        return guess + self.opinions(examples, guess) @ self.blend
 
     def rank(
         self,
