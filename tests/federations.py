@@ -42,12 +42,12 @@ def write_town(folder, silos, users=6, visits=14):
     return folder
 
 
-def wait_for(condition, what="", timeout=240):
+def wait_for(condition, what="", timeout=240, pause=0.03):
     """The condition's first true value."""
     end = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < end, f"timed out waiting for {what or condition}"
-        time.sleep(0.03)
+        time.sleep(pause)
     return value
 
 
@@ -123,7 +123,7 @@ class Federation(LocalFederation):
             assert job.state != "failed", job.why
             return condition(job) and job
 
-        return wait_for(reached, f"job {number}", timeout)
+        return wait_for(reached, f"job {number}", timeout, pause=0.2)
 
     def finish(self, number, timeout=240):
         return self.wait_for_job(number, lambda job: job.state == "finished", timeout)

@@ -141,9 +141,9 @@ class Muster:
             worst = max(reversed(members), key=conflicts.__getitem__)
             doubted, doubters = [b for a, b in doubts if a == worst], [a for a, b in doubts if b == worst]
             left_out[worst] = (
-                f"it does not trust {', '.join(doubted)}"
+                f"it does not trust {', '.join(sorted(doubted))}"
                 if doubted
-                else f"it is not trusted by {', '.join(doubters)}"
+                else f"it is not trusted by {', '.join(sorted(doubters))}"
             )
             del members[worst]
         return members, left_out
