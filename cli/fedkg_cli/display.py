@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedkg.reports.section import Section, cell_text
+from fedkg.reports.section import Section, cell_text, numeric_columns
 
 if TYPE_CHECKING:
     from fedkg.journal import Entry
@@ -41,7 +41,7 @@ def print_json(value: Any) -> None:
 def print_table(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     cells = [list(columns), *([cell_text(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    numeric = [any(not isinstance(row[i], str) for row in rows) for i in range(len(columns))]
+    numeric = numeric_columns([columns, *rows])
     for row in cells:
         padded = (
             c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, numeric, strict=True)

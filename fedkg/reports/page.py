@@ -2,13 +2,14 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from fedkg.files import write_private
-from fedkg.reports.section import Section, cell_text
+from fedkg.reports.section import Section, cell_text, numeric_columns
 from fedkg.reports.sections import learning_section, privacy_section, scores_section
 from fedkg.run import Run
 from fedkg.tasks import Task
@@ -26,7 +27,7 @@ h1 { margin-bottom: 0 } h1 + p { color: #566; margin-top: 0 }
 h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #d5dce2 }
 img { max-width: 100% } div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .8rem; text-align: right } th:first-child, td:first-child { text-align: left }
+th, td { padding: .25rem .8rem; text-align: right } .words { text-align: left }
 tr:nth-child(even) { background: #f2f5f8 }
 </style>
 """
@@ -63,10 +64,19 @@ def _section(section: Section) -> str:
             f'<img alt="{escape(section.title)}" src="data:image/png;base64,{_png(section.figure)}">'
         )
     if section.rows:
-        rows = [("th", section.columns), *(("td", row) for row in section.rows)]
-        lines = ("".join(f"<{tag}>{escape(cell_text(cell))}</{tag}>" for cell in row) for tag, row in rows)
-        parts.append(f"<div><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table></div>")
+        parts.append(_table(section))
     return "\n".join(parts + [f"<p>{escape(paragraph)}</p>" for paragraph in section.paragraphs])
+
+
+def _table(section: Section) -> str:
+    styles = ["" if numeric else ' class="words"' for numeric in numeric_columns(section.rows)]
+
+    def line(tag: str, cells: Sequence[str | int | float]) -> str:
+        pairs = zip(styles, cells, strict=True)
+        return "<tr>" + "".join(f"<{tag}{style}>{escape(cell_text(cell))}</{tag}>" for style, cell in pairs)
+
+    body = "".join(line("td", row) for row in section.rows)
+    return f"<div><table>{line('th', section.columns)}{body}</table></div>"
 
 
 def _png(figure: Figure) -> str:

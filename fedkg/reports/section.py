@@ -23,3 +23,7 @@ def cell_text(cell: str | int | float) -> str:
     if isinstance(cell, str):
         return cell
     return f"{cell:,}" if isinstance(cell, int) else f"{cell:,.3f}"
+
+
+def numeric_columns(rows: Sequence[Sequence[str | int | float]]) -> list[bool]:
+    return [any(not isinstance(cell, str) for cell in column) for column in zip(*rows, strict=True)]
