@@ -1,5 +1,3 @@
-import pytest
-
 from fedkg.history import StepRecord, summarise
 from fedkg.reports import page
 from fedkg.reports.section import Section
@@ -23,4 +21,4 @@ def test_a_rounds_loss_is_per_unit_by_the_whole_stages_count_and_skips_lost_step
     rounds = [
         (each.last_step, each.readings["loss"], each.readings["clipped"]) for each in summarise(history)
     ]
-    assert rounds == pytest.approx([(1, 3, 1), (2, 1, 0)])
+    assert rounds == [(1, 3, 1), (2, 1, 0)]
