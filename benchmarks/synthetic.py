@@ -79,7 +79,7 @@ def one_run(federation, epsilon, seed):
     states = [
         ("untrained", shared.first_state()),
         *private_states(job, tables),
-        ("pooled, no privacy", local.tune(real, catalog, None, seed)),
+        ("local tuning on everyone, no privacy", local.tune(real, catalog, None, seed)),
     ]
     for name, state in states:
         yield f"ST-GAN, {name}", apart(sample_units(state, catalog, len(units), seed))
