@@ -111,7 +111,7 @@ def real_beside_synthetic(
         # Evenly spaced bins with a few labels cost far less to draw than a logarithmic axis.
         axes.stairs(real[name] / max(real[name].sum(), 1), fill=True, color=_BLUE, alpha=0.45)
         axes.stairs(synthetic[name] / max(synthetic[name].sum(), 1), color=_ORANGE, linewidth=1.8)
-        ticks = np.arange(0, len(edges), 4 if edges[0] else 5)
+        ticks = np.arange(0, len(edges) - 1, 4 if edges[0] else 3)
         axes.set_xticks(ticks, [f"{edge:g}" for edge in edges[ticks]], fontsize=9)
         used = np.flatnonzero(real[name] + synthetic[name])
         axes.set_xlim(used.min(initial=4) - 1, used.max(initial=10) + 2)
