@@ -1,12 +1,12 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag fedkg:0.1.0 .
 FROM python:3.11-slim-bookworm AS build
-# fedkg computes on the CPU, and PyTorch's CPU build is several gigabytes smaller.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# Where to get torch from. Empty, which pip ignores, means where everything else comes from.
+ARG TORCH_INDEX=""
 ENV PATH=/opt/fedkg/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
 COPY requirements.txt .
 RUN python -m venv /opt/fedkg \
-    && pip install --no-cache-dir --constraint requirements.txt --no-deps --index-url "$TORCH_INDEX" torch
+    && PIP_INDEX_URL="$TORCH_INDEX" pip install --no-cache-dir --constraint requirements.txt --no-deps torch
 COPY . .
 RUN pip install --no-cache-dir --constraint requirements.txt .
 
