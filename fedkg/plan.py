@@ -18,8 +18,6 @@ class Stage:
     """The stage's claim on the job's mu², relative to the other stages."""
     clip: float = 1.0
     """The largest L2 norm of one unit's gradient or statistic."""
-    encode_each_round: bool = False
-    """Units are encoded once for the stage unless this is set."""
     personalise: bool = False
     """Silos refit their personal models after each round. They always do after the job's last step."""
 

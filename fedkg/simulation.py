@@ -67,6 +67,9 @@ def simulate(
     if len(tables) < (2 if method == "private" else 1):
         raise InputError(f"{len(tables)} silo(s) are too few for the method {method}")
     job = plan_job(kind, list(tables.values()), public, epsilon=epsilon, seed=seed, settings=settings or {})
+    if out is not None:
+        # Now, so that a folder that cannot be made does not waste the training.
+        Path(out).mkdir(parents=True, exist_ok=True)
     if method == "private":
         fits, state, history = _private(job, tables, progress)
         guarantee = guarantee_of(job.spec, job.spec.cost_of(job.spec.steps))

@@ -91,7 +91,7 @@ class SharedTrack(Protocol):
     def encode(self, step: Step, state: State, unit: Unit, rng: np.random.Generator) -> Inputs | None:
         """One unit's inputs, or None if it has nothing to add. `rng` is this unit's own.
 
-        The engine reuses the result for the rest of the stage or round; see `Stage.encode_each_round`.
+        The engine reuses the result for the rest of the stage, so read no state that the stage changes.
         """
 
     def query(self, step: Step, state: State) -> Query: ...

@@ -30,16 +30,16 @@ class Population:
         for unit in units:
             group = _number(group_key, unit) % groups if groups > 1 else 0
             self._groups[group].append((_number(seed.to_bytes(8, "big"), unit), unit))
-        self._period = -1
+        self._stage_start = -1
         self._kept: dict[int, list[PaddedBatch]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._groups))
 
     def batches(self, step: Step, state: State) -> Iterator[PaddedBatch]:
-        period = step.index - (step.position if step.stage.encode_each_round else step.in_stage)
-        if period != self._period:
-            self._period, self._kept = period, {}
+        stage_start = step.index - step.in_stage
+        if stage_start != self._stage_start:
+            self._stage_start, self._kept = stage_start, {}
         kept = self._kept.get(step.group)
         for batch in self._encode_and_keep(step, state) if kept is None else kept:
             yield batch.at(step.index)
@@ -58,7 +58,9 @@ class Population:
         faults = 0
         for key, unit in self._groups[step.group]:
             try:
-                inputs = self._track.encode(step, state, unit, np.random.default_rng([key, self._period]))
+                inputs = self._track.encode(
+                    step, state, unit, np.random.default_rng([key, self._stage_start])
+                )
             except Exception:
                 # Raising would let one unit silence the whole silo, which the coordinator would see.
                 faults += 1
