@@ -66,7 +66,9 @@ def simulate(
     tables = {checked_name(name): kind.data.read(source, options) for name, source in data.items()}
     if len(tables) < (2 if method == "private" else 1):
         raise InputError(f"{len(tables)} silo(s) are too few for the method {method}")
-    job = plan_job(kind, list(tables.values()), public, epsilon=epsilon, seed=seed, settings=settings or {})
+    job = plan_job(
+        kind, list(tables.values()), public, options, settings=settings or {}, epsilon=epsilon, seed=seed
+    )
     if out is not None:
         # Now, so that a folder that cannot be made does not waste the training.
         Path(out).mkdir(parents=True, exist_ok=True)
@@ -98,7 +100,13 @@ def simulate(
 
 
 def plan_job(
-    task: Task, tables: Sequence[Any], public: Any, *, settings: Mapping[str, Any], **choices: Any
+    task: Task,
+    tables: Sequence[Any],
+    public: Any,
+    options: ReadOptions | None = None,
+    *,
+    settings: Mapping[str, Any],
+    **choices: Any,
 ) -> Job:
     """The job that an admin would submit for these silos. `choices` are fields of `JobRequest`."""
     settings = task.data.suggest_settings(tables, settings)
@@ -106,7 +114,7 @@ def plan_job(
     request = JobRequest.parse(
         {"task": task.name, "settings": settings, "least_cohort": least_cohort} | choices
     )
-    packed = task.data.pack_public(public)
+    packed = task.data.pack_public(public, options)
     cost = cost_of(request.epsilon, request.delta)
     return Job(request.fix(number=0, cost=cost, public=packed, roster_size=len(tables)), packed)
 
