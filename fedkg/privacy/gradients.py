@@ -4,6 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from opacus import GradSampleModule
@@ -26,10 +27,10 @@ def trainable(module: nn.Module, *, recurse: bool = True) -> list[nn.Parameter]:
 
 def unit_gradients(query: Gradient, batches: Iterable[PaddedBatch]) -> Iterator[tuple[Tensor, Tensor]]:
     """([units, size] gradients, [units] losses) by batch. A unit that cannot be computed is left out."""
-    module = _hooked(query.module)
     for batch in batches:
         try:
-            yield _of_batch(query, module, batch)
+            with _hooked(query.module) as module:
+                result = _of_batch(query, module, batch)
         except RefusedError:
             raise
         except Exception:
@@ -37,16 +38,27 @@ def unit_gradients(query: Gradient, batches: Iterable[PaddedBatch]) -> Iterator[
                 log.exception("a unit's gradient could not be computed and counts as zero")
             else:
                 yield from unit_gradients(query, batch.singles())
-            module = _hooked(query.module)
+        else:
+            yield result
 
 
-def _hooked(original: nn.Module) -> nn.Module:
+@contextmanager
+def _hooked(original: nn.Module) -> Iterator[nn.Module]:
+    """A copy with Opacus's hooks, so that nothing of one batch can stay behind for the next."""
     # Opacus's own check lets a BatchNorm without parameters through.
     if any(isinstance(layer, _BatchNorm | nn.modules.dropout._DropoutNd) for layer in original.modules()):
         raise RefusedError("a released model may hold no BatchNorm or Dropout: both tie units together")
-    module = copy.deepcopy(original).train()
-    GradSampleModule(module, loss_reduction="sum")
-    return module
+    # Tensors that are not parameters are only read, and may be large.
+    plain = (value for layer in original.modules() for value in vars(layer).values())
+    module = copy.deepcopy(
+        original, {id(value): value for value in plain if isinstance(value, Tensor)}
+    ).train()
+    hooks = GradSampleModule(module, loss_reduction="sum")
+    try:
+        yield module
+    finally:
+        # They form a cycle with the copy, which would keep its tensors until the next full collection.
+        hooks.remove_hooks()
 
 
 def _of_batch(query: Gradient, module: nn.Module, batch: PaddedBatch) -> tuple[Tensor, Tensor]:
@@ -61,7 +73,7 @@ def _of_batch(query: Gradient, module: nn.Module, batch: PaddedBatch) -> tuple[T
 
 def _take_samples(parameter: nn.Parameter, units: int) -> Tensor:
     opacus_notes = vars(parameter)
-    samples, opacus_notes["grad_sample"] = opacus_notes["grad_sample"], None
+    samples = opacus_notes["grad_sample"]
     if opacus_notes["_forward_counter"]:
         raise RefusedError("a released model ran a layer whose output does not reach the loss")
     if samples is None:
