@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 # Before torch loads. The tests' tensors are small, and many processes share few cores.
@@ -17,6 +18,19 @@ settings.load_profile("seeded")
 def federation(tmp_path):
     with Federation(tmp_path) as running:
         yield running
+
+
+@pytest.fixture
+def run_manual():
+    """Runs a page's Python example. Gives the names that it defined, and the page's blocks by language."""
+
+    def run(page):
+        text = (Path(__file__).parents[1] / "docs" / page).read_text("utf-8")
+        blocks, names = dict(re.findall(r"```(\w+)\n(.*?)```", text, re.S)), {}
+        exec(blocks["python"], names)  # noqa: S102
+        return names, blocks
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -66,18 +66,21 @@ class StandInCoordinator:
         settle_in(self.homes, self.data)
         self.public = Task("poi").data.pack_public(self.data / "catalog.csv")
         self.blobs = {sha256(self.public): self.public}
-        self.silos = {}
+        self.silos, self.workers = {}, {}
         for name in names:
             self.restart(name)
         self.plan()
 
     def restart(self, name):
         self.homes[name] = home = Home(self.homes[name].folder)
-        self.silos[name] = Responder(home, lambda digest, length: self.blobs[digest], Worker(home))
+        self.workers[name] = Worker(home)
+        self.silos[name] = Responder(home, lambda digest, length: self.blobs[digest], self.workers[name])
 
-    def plan(self, epsilon=4, delta=1e-6, **changes):
+    def plan(self, epsilon=4, delta=1e-6, task_settings=(), **changes):
         """A new job. `changes` go into the spec unchecked."""
-        request = JobRequest(task="poi", epsilon=epsilon, delta=delta, settings={"stgan": False})
+        request = JobRequest(
+            task="poi", epsilon=epsilon, delta=delta, settings=dict(task_settings, stgan=False)
+        )
         spec = request.fix(number=1, cost=cost_of(epsilon, delta), public=self.public, roster_size=3)
         self.text = spec.model_copy(update=changes).to_bytes()
         self.hash = sha256(self.text)

@@ -1,16 +1,8 @@
-import re
-from pathlib import Path
-
 from fedkg.tasks.poi import serving
 
-BLOCKS = dict(
-    re.findall(r"```(\w+)\n(.*?)```", (Path(__file__).parents[2] / "docs/places.md").read_text("utf-8"), re.S)
-)
 
-
-def test_the_examples_run():
-    names = {}
-    exec(BLOCKS["python"], names)  # noqa: S102
+def test_the_examples_run(run_manual):
+    names, blocks = run_manual("places.md")
     run = names["run"]
-    response = serving.answer(run.models["north"], run.tables["north"], serving.Request.parse(BLOCKS["json"]))
+    response = serving.answer(run.models["north"], run.tables["north"], serving.Request.parse(blocks["json"]))
     assert [place.poi_id for place in response.places] == ["cafe", "office"]

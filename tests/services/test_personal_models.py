@@ -112,6 +112,18 @@ def test_a_forgotten_unit_leaves_only_a_keyed_hash_and_stays_gone(hub, operator)
     assert not traces()
 
 
+def test_a_silo_refits_between_rounds_if_the_job_asks_and_no_step_waits_for_it(tmp_path):
+    hub = StandInCoordinator(tmp_path, "abc")
+    hub.plan(task_settings={"rounds": 3, "steps": 1, "refit_each_round": True})
+    hub.form()
+    versions = Versions(hub.homes["a"], "poi")
+    hub.workers["a"].start()
+    with versions.changing():
+        assert all(hub.step("a", step.index).HasField("release") for step in hub.job.spec.steps)
+        assert not versions.in_use()
+    assert fedkg.load(wait_for(versions.in_use)) and not versions.dataset.fitted_job
+
+
 def call(address, path, body=None, **headers):
     connection = http.client.HTTPConnection(address, timeout=60)
     try:

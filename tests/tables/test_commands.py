@@ -1,9 +1,7 @@
 """`data check` and `split`, on the synthetic examples and on files as people download them."""
 
 import json
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,9 +152,7 @@ def test_a_refused_split_writes_nothing(save, tmp_path, flags, cause):
         ),
     ],
 )
-def test_files_as_downloaded(monkeypatch, command, rows, units, first, last):
-    if "FEDKG_DATA" not in os.environ:
-        pytest.skip("needs FEDKG_DATA")
-    monkeypatch.chdir(Path(os.environ["FEDKG_DATA"], "as_downloaded"))
+def test_files_as_downloaded(real_data, monkeypatch, command, rows, units, first, last):
+    monkeypatch.chdir(real_data / "as_downloaded")
     facts = json.loads(run("data", "check", *command.split(), "--json"))
     assert (facts["rows"], facts["units"], facts["first"], facts["last"]) == (rows, units, first, last)

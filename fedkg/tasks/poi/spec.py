@@ -22,6 +22,8 @@ class Settings(base.Settings):
     """Without it there are no synthetic data, and so no GKD either."""
     gkd: bool = True
     pkd: bool = True
+    refit_each_round: bool = False
+    """Silos fit personal models after every round of the recommender, and not only after the last."""
 
 
 def stages(settings: Settings) -> list[Stage]:

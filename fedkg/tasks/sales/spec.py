@@ -53,6 +53,8 @@ class Settings(base.Settings):
     rounds: int = Field(default=6, ge=1, le=200)
     steps: int = Field(default=8, ge=1, le=100)
     """The teacher's steps in each round."""
+    refit_each_round: bool = False
+    """Silos fit students after every round of the teacher, and not only after the last."""
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
@@ -76,5 +78,11 @@ class Settings(base.Settings):
 def stages(settings: Settings) -> list[Stage]:
     return [
         Stage(name=PROFILE, rounds=1, steps=6, weight=0.3),
-        Stage(name=TEACHER, rounds=settings.rounds, steps=settings.steps, weight=0.7),
+        Stage(
+            name=TEACHER,
+            rounds=settings.rounds,
+            steps=settings.steps,
+            weight=0.7,
+            personalise=settings.refit_each_round,
+        ),
     ]

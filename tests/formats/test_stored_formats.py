@@ -1,0 +1,77 @@
+"""What a released version stored opens whole in this one."""
+
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedkg
+from fedkg.channels.credentials import Credentials
+from fedkg.journal import verified
+from fedkg_coordinator import backup, views
+from fedkg_coordinator.blobs import Blobs
+from fedkg_coordinator.home import Home as CoordinatorHome
+from fedkg_coordinator.jobs import Jobs
+from fedkg_coordinator.roster import Roster
+from fedkg_coordinator.schedules import Schedules
+from fedkg_silo import datasets, personal
+from fedkg_silo.budget import job_costs
+from fedkg_silo.home import Home
+from fedkg_silo.shared_model import SharedModel
+from fedkg_silo.versions import Versions
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_a_silo_opens_with_its_keys_ledger_and_models(stored):
+    silo = Home(stored / "silo")
+    dataset = silo.registry.now().dataset(None)
+    assert (silo.credentials().own.subject.name, silo.policy.epsilon_total) == ("a", 100)
+    assert silo.identity_key.identity == Roster(CoordinatorHome(stored / "coordinator")).silos()["a"]
+    assert dataset.forgotten == {silo.unit_hash("a-user-0")} and len(silo.registry.now().trusted) == 2
+    [cost] = job_costs(silo)
+    assert cost.releases > 2 and 1 < cost.epsilon_spent < 4 and not cost.open
+    assert fedkg.load(Versions(silo, "poi").in_use())
+    table = fedkg.tasks.Task("poi").data.read(
+        stored / "poi-data/silos/a.csv", fedkg.ReadOptions.parse(dataset.options)
+    )
+    assert len(datasets.without_forgotten(silo, dataset, table).users) == 5
+    assert personal.refit(silo, SharedModel.stored(silo, "poi"), table, force=True) == dataset.version + 1
+
+
+@pytest.mark.parametrize("source", ["coordinator", "hub.backup"])
+def test_a_coordinator_opens_from_its_folder_and_its_backup(stored, source):
+    if source == "hub.backup":
+        backup.restore(stored / source, stored / "restored")
+    hub = CoordinatorHome(stored / ("restored" if source == "hub.backup" else source))
+    jobs = Jobs(hub, Blobs(hub.database))
+    assert [member.name for member in sorted(Roster(hub).members(), key=lambda m: m.name)] == ["a", "b", "c"]
+    assert Credentials.read(stored / "d.invitation").authority == hub.authority.certificate.pem
+    assert "finished" in {entry.event for entry in verified(hub.journal.entries())}
+    assert [schedule.request.task for schedule in Schedules(hub, jobs, None).all()] == ["poi"]
+    assert b"Learning" in views.report_of(jobs, jobs.get(1))
+
+
+@pytest.mark.parametrize("name", ["poi-private", "poi-published"])
+def test_a_next_place_model_recommends(stored, name):
+    requests = pd.DataFrame({"user_id": ["a-user-1"], "timestamp": ["2025-03-01T09:00:00Z"]})
+    said = fedkg.load(stored / name).recommend(stored / "poi-data/silos/a.csv", requests, 10).columns()
+    assert len(set(said["poi_id"])) == 10
+
+
+def test_a_sales_model_forecasts(stored):
+    model = fedkg.load(stored / "sales-private")
+    columns = {name: 0 if kind == "number" else "a" for name, kind in model.kinds.items()}
+    rows = pd.DataFrame(
+        {"series_id": "x", "date": pd.date_range("2025-01-01", periods=63), "sales": 50, **columns}
+    )
+    assert np.all(
+        np.abs(np.log(model.forecast(rows[:60], rows[60:].drop(columns="sales")).forecast / 50)) < 1.4
+    )
