@@ -35,7 +35,7 @@ class Results:
         """The mean, with the standard deviation over seeds where there are several."""
         values = self.values(measure, **wanted)
         if not len(values):
-            return "-"
+            return "not run"
         return f"{values.mean():.4f}" + (f" ± {values.std(ddof=1):.4f}" if len(values) > 1 else "")
 
 

@@ -25,7 +25,7 @@ def make_catalog():
 
 
 def make_commuters(catalog, name, users, days=6, landmarks=LANDMARKS):
-    """Each has a cafe for 8:00, an office for 13:00 and a bar for 20:00, and now and then tries a landmark."""
+    """Each has a cafe for 8:00, an office for 13:00 and a bar for 20:00, and sometimes tries a landmark."""
     rng = np.random.default_rng([users, *name.encode()])
     rows = []
     for user in range(users):
