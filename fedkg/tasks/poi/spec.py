@@ -30,5 +30,12 @@ def stages(settings: Settings) -> list[Stage]:
     return [
         Stage(name=STATISTICS, rounds=1, steps=7, weight=0.3),
         *(stgan.stages(settings.rounds, 0.1) if settings.stgan else ()),
-        Stage(name=RECOMMENDER, rounds=settings.rounds, steps=settings.steps, weight=0.6, clip=0.15),
+        Stage(
+            name=RECOMMENDER,
+            rounds=settings.rounds,
+            steps=settings.steps,
+            weight=0.6,
+            clip=0.15,
+            personalise=settings.refit_each_round,
+        ),
     ]
