@@ -145,7 +145,7 @@ def test_members_come_and_go_while_a_job_runs_and_a_clean_stop_costs_no_wait(fed
     federation.admin("revoke", "e")
     for name in "abcd":
         federation.start(name)
-    number = federation.submit("--rounds", 200, "--deadline", 3600, *QUICK)
+    number = federation.submit("--rounds", 200, "--set", "steps=25", "--deadline", 3600, *QUICK)
     federation.wait_for_job(number, lambda job: job.steps_done > 5)
     federation.admin("approve", "e")
     federation.start("e")

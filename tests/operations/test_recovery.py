@@ -15,7 +15,7 @@ pytestmark = pytest.mark.operations
 
 def test_after_a_restore_nothing_goes_on_by_itself_and_steps_resume_past_the_silos(federation, tmp_path):
     federation.set_up("abcd")
-    number = federation.submit("--rounds", 40, *QUICK)
+    number = federation.submit("--rounds", 80, *QUICK)
     federation.wait_for_job(number, lambda job: job.steps_done > 3)
     federation.run(COORDINATOR, "coordinator", "backup", tmp_path / "backup")
     later = federation.job(number).steps_done + 10
