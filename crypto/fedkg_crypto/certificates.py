@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedkg_crypto.errors import SecurityError
+from fedkg_crypto.pem import key_from_pem, key_to_pem
 
 CLOCK_TOLERANCE = timedelta(minutes=5)
 _AUTHORITY_LIFETIME = timedelta(days=3650)
@@ -46,18 +47,11 @@ class TlsKey:
 
     @classmethod
     def from_pem(cls, pem: str) -> Self:
-        try:
-            key = serialization.load_pem_private_key(pem.encode(), password=None)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
-            key = None
-        if not isinstance(key, ec.EllipticCurvePrivateKey):
-            raise SecurityError("the TLS key is not an elliptic-curve key in PEM form")
-        return cls(key)
+        complaint = "the TLS key is not an elliptic-curve key in PEM form"
+        return cls(key_from_pem(pem, ec.EllipticCurvePrivateKey, complaint))  # type: ignore[type-abstract]
 
     def to_pem(self) -> str:
-        return self.private.private_bytes(
-            _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        ).decode()
+        return key_to_pem(self.private)
 
     def signing_request(self) -> str:
         builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.hashing import framed, sha256
+from fedkg_crypto.pem import key_from_pem, key_to_pem
 
 
 @dataclass(frozen=True, order=True)
@@ -55,18 +55,11 @@ class IdentityKey:
 
     @classmethod
     def from_pem(cls, pem: str) -> Self:
-        try:
-            key = serialization.load_pem_private_key(pem.encode(), password=None)
-        except (ValueError, TypeError, UnsupportedAlgorithm):
-            key = None
-        if not isinstance(key, Ed25519PrivateKey):
-            raise SecurityError("the identity key is not an Ed25519 key in PEM form")
-        return cls(key)
+        complaint = "the identity key is not an Ed25519 key in PEM form"
+        return cls(key_from_pem(pem, Ed25519PrivateKey, complaint))  # type: ignore[type-abstract]
 
     def to_pem(self) -> str:
-        return self._key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        ).decode()
+        return key_to_pem(self._key)
 
     def sign(self, message: bytes) -> bytes:
         return self._key.sign(message)
