@@ -5,6 +5,7 @@ import signal
 import time
 from datetime import UTC, datetime
 from functools import partial
+from typing import NamedTuple
 
 from fedkg.channels.options import SERVER_OPTIONS  # isort: skip  # before gRPC reads the environment
 
@@ -41,19 +42,30 @@ def run(home: Home, metrics_address: str) -> None:
         asyncio.run(_serve(home, metrics_address))
 
 
-async def _serve(home: Home, metrics_address: str) -> None:
+class Assembly(NamedTuple):
+    service: Service
+    gate: Gate
+    meters: Meters
+
+
+def assemble(home: Home) -> Assembly:
+    """All of a coordinator but its sockets."""
     roster, jobs = Roster(home), Jobs(home, Blobs(home.database))
     # A silo renews between calls, so no call may take up much of a certificate's life.
     links = Links(partial(outcomes_for, jobs), wait_s=home.settings.certificate_lifetime_s / 6)
     meters, submissions = Meters(jobs, roster, links), Submissions(jobs, roster, links)
     schedules, runner = Schedules(home, jobs, submissions), Runner(jobs, roster, links, meters)
+    service = Service(home, roster, jobs, links, submissions, schedules, runner)
+    return Assembly(service, Gate(roster, meters.calls), meters)
+
+
+async def _serve(home: Home, metrics_address: str) -> None:
+    service, gate, meters = assemble(home)
+    schedules, runner = service.schedules, service.runner
     certificate = _ServerCertificate(home, meters.server_expiry)
 
-    gate = Gate(roster, meters.calls)
     server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS)
-    add_CoordinatorServicer_to_server(
-        Service(home, roster, jobs, links, submissions, schedules, runner), server
-    )
+    add_CoordinatorServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     try:
         server.add_secure_port(home.settings.listen_address, certificate.credentials())
