@@ -19,6 +19,16 @@ from fedkg_crypto.hashing import sha256
 from fedkg_crypto.secure_sum import RunningSum
 
 
+@dataclass(frozen=True)
+class StepRequest:
+    """What one step asks of every member. Each side works it out for itself, from public things alone."""
+
+    step: Step
+    model: Snapshot
+    query: Query
+    terms: Terms
+
+
 class Job:
     def __init__(self, spec: JobSpec, public: bytes) -> None:
         spec.check_versions()
@@ -40,8 +50,11 @@ class Job:
             self.track, units, seed=self.spec.seed, groups=self.spec.groups, group_key=group_key
         )
 
-    def terms(self, step: Step, query: Query, members: int) -> Terms:
-        return settle(
+    def request(self, step: Step, snapshot: Snapshot, members: int) -> StepRequest:
+        """Raises unless the sum has headroom."""
+        model = snapshot.for_silos
+        query = self.track.query(step, model.state)
+        terms = settle(
             step=step.index,
             group=step.group,
             size=vector_size(query),
@@ -51,18 +64,18 @@ class Job:
             cost=self.spec.cost * step.share,
             max_units=self.spec.max_units,
         )
+        return StepRequest(step, model, query, terms)
 
-    def first_terms(self, state: State, members: int) -> list[tuple[Step, Terms]]:
-        """The terms of each stage. Raises unless every sum has headroom."""
-        firsts = [step for step in self.spec.steps if step.in_stage == 0]
-        return [(step, self.terms(step, self.track.query(step, state), members)) for step in firsts]
+    def first_requests(self, snapshot: Snapshot, members: int) -> list[StepRequest]:
+        """One for each stage."""
+        return [self.request(step, snapshot, members) for step in self.spec.steps if step.in_stage == 0]
 
 
 @dataclass(frozen=True)
 class Summed:
-    """All members' releases for one step, added up."""
+    """All members' releases for one request, added up."""
 
-    terms: Terms
+    request: StepRequest
     words: RunningSum
 
 
@@ -70,9 +83,8 @@ def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> 
     """The state after a step, which was lost if `summed` is None. Raises if the masks did not cancel."""
     total, readings = None, {}
     if summed:
-        query = job.track.query(step, snapshot.state)
-        noised = summed.words.total(grid=summed.terms.grid)
-        total = read_total(query, noised, step.stage.clip, summed.terms.total_deviation)
+        query, terms = summed.request.query, summed.request.terms
+        total = read_total(query, summed.words.total(grid=terms.grid), step.stage.clip, terms.total_deviation)
         readings = _readings(query, total)
     state = job.track.absorb(step, snapshot.state, total)
     readings |= {

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedkg.errors import InputError
 from fedkg.folder import public_file, silo_files
@@ -16,7 +17,7 @@ from fedkg.models import ModelCard, save
 from fedkg.names import checked_name
 from fedkg.plan import Step
 from fedkg.privacy.accounting import cost_of, guarantee_of
-from fedkg.privacy.clipping import read_total, sum_of_units
+from fedkg.privacy.clipping import read_total
 from fedkg.privacy.population import Population
 from fedkg.privacy.release import make_release
 from fedkg.run import Run
@@ -155,11 +156,11 @@ def private_steps(job: Job, tables: Sequence[Any]) -> Iterator[tuple[Step, Snaps
     silos = list(zip(_populations(job, tables), form_cohort(len(tables)), strict=True))
     snapshot = job.start()
     for step in job.spec.steps:
-        terms = job.terms(step, job.track.query(step, snapshot.state), len(silos))
-        words = RunningSum(terms.size, bits=terms.bits)
+        request = job.request(step, snapshot, len(silos))
+        words = RunningSum(request.terms.size, bits=request.terms.bits)
         for population, masks in silos:
-            words.add(make_release(job, step, snapshot.for_silos, population, masks))
-        snapshot, record = advance(job, step, snapshot, Summed(terms, words))
+            words.add(make_release(request, population, masks))
+        snapshot, record = advance(job, step, snapshot, Summed(request, words))
         yield step, snapshot, record
 
 
@@ -168,7 +169,8 @@ def train_without_privacy(job: Job, tables: Sequence[Any]) -> State:
     state = job.track.start()
     for step in job.spec.steps:
         query = job.track.query(step, state)
-        batches = chain.from_iterable(population.batches(step, state) for population in populations)
-        summed = sum_of_units(query, batches, step.stage.clip, clipping=False)
+        summed = np.sum(
+            [each.clipped_sum(step, state, query, clipping=False) for each in populations], axis=0
+        )
         state = job.track.absorb(step, state, read_total(query, summed, step.stage.clip, deviation=0.0))
     return state

@@ -31,33 +31,36 @@ Inputs: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 class Batch(Protocol):
-    """Some units' inputs with the unit on axis 0, and zeros as padding at the end of every other axis."""
+    """The inputs of some units that have the same shapes, with the unit on axis 0. It may be on a GPU."""
 
     def __getitem__(self, name: str) -> Tensor: ...
 
     def __len__(self) -> int: ...
 
     def uniform(self, count: int) -> Tensor:
-        """[units, count] fresh draws from [0, 1), keyed by each unit's id and the step.
+        """[units, count] fresh draws from [0, 1), keyed by each unit's id and the step."""
 
-        `count` must not come from a padded shape, or a unit's draws would depend on its batch-mates.
-        """
+
+@dataclass(frozen=True, kw_only=True)
+class _Asking:
+    portion: float = 1.0
+    """Each unit takes part in the stage with this chance, by a lot of its own. It saves time, not budget."""
 
 
 @dataclass(frozen=True)
-class Gradient:
+class Gradient(_Asking):
     """Asks for the sum of the units' clipped gradients of `loss` in the module's trainable parameters."""
 
     module: nn.Module
     """Every layer that has trainable parameters must see the unit on axis 0."""
     loss: Callable[[Any, Batch], Tensor]
-    """(module, batch) -> one loss per unit, of shape [units]."""
+    """(module, batch) -> one loss per unit, of shape [units]. It reads no tensor but theirs."""
     largest_loss: float
     """A unit's loss is cut to [0, largest_loss] for the dashboard. Its gradient is not affected."""
 
 
 @dataclass(frozen=True)
-class Statistic:
+class Statistic(_Asking):
     """Asks for the sum of the units' clipped sparse vectors, which `encode` gives as `index` and `value`."""
 
     size: int
@@ -92,6 +95,7 @@ class SharedTrack(Protocol):
         """One unit's inputs, or None if it has nothing to add. `rng` is this unit's own.
 
         The engine reuses the result for the rest of the stage, so read no state that the stage changes.
+        For a gradient, `fedkg.padding` gives units few enough shapes to be batched.
         """
 
     def query(self, step: Step, state: State) -> Query: ...

@@ -1,10 +1,12 @@
 """The privacy unit: what differential privacy hides."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
+
+Rows: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,4 +14,21 @@ class Unit:
     """One user or series. `rows` are the same whichever other units the silo holds."""
 
     id: str
-    rows: Mapping[str, NDArray[Any]]
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class Units:
+    """A table's units, each cut out only when it is wanted."""
+
+    ids: Sequence[str]
+    rows_of: Callable[[int], Rows]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, number: int) -> Unit:
+        return Unit(self.ids[number], self.rows_of(number))
+
+    def __iter__(self) -> Iterator[Unit]:
+        return (self[number] for number in range(len(self)))

@@ -109,8 +109,7 @@ class StandInCoordinator:
         assert all(self.ask(name, cohort=wire.Cohort(offers=offers)).HasField("accepted") for name in names)
 
     def terms(self, index):
-        step = self.job.spec.steps[index]
-        return self.job.terms(step, self.job.track.query(step, self.snapshot.state), len(self.cohort))
+        return self.job.request(self.job.spec.steps[index], self.snapshot, len(self.cohort)).terms
 
     def model(self, state=None):
         parts = (self.snapshot.followed_by(state) if state else self.snapshot).parts

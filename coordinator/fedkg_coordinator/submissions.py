@@ -29,8 +29,9 @@ class Submissions:
     def preview(self, request: JobRequest, public: bytes) -> wire.Submission:
         spec = self.fix(request, public)
         job, earlier = Job(spec, public), self._jobs.earlier(spec, request.start_from)
-        state = job.start(self._jobs.snapshot(earlier.number).state if earlier else None).state
-        job.first_terms(state, spec.least_cohort)
+        snapshot = job.start(self._jobs.snapshot(earlier.number).state if earlier else None)
+        job.first_requests(snapshot, spec.least_cohort)
+        firsts = job.first_requests(snapshot, max(len(self._roster.silos()), spec.least_cohort))
         stages = [
             wire.StagePlan(
                 name=step.stage.name,
@@ -40,7 +41,7 @@ class Submissions:
                 noise_multiplier=terms.noise_multiplier,
                 release_bytes=(terms.size + CHECK_WORDS) * terms.bits // 8,
             )
-            for step, terms in job.first_terms(state, max(len(self._roster.silos()), spec.least_cohort))
+            for step, terms in ((first.step, first.terms) for first in firsts)
         ]
         budgets = [wire.Budget(silo=silo, runs_left=left) for silo, left in self.runs_left(spec).items()]
         return wire.Submission(planned=planned_guarantee(spec), stages=stages, budgets=budgets)

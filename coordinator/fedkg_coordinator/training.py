@@ -62,19 +62,19 @@ class Training:
 
     async def _take(self, step: Step) -> None:
         cohort = self._muster.cohort
-        terms = self._job.terms(step, self._job.track.query(step, self._snapshot.state), len(cohort))
-        words = RunningSum(terms.size, bits=terms.bits)
-        request = wire.Instruction(
-            step=wire.Step(job=self._hash, terms=terms_to_wire(terms), model=self._model())
+        request = self._job.request(step, self._snapshot, len(cohort))
+        words = RunningSum(request.terms.size, bits=request.terms.bits)
+        instruction = wire.Instruction(
+            step=wire.Step(job=self._hash, terms=terms_to_wire(request.terms), model=self._model())
         )
         with self._meters.phase("collect"):
             answered = await self._muster.from_each(
-                cohort, partial(self._collect, request, words), step.index
+                cohort, partial(self._collect, instruction, words), step.index
             )
         missing = cohort.keys() - answered.keys()
         try:
             if not missing:
-                await self._conclude(step, Summed(terms, words))
+                await self._conclude(step, Summed(request, words))
                 self._wasted = 0
                 return
             why = "; ".join(f"{name}: {self._muster.absences[name]}" for name in sorted(missing))
@@ -102,18 +102,18 @@ class Training:
         return model
 
     async def _collect(
-        self, request: wire.Instruction, words: RunningSum, name: str, deadline: float
+        self, instruction: wire.Instruction, words: RunningSum, name: str, deadline: float
     ) -> None:
         began, offset = time.monotonic(), 0
         while offset < words.release_bytes:
-            piece = (await self._links[name].ask(request, "release", deadline)).release
+            piece = (await self._links[name].ask(instruction, "release", deadline)).release
             try:
                 data = data_of(piece, offset=offset, whole_length=words.release_bytes)
             except InputError as error:
                 raise Absence(f"it sent a malformed release: {error}", at_fault=True) from None
             words.add(data, offset)
             offset += len(data)
-            request = wire.Instruction(more=wire.More(offset=offset))
+            instruction = wire.Instruction(more=wire.More(offset=offset))
         self._meters.released(name, offset, time.monotonic() - began)
 
     async def _conclude(self, step: Step, summed: Summed | None) -> None:

@@ -1,8 +1,14 @@
-"""Stacks units' inputs for speed, in such a way that no unit can notice its batch-mates."""
+"""Stacks units' inputs for speed, in such a way that no unit can notice its batch-mates.
 
+The coordinator chooses the weights, and can make a model blow the smallest difference up to a whole clip.
+So only units of one shape share a batch, and none is padded to another's length. And a batch is filled up
+with repeats to a multiple of 16, because kernels round otherwise in a small batch or an odd tail.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -11,11 +17,9 @@ from torch import Tensor
 
 from fedkg.track import Inputs
 
+_MULTIPLE = 16
 _MOST_UNITS = 512
-_MOST_BYTES = 96 << 20
-# Units are sorted by size within a window, so that little of a batch is padding.
-_WINDOW_BYTES = 512 << 20
-_WINDOW_UNITS = 50_000
+_MOST_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,29 +34,34 @@ class Encoded:
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's step. These draws pick targets and need not be secret."""
+    """SplitMix64's step. These draws pick units and targets, and need not be secret."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
+def draws(keys: NDArray[np.uint64], first: int, count: int) -> NDArray[np.float32]:
+    """[keys, count]: from each key's own stream of draws from [0, 1), those from `first` on."""
+    counters = np.arange(count, dtype=np.uint64) + np.uint64(first)
+    return (_mix(keys[:, None] ^ _mix(counters)) >> np.uint64(40)).astype(np.float32) / 2**24
+
+
 @dataclass
-class PaddedBatch:
+class UnitBatch:
     keys: NDArray[np.uint64]
     tensors: dict[str, Tensor]
-    shapes: dict[str, list[tuple[int, ...]]]
+    units: int
+    """The rows after so many are repeats."""
     step: int = 0
     drawn: int = 0
 
     @classmethod
     def of(cls, units: Sequence[Encoded]) -> Self:
-        columns = {name: [np.asarray(unit.inputs[name]) for unit in units] for name in units[0].inputs}
-        return cls(
-            np.array([unit.key for unit in units], np.uint64),
-            {name: torch.from_numpy(_stack(arrays)) for name, arrays in columns.items()},
-            {name: [array.shape for array in arrays] for name, arrays in columns.items()},
-        )
+        rows = [*units, *[units[-1]] * (-len(units) % _MULTIPLE)]
+        stacked = {name: np.stack([row.inputs[name] for row in rows]) for name in rows[0].inputs}
+        keys = np.array([row.key for row in rows], np.uint64)
+        return cls(keys, {name: torch.from_numpy(array) for name, array in stacked.items()}, len(units))
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
@@ -65,53 +74,33 @@ class PaddedBatch:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def uniform(self, count: int) -> Tensor:
-        counters = np.arange(self.drawn, self.drawn + count, dtype=np.uint64) + np.uint64(self.step << 40)
+        fresh = draws(self.keys, (self.step << 40) + self.drawn, count)
         self.drawn += count
-        bits = _mix(self.keys[:, None] ^ _mix(counters)) >> np.uint64(40)
-        return torch.from_numpy(bits.astype(np.float32)) / 2**24
+        return torch.from_numpy(fresh).to(next(iter(self.tensors.values())).device)
 
     def at(self, step: int) -> Self:
         return replace(self, step=step, drawn=0)
 
-    def singles(self) -> Iterator["PaddedBatch"]:
-        """Each unit alone and without padding, with the same draws."""
-        for row, key in enumerate(self.keys):
-            inputs = {n: t[row].numpy()[_corner(self.shapes[n][row])] for n, t in self.tensors.items()}
-            yield PaddedBatch.of([Encoded(int(key), inputs)]).at(self.step)
+    def to(self, device: torch.device) -> Self:
+        return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
+
+    def halves(self) -> list["UnitBatch"]:
+        """With the same draws."""
+        units = [
+            Encoded(key, {name: tensor[row].numpy() for name, tensor in self.tensors.items()})
+            for row, key in enumerate(self.keys[: self.units].tolist())
+        ]
+        middle = self.units // 2
+        return [UnitBatch.of(half).at(self.step) for half in (units[:middle], units[middle:])]
 
 
-def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(length) for length in shape)
-
-
-def _stack(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    shape = [max(lengths) for lengths in zip(*(array.shape for array in arrays), strict=True)]
-    stacked = np.zeros([len(arrays), *shape], arrays[0].dtype)
-    for row, array in enumerate(arrays):
-        stacked[row, ...][_corner(array.shape)] = array
-    return stacked
-
-
-def batched(units: Iterable[Encoded]) -> Iterator[PaddedBatch]:
-    window: list[Encoded] = []
-    held = 0
+def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
+    waiting: dict[object, list[Encoded]] = defaultdict(list)
     for unit in units:
-        window.append(unit)
-        held += unit.nbytes
-        if held > _WINDOW_BYTES or len(window) == _WINDOW_UNITS:
-            yield from _by_size(window)
-            held = 0
-    yield from _by_size(window)
-
-
-def _by_size(window: list[Encoded]) -> Iterator[PaddedBatch]:
-    """Empties `window`, largest units first."""
-    window.sort(key=lambda unit: (unit.nbytes, unit.key))
-    while window:
-        batch = [window.pop()]
-        largest = batch[0].nbytes
-        while window and len(batch) < _MOST_UNITS and len(batch) * largest < _MOST_BYTES:
-            if len(batch) >= 32 and window[-1].nbytes < largest / 2:
-                break
-            batch.append(window.pop())
-        yield PaddedBatch.of(batch)
+        form = tuple((name, array.shape, array.dtype) for name, array in unit.inputs.items())
+        waiting[form].append(unit)
+        count = len(waiting[form])
+        if count % _MULTIPLE == 0 and (count == _MOST_UNITS or count * unit.nbytes > _MOST_BYTES):
+            yield UnitBatch.of(waiting.pop(form))
+    while waiting:
+        yield UnitBatch.of(waiting.popitem()[1])

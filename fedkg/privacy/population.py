@@ -1,66 +1,101 @@
-"""A silo's units for one job: dealt into groups, encoded one at a time, and kept for reuse."""
+"""A silo's units for one job: dealt into groups, encoded one at a time, and summed."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedkg.plan import Step
-from fedkg.privacy.batching import Encoded, PaddedBatch, batched
-from fedkg.track import SharedTrack, State
-from fedkg.unit import Unit
+from fedkg.privacy.batching import Encoded, UnitBatch, batched, draws
+from fedkg.privacy.clipping import sum_gradients, sum_statistics
+from fedkg.track import Query, SharedTrack, State, Statistic
+from fedkg.unit import Units
 from fedkg_crypto.hashing import keyed_hash
 
 log = logging.getLogger(__name__)
 
-# Past this, units are encoded again at every step. The result is the same.
+# Units past this are encoded again at every step. The result is the same.
 _KEPT_BYTES = 3 << 30
+# A part of each unit's stream of draws that no step reaches.
+_LOTS = 1 << 63
 
 
-def _number(key: bytes, unit: Unit) -> int:
-    return int.from_bytes(keyed_hash(key, unit.id)[:8], "big")
+def _numbers(key: bytes, ids: Sequence[str]) -> NDArray[np.uint64]:
+    return np.fromiter((int.from_bytes(keyed_hash(key, each)[:8]) for each in ids), np.uint64, len(ids))
+
+
+class Summing(Protocol):
+    """A population, or several that share out one silo's units."""
+
+    def clipped_sum(self, step: Step, state: State, query: Query) -> NDArray[np.float64]: ...
+
+
+@dataclass
+class _Kept:
+    """What one group keeps until its stage ends."""
+
+    remaining: NDArray[np.intp]
+    """The units that take part, and are not in `batches`."""
+    batches: list[UnitBatch] = field(default_factory=list)
+    statistic: NDArray[np.float64] | None = None
 
 
 class Population:
     def __init__(
-        self, track: SharedTrack, units: Iterable[Unit], *, seed: int, groups: int = 1, group_key: bytes = b""
+        self, track: SharedTrack, units: Units, *, seed: int, groups: int = 1, group_key: bytes = b""
     ) -> None:
-        self._track = track
-        self._groups: list[list[tuple[int, Unit]]] = [[] for _ in range(groups)]
-        for unit in units:
-            group = _number(group_key, unit) % groups if groups > 1 else 0
-            self._groups[group].append((_number(seed.to_bytes(8, "big"), unit), unit))
+        self._track, self._units, self._room = track, units, _KEPT_BYTES // groups
+        self._keys = _numbers(seed.to_bytes(8), units.ids)
+        self._groups = _numbers(group_key, units.ids) % groups if groups > 1 else np.zeros(len(units), int)
         self._stage_start = -1
-        self._kept: dict[int, list[PaddedBatch]] = {}
+        self._kept: dict[int, _Kept] = {}
 
-    def __len__(self) -> int:
-        return sum(map(len, self._groups))
+    def clipped_sum(
+        self, step: Step, state: State, query: Query, *, clipping: bool = True
+    ) -> NDArray[np.float64]:
+        """`clipping` is off only for the baselines of `simulate`."""
+        if not isinstance(query, Statistic):
+            return sum_gradients(query, self.batches(step, state, query), step.stage.clip, clipping=clipping)
+        kept = self._kept_for(step, query)
+        if kept.statistic is None:
+            units = self._encode(step, state, kept.remaining)
+            kept.statistic = sum_statistics(query, units, step.stage.clip, clipping=clipping)
+        return kept.statistic.copy()
 
-    def batches(self, step: Step, state: State) -> Iterator[PaddedBatch]:
+    def batches(self, step: Step, state: State, query: Query) -> Iterator[UnitBatch]:
+        kept = self._kept_for(step, query)
+        yield from (batch.at(step.index) for batch in kept.batches)
+        batches, spilt = list(kept.batches), [self._keys[:0]]
+        room = self._room - sum(batch.nbytes for batch in batches)
+        for batch in batched(self._encode(step, state, kept.remaining)):
+            room -= batch.nbytes
+            if room >= 0:
+                batches.append(batch)
+            else:
+                spilt.append(batch.keys)
+            yield batch.at(step.index)
+        kept.batches = batches
+        kept.remaining = kept.remaining[np.isin(self._keys[kept.remaining], np.concatenate(spilt))]
+
+    def _kept_for(self, step: Step, query: Query) -> _Kept:
         stage_start = step.index - step.in_stage
         if stage_start != self._stage_start:
             self._stage_start, self._kept = stage_start, {}
-        kept = self._kept.get(step.group)
-        for batch in self._encode_and_keep(step, state) if kept is None else kept:
-            yield batch.at(step.index)
+        if step.group not in self._kept:
+            members = np.flatnonzero(self._groups == step.group)
+            lots = draws(self._keys[members], _LOTS + stage_start, 1)[:, 0]
+            self._kept[step.group] = _Kept(members[lots < query.portion])
+        return self._kept[step.group]
 
-    def _encode_and_keep(self, step: Step, state: State) -> Iterator[PaddedBatch]:
-        room = _KEPT_BYTES // len(self._groups)
-        batches: list[PaddedBatch] = []
-        for batch in batched(self._encode(step, state)):
-            room -= batch.nbytes
-            batches = [*batches, batch] if room >= 0 else []
-            yield batch
-        if room >= 0:
-            self._kept[step.group] = batches
-
-    def _encode(self, step: Step, state: State) -> Iterator[Encoded]:
+    def _encode(self, step: Step, state: State, members: NDArray[np.intp]) -> Iterator[Encoded]:
         faults = 0
-        for key, unit in self._groups[step.group]:
+        for member, key in zip(members.tolist(), self._keys[members].tolist(), strict=True):
             try:
-                inputs = self._track.encode(
-                    step, state, unit, np.random.default_rng([key, self._stage_start])
-                )
+                rng = np.random.default_rng([key, self._stage_start])
+                inputs = self._track.encode(step, state, self._units[member], rng)
             except Exception:
                 # Raising would let one unit silence the whole silo, which the coordinator would see.
                 faults += 1

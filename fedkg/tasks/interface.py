@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
     from fedkg.track import SharedTrack as Track
     from fedkg.track import State
-    from fedkg.unit import Unit
+    from fedkg.unit import Units
 
 METHODS = ("private", "alone", "pooled", "fedavg", "published")
 
@@ -93,7 +93,7 @@ class DataModule(Protocol):
     def suggest_settings(self, tables: Iterable[Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, completed from the tables' headers and formats, for `demo` and `simulate`."""
 
-    def units(self, table: Any, context: Context) -> Iterator[Unit]: ...
+    def units(self, table: Any, context: Context) -> Units: ...
 
 
 class SharedModule(Protocol):

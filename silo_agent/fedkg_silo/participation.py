@@ -46,7 +46,7 @@ class Participation:
         self._members: Sequence[Identity] = ()
         self._handshake: Handshake | None = None
         self._masks: Masks | None = None
-        self._request = b""
+        self._answered = b""
         self.last_release = memoryview(b"")
 
     def _take_units(self) -> None:
@@ -57,10 +57,10 @@ class Participation:
 
     def propose(self, members: Sequence[Identity]) -> Offer:
         with refusing(wire.BAD_TERMS):
-            self.job.first_terms(self.snapshot.state, len(members))
+            self.job.first_requests(self.snapshot, len(members))
         with refusing(wire.BAD_KEYS):
             self._handshake = Handshake(self._home.identity_key, self.job_hash, members)
-        self._members, self._masks, self._request = members, None, b""
+        self._members, self._masks, self._answered = members, None, b""
         return self._handshake.offer
 
     def complete(self, offers: Sequence[Offer]) -> None:
@@ -76,20 +76,20 @@ class Participation:
         spec = self.job.spec
         check_cohort(self._home, spec, self._members)
         snapshot = receive_model(self.snapshot, model, self._fetch)
-        request = terms.request(snapshot.digest)
-        if request == self._request:
+        asked = terms.request(snapshot.digest)
+        if asked == self._answered:
             return
         if terms.step >= len(spec.steps):
             raise Refusal(wire.BAD_TERMS, "the step is not in the job's plan")
-        step = spec.steps[terms.step]
         with refusing(wire.BAD_TERMS):
-            if terms != self.job.terms(step, self.job.track.query(step, snapshot.state), len(self._members)):
-                raise Refusal(wire.BAD_TERMS)
+            request = self.job.request(spec.steps[terms.step], snapshot, len(self._members))
+        if terms != request.terms:
+            raise Refusal(wire.BAD_TERMS)
         self._home.ledger.check_affordable(self.job_hash, terms)
         self._drop_forgotten()
-        release = make_release(self.job, step, snapshot, self._population, self._masks)
+        release = make_release(request, self._population, self._masks)
         self._home.ledger.draw(self.job_hash, terms, release)
-        self.snapshot, self._request, self.last_release = snapshot, request, release
+        self.snapshot, self._answered, self.last_release = snapshot, asked, release
 
     def _drop_forgotten(self) -> None:
         dataset = self._home.registry.now().dataset(self._dataset.name)

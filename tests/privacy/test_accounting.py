@@ -12,13 +12,13 @@ from federations import write_town
 from fedkg.errors import RefusedError
 from fedkg.plan import LARGEST_SHARE, Stage, lay_out
 from fedkg.privacy.accounting import cost_of, epsilon_of
-from fedkg.privacy.population import Population
 from fedkg.privacy.release import make_release
 from fedkg.privacy.terms import settle
 from fedkg.simulation import form_cohort, plan_job
 from fedkg.tasks import Task
 from fedkg_crypto.noise import LARGEST_DEVIATE
 from fedkg_crypto.secure_sum import CHECK_WORDS
+from populations import population_of
 
 pytestmark = pytest.mark.promises
 
@@ -43,24 +43,23 @@ def job_for(folder, silos, **choices):
 
 def test_a_whole_job_composes_to_its_epsilon_in_dp_accounting(tmp_path):
     job, accountant = job_for(tmp_path, 5), PLDAccountant(value_discretization_interval=1e-3)
-    for step, terms in job.first_terms(job.start().state, 5):
-        count = step.stage.rounds * step.stage.steps
-        accountant.compose(dp_accounting.GaussianDpEvent(terms.noise_multiplier), count)
+    for request in job.first_requests(job.start(), 5):
+        count = request.step.stage.rounds * request.step.stage.steps
+        accountant.compose(dp_accounting.GaussianDpEvent(request.terms.noise_multiplier), count)
     assert accountant.get_epsilon(1e-6) == pytest.approx(4, abs=0.01)
 
 
 @pytest.mark.parametrize(("members", "colluders"), [(2, 1), (3, 1), (5, 1), (6, 2)])
 def test_the_shares_of_those_who_do_not_collude_have_the_variance_charged_for(tmp_path, members, colluders):
     job = job_for(tmp_path, members, colluders=colluders)
-    snapshot, nobody = job.start().for_silos, Population(job.track, [], seed=0)
-    step, terms = max(job.first_terms(snapshot.state, members), key=lambda pair: pair[1].size)
+    snapshot, nobody = job.start().for_silos, population_of(job.track, [])
+    request = max(job.first_requests(snapshot, members), key=lambda each: each.terms.size)
+    step, terms = request.step, request.terms
     shares = []
     for masks in form_cohort(members):
         mask = np.zeros(terms.size + CHECK_WORDS, f"<u{terms.bits // 8}")
         masks.apply(mask, terms.request(snapshot.digest))
-        releases = (
-            make_release(job, step, snapshot, nobody, masks) for _ in range(100_000 // terms.size + 1)
-        )
+        releases = (make_release(request, nobody, masks) for _ in range(100_000 // terms.size + 1))
         unmasked = [(np.frombuffer(release, mask.dtype) - mask)[: terms.size] for release in releases]
         shares.append(np.concatenate(unmasked).view(f"<i{terms.bits // 8}") * terms.grid)
     sensitivity = terms.clip + math.sqrt(terms.size) * terms.grid

@@ -1,26 +1,31 @@
 """The engine's guards, on models and inputs that are wrong on purpose."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from fedkg.errors import RefusedError
+from fedkg.padding import padded, rung
 from fedkg.plan import Stage, lay_out
 from fedkg.privacy import batching, population
 from fedkg.privacy.batching import Encoded, batched
-from fedkg.privacy.clipping import read_total, sum_of_units, whole_clip
-from fedkg.privacy.population import Population
+from fedkg.privacy.clipping import read_total, sum_gradients, sum_statistics, whole_clip
 from fedkg.track import Gradient, Statistic
 from fedkg.unit import Unit
+from populations import population_of
 
 pytestmark = pytest.mark.promises
 
 
 def summed(query, *inputs, clip=1.0):
-    return sum_of_units(query, batched(Encoded(key, each) for key, each in enumerate(inputs)), clip)
+    units = (Encoded(key, each) for key, each in enumerate(inputs))
+    if isinstance(query, Statistic):
+        return sum_statistics(query, units, clip)
+    return sum_gradients(query, batched(units), clip)
 
 
 def rows(*values):
@@ -52,7 +57,7 @@ def test_no_gradient_exceeds_the_clip(values, clip):
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 13])
 def test_a_unit_that_is_not_finite_or_raises_counts_as_zero_and_spares_the_rest(bad):
-    good = rows(0.25), rows(2, 3)
+    good = rows(0.25, 0, 0), rows(2, 3, 0)
     assert np.allclose(summed(LINEAR, good[0], rows(1, bad, 1), good[1]), summed(LINEAR, *good))
     total = read_total(LINEAR, summed(LINEAR, *good), clip=1.0, deviation=0)
     assert (total.vector.item(), total.units, total.clipped) == pytest.approx((1.25, 2, 1))
@@ -67,7 +72,7 @@ def twice(module, batch):
     ("module", "loss"),
     [
         (nn.Linear(1, 1), lambda module, batch: module(batch["x"]).sum(1)),
-        (nn.Linear(1, 1), lambda module, batch: module(batch["x"].flatten(0, 1)).view(2, -1).sum(1)),
+        (nn.Linear(1, 1), lambda module, batch: module(batch["x"].flatten(0, 1)).view(len(batch), -1).sum(1)),
         (nn.Linear(1, 1), lambda module, batch: (batch["x"] @ module.weight + module.bias).sum((1, 2))),
         (nn.Linear(1, 1), twice),
         (nn.Sequential(nn.BatchNorm1d(3, affine=False), nn.Linear(1, 1)), linear_loss),
@@ -87,8 +92,18 @@ def test_a_model_that_could_escape_clipping_is_refused(module, loss):
         summed(Gradient(module, loss, 1.0), rows(1, 2, 3), rows(4, 5, 6))
 
 
+def test_a_long_unit_cannot_silence_short_ones_through_padding():
+    def loss(module, batch):
+        """Not a number wherever the input is zero, as a crafted model may be."""
+        return module(batch["x"].log()).sum((1, 2))
+
+    query, short = replace(LINEAR, loss=loss), [rows(3)] * 20
+    moved = summed(query, rows(3, 3), *short) - summed(query, *short)
+    assert np.linalg.norm(moved) <= whole_clip(1.0) * (1 + 1e-12)
+
+
 class Counting:
-    """Each unit adds one to its own bin, and notes its draw."""
+    """Each unit adds its draw to its own bin, as a statistic or as a gradient."""
 
     def __init__(self):
         self.encoded = 0
@@ -97,12 +112,18 @@ class Counting:
         self.encoded += 1
         if unit.id == "13":
             raise ValueError("unlucky")
-        return {"index": np.array([int(unit.id)]), "value": np.array([0.5 + rng.random() / 2])}
+        return {"index": np.array([int(unit.id)]), "value": np.array([0.5 + rng.random() / 2], np.float32)}
 
 
-def counts(steps, units, track, **options):
-    people = Population(track, [Unit(str(n), {}) for n in units], seed=0, **options)
-    return np.array([sum_of_units(Statistic(200), people.batches(s, {}), 1.0)[:200] for s in steps])
+BINS = Statistic(200)
+BINS_AS_GRADIENT = Gradient(
+    nn.Embedding(200, 1), lambda module, batch: (module(batch["index"])[..., 0] * batch["value"])[:, 0], 1.0
+)
+
+
+def counts(steps, units, track, query=BINS, **options):
+    people = population_of(track, [Unit(str(n), {}) for n in units], **options)
+    return np.array([people.clipped_sum(step, {}, query)[:200] for step in steps])
 
 
 STEPS = lay_out([Stage(name="count", rounds=2, steps=2, weight=1)], groups=4)
@@ -117,16 +138,28 @@ def test_each_unit_is_in_one_group_which_depends_on_its_id_and_the_key_alone():
     assert not np.array_equal(counts(STEPS, range(200), Counting(), groups=4, group_key=b"b") > 0, dealt)
 
 
-def test_keeping_encoded_units_changes_nothing(monkeypatch):
-    steps, keeping, forgetting = lay_out([STEPS[0].stage]), Counting(), Counting()
-    expected = counts(steps, range(200), keeping)
-    monkeypatch.setattr(population, "_KEPT_BYTES", 0)
-    monkeypatch.setattr(batching, "_WINDOW_UNITS", 7)
-    assert np.array_equal(counts(steps, range(200), forgetting), expected)
-    assert (keeping.encoded, forgetting.encoded) == (200, 800)
+@pytest.mark.parametrize("query", [BINS, BINS_AS_GRADIENT], ids=["statistic", "gradient"])
+def test_whether_a_unit_is_in_a_stages_sample_depends_on_its_id_alone(query):
+    steps, query = lay_out([STEPS[0].stage] * 2), replace(query, portion=0.25)
+    sampled = counts(steps, range(200), Counting(), query)
+    assert 30 < np.count_nonzero(sampled[0]) < 70
+    assert np.array_equal(sampled[0], sampled[3]) and not np.array_equal(sampled[0] > 0, sampled[4] > 0)
+    assert np.array_equal(counts(steps, range(100, 200), Counting(), query)[:, 100:], sampled[:, 100:])
 
 
-def test_units_of_very_different_sizes_are_not_padded_to_each_other():
-    units = [Encoded(key, {"x": np.ones(1000 if key < 32 else 1)}) for key in range(100)]
-    assert [tuple(batch["x"].shape) for batch in batched(units)] == [(32, 1000), (68, 1)]
-    assert torch.cat([batch["x"].sum(1) for batch in batched(units)]).sum() == 32_068
+@pytest.mark.parametrize(("room", "encoded"), [(0, 200 + 3 * 199), (12 * 64, 200 + 3 * 135), (1 << 20, 200)])
+def test_keeping_encoded_units_changes_nothing(monkeypatch, room, encoded):
+    steps, track = lay_out([STEPS[0].stage]), Counting()
+    monkeypatch.setattr(population, "_KEPT_BYTES", room)
+    monkeypatch.setattr(batching, "_MOST_UNITS", 16)
+    assert np.array_equal(
+        counts(steps, range(200), track, BINS_AS_GRADIENT), counts(steps, range(200), Counting())
+    )
+    assert track.encoded == encoded
+
+
+@given(st.integers(1, 10_000))
+def test_padding_to_a_rung_adds_zeros_and_less_than_half(length):
+    longer = padded(np.ones((2, length)), rung(length), axis=-1)
+    assert length <= longer.shape[1] == rung(longer.shape[1]) < 1.5 * length
+    assert longer[:, :length].all() and longer.sum() == 2 * length

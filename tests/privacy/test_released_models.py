@@ -1,20 +1,24 @@
 """Every stage of every task, on its own synthetic example, against the slow and obvious computation."""
 
 import copy
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fedkg.folder import public_file, silo_files
-from fedkg.privacy.batching import Encoded, PaddedBatch
-from fedkg.privacy.clipping import read_total, sum_of_units, vector_size, whole_clip
-from fedkg.privacy.population import Population
+from fedkg.privacy import gradients
+from fedkg.privacy.batching import Encoded, UnitBatch
+from fedkg.privacy.clipping import read_total, vector_size, whole_clip
 from fedkg.simulation import plan_job
 from fedkg.tasks import Task, task_names
 from fedkg.track import Statistic
+from populations import population_of
 
 pytestmark = pytest.mark.promises
 
@@ -40,10 +44,10 @@ def trained(tmp_path_factory):
         units = [
             u for table in tables for u in islice(task.data.units(table, job.context), UNITS // len(tables))
         ]
-        population, state, last = Population(job.track, units, seed=0), job.track.start(), {}
+        population, state, last = population_of(job.track, units), job.track.start(), {}
         for step in job.spec.steps:
             last[step.stage.name], query = (step, state), job.track.query(step, state)
-            summed = sum_of_units(query, population.batches(step, state), step.stage.clip)
+            summed = population.clipped_sum(step, state, query)
             state = job.track.absorb(step, state, read_total(query, summed, step.stage.clip, deviation=0.01))
         return job, units, last
 
@@ -58,42 +62,41 @@ def case(request, trained, caplog):
 
 
 def batches(job, units, step, state):
-    return Population(job.track, units, seed=0).batches(step, state)
+    return population_of(job.track, units).batches(step, state, job.track.query(step, state))
 
 
 def unnoised(job, units, step, state, clip=None):
-    return sum_of_units(
-        job.track.query(step, state), batches(job, units, step, state), clip or step.stage.clip
-    )
+    step = replace(step, stage=replace(step.stage, clip=clip or step.stage.clip))
+    return population_of(job.track, units).clipped_sum(step, state, job.track.query(step, state))
 
 
 def plain_vector(query, batch):
-    """One unit, with no Opacus, no padding and no clipping."""
+    """One unit, with no Opacus and no clipping."""
     if isinstance(query, Statistic):
         return np.bincount(batch["index"][0].numpy(), batch["value"][0].numpy(), query.size)
     module = copy.deepcopy(query.module)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(query.loss(module, batch).sum(), parameters, materialize_grads=True)
+    gradients = torch.autograd.grad(query.loss(module, batch)[0], parameters, materialize_grads=True)
     return torch.cat([gradient.flatten() for gradient in gradients]).double().numpy()
 
 
 def test_the_clipped_sum_equals_a_loop_over_single_units(case):
     job, units, step, state = case
     query = job.track.query(step, state)
-    vectors = np.array([plain_vector(query, b) for unit in units for b in batches(job, [unit], step, state)])
+    singles = [(unit, batch) for unit in units for batch in batches(job, [unit], step, state)]
+    vectors = np.array([plain_vector(query, batch) for _, batch in singles])
     norms = np.linalg.norm(vectors, axis=1)
     assert len(vectors) > UNITS / 2 and norms.max() > 0
     # The second clips about half of the units, whatever the stage's own clip does.
     for clip in step.stage.clip, float(np.median(norms[norms > 0])):
         clipped = vectors * (clip / np.maximum(norms, clip))[:, None]
-        # Also as many units as some padded axis is long, where a wrong broadcast would go unnoticed.
-        axes = {
-            length for b in batches(job, units, step, state) for t in b.tensors.values() for length in t.shape
-        }
-        for count in {len(vectors), *sorted(n for n in axes if 1 < n < len(vectors))[-3:]}:
-            present = [unit for unit in units if any(True for _ in batches(job, [unit], step, state))][:count]
-            fast = unnoised(job, present, step, state, clip)[: vectors.shape[1]]
-            assert np.linalg.norm(fast - clipped[:count].sum(0)) < 1e-3 * clip
+        fast = unnoised(job, units, step, state, clip)[: vectors.shape[1]]
+        assert np.linalg.norm(fast - clipped.sum(0)) < 1e-3 * clip
+    # Also a batch of as many units as some axis is long, where a wrong broadcast would go unnoticed.
+    unit, batch = singles[0]
+    for count in {length for tensor in batch.tensors.values() for length in tensor.shape if length < 100}:
+        fast = unnoised(job, [unit] * count, step, state, clip)[: vectors.shape[1]]
+        assert np.linalg.norm(fast / count - clipped[0]) < 1e-4 * clip
 
 
 def test_one_more_unit_moves_the_sum_by_its_own_vector_and_at_most_the_clip(case):
@@ -105,6 +108,47 @@ def test_one_more_unit_moves_the_sum_by_its_own_vector_and_at_most_the_clip(case
         moved = everyone - unnoised(job, others, step, state)
         assert np.linalg.norm(moved) <= bound * (1 + 1e-4)
         assert np.linalg.norm(moved - unnoised(job, [units[left_out]], step, state)) < 1e-3 * bound
+
+
+def test_the_clip_holds_under_weights_that_a_coordinator_made_to_overflow_or_amplify_rounding(case):
+    job, units, step, state = case
+    rng, bound = torch.Generator().manual_seed(0), whole_clip(step.stage.clip) * (1 + 1e-9)
+    for scale in 1e2, 1e4, 1e12, 1e37:
+        crafted = {n: scale * torch.randn(t.shape, generator=rng) for n, t in state.items()}
+        # The units are encoded under the honest state, as when the weights change within a stage.
+        query = replace(job.track.query(step, crafted), portion=1.0)
+        sums = [
+            population_of(job.track, units[:count]).clipped_sum(step, state, query) for count in range(12)
+        ]
+        assert np.linalg.norm(np.diff(sums, axis=0), axis=1).max() <= bound
+
+
+class OneDevice(TorchDispatchMode):
+    """Torch's meta device lets some operations mix devices, which a GPU would refuse."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each) and each.dim()]
+        assert len({tensor.device for tensor in tensors}) <= 1, operation
+        return operation(*args, **kwargs or {})
+
+
+def test_a_loss_leaves_no_tensor_behind_on_the_cpu(case, monkeypatch):
+    job, units, step, state = case
+    query = job.track.query(step, state)
+    if isinstance(query, Statistic):
+        pytest.skip("statistics are summed on the CPU")
+    batch = next(batches(job, units, step, state))
+    monkeypatch.setattr(gradients, "gradient_device", lambda: torch.device("meta"))
+    with OneDevice():
+        [(vectors, losses)] = gradients.unit_gradients(query, [batch])
+    assert vectors.is_meta and losses.is_meta and len(vectors) == batch.units
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_agrees_with_the_cpu(case, monkeypatch):
+    on_gpu = unnoised(*case)
+    monkeypatch.setattr(gradients, "gradient_device", lambda: torch.device("cpu"))
+    assert np.linalg.norm(on_gpu - unnoised(*case)) < 1e-3 * case[2].stage.clip
 
 
 def test_a_silo_without_units_sums_to_zero_and_a_lost_step_keeps_the_shapes(case):
@@ -119,8 +163,8 @@ def test_a_silo_without_units_sums_to_zero_and_a_lost_step_keeps_the_shapes(case
 
 def test_a_units_draws_depend_on_its_key_and_the_step_alone():
     def draws(keys, step):
-        batch = PaddedBatch.of([Encoded(key, {"x": np.zeros(1)}) for key in keys]).at(step)
-        return torch.cat([batch.uniform(300), batch.uniform(700)], 1)
+        batch = UnitBatch.of([Encoded(key, {"x": np.zeros(1)}) for key in keys]).at(step)
+        return torch.cat([batch.uniform(300), batch.uniform(700)], 1)[: len(keys)]
 
     assert torch.equal(draws([5, 6, 7], 3)[1], draws([6], 3)[0])
     together = torch.cat([draws([5, 6], 3), draws([6], 4)])

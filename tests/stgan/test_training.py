@@ -6,8 +6,7 @@ import torch
 
 from fedkg.plan import lay_out
 from fedkg.privacy.accounting import cost_of
-from fedkg.privacy.clipping import read_total, sum_of_units
-from fedkg.privacy.population import Population
+from fedkg.privacy.clipping import read_total
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.tasks.poi.stgan import (
@@ -25,6 +24,7 @@ from fedkg.tasks.poi.stgan.atlas import atlas_of
 from fedkg.tasks.poi.stgan.trails import Trails
 from fedkg.track import COORDINATOR_ONLY, READING
 from fedkg.weights import with_weights
+from populations import population_of
 
 STEPS = lay_out(spec.stages(rounds=6, weight=1.0))
 
@@ -36,14 +36,12 @@ def track(town):
 
 def train(track, units, steps):
     """The state after each stage, with the noise of epsilon 4."""
-    population, draws = Population(track, units, seed=0), torch.Generator().manual_seed(0)
+    population, draws = population_of(track, units), torch.Generator().manual_seed(0)
     state, after = track.start(), {}
     for step in steps:
         query, clip = track.query(step, state), step.stage.clip
         deviation = clip / (cost_of(4.0, 1e-6) * step.share) ** 0.5
-        total = read_total(
-            query, sum_of_units(query, population.batches(step, state), clip), clip, deviation=deviation
-        )
+        total = read_total(query, population.clipped_sum(step, state, query), clip, deviation=deviation)
         noise = deviation * torch.randn(len(total.vector), generator=draws)
         after[step.stage.name] = state = track.absorb(
             step, state, replace(total, vector=total.vector + noise)
@@ -137,16 +135,13 @@ def test_a_job_survives_losing_every_step(track):
 @pytest.mark.parametrize("stage", [spec.LIKELIHOOD, spec.ADVERSARIAL])
 def test_a_unit_adds_the_same_whoever_else_is_there(stage, states, track, town):
     step, state = next(step for step in STEPS if step.stage.name == stage), states[spec.DISCRIMINATOR]
-    units = walk.sample_units(track.start(), town, 5, seed=0)
+    units, query = walk.sample_units(track.start(), town, 5, seed=0), track.query(step, state)
 
     def total(some):
-        summed = sum_of_units(
-            track.query(step, state), Population(track, some, seed=0).batches(step, state), 1.0
-        )
-        return read_total(track.query(step, state), summed, 1.0, deviation=0.0).vector
+        return torch.from_numpy(population_of(track, some).clipped_sum(step, state, query)[:-3])
 
     alone = [total([unit]) for unit in units]
-    assert all(0 < vector.norm() <= 1 + 1e-6 for vector in alone)
+    assert all(0 < vector.norm() <= step.stage.clip + 1e-6 for vector in alone)
     torch.testing.assert_close(total(units), sum(alone), atol=1e-5, rtol=1e-4)
 
 

@@ -1,6 +1,6 @@
 """Check-ins, from a file to privacy units."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from fedkg.tasks.interface import Context
 from fedkg.tasks.poi import reading
 from fedkg.tasks.poi.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.unit import Unit
+from fedkg.unit import Rows, Units
 
 
 def read(source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> CheckIns:
@@ -86,21 +86,21 @@ def suggest_settings(tables: Iterable[CheckIns], given: Mapping[str, Any]) -> di
     return dict(given)
 
 
-def units(table: CheckIns, context: Context) -> Iterator[Unit]:
+def units(table: CheckIns, context: Context) -> Units:
     place = table.match(context.public)
-    for user, start, end in zip(table.users, table.starts[:-1], table.starts[1:], strict=True):
-        rows = slice(start, end)
-        yield Unit(
-            user,
-            {
-                "time": table.time[rows],
-                "utc_offset": table.utc_offset[rows],
-                "latitude": table.latitude[rows],
-                "longitude": table.longitude[rows],
-                "place": place[rows],
-                "own_place": _by_first_visit(table.place[rows]),
-            },
-        )
+
+    def rows_of(user: int) -> Rows:
+        rows = slice(table.starts[user], table.starts[user + 1])
+        return {
+            "time": table.time[rows],
+            "utc_offset": table.utc_offset[rows],
+            "latitude": table.latitude[rows],
+            "longitude": table.longitude[rows],
+            "place": place[rows],
+            "own_place": _by_first_visit(table.place[rows]),
+        }
+
+    return Units(table.users.tolist(), rows_of)
 
 
 def _by_first_visit(place: NDArray[np.int32]) -> NDArray[np.int32]:

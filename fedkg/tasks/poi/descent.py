@@ -40,7 +40,7 @@ class Probe(nn.Module):
         nn.init.zeros_(self.shift.weight)
 
     def forward(self, units: int) -> Tensor:
-        return torch.addmm(self._weights, self.shift(torch.ones(units, 1)), self._basis.T)
+        return torch.addmm(self._weights, self.shift(self._weights.new_ones(units, 1)), self._basis.T)
 
 
 def start(reduced: bool) -> State:

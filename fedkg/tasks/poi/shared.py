@@ -1,12 +1,13 @@
 """The shared track: what one user adds to each release, and what the coordinator makes of the totals."""
 
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedkg.padding import padded, rung
 from fedkg.plan import Step
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi import descent, examples, gkd, spec, statistics
@@ -27,6 +28,9 @@ _TEACHER = f"{COORDINATOR_ONLY}recommender.teacher"
 # The more targets a user has, the less of their clipped gradient is chance. That matters most, and costs
 # least, when users are few.
 TARGETS_IN_ALL = 50_000
+# The shared models have about a thousand weights, and noise no longer matters with so many users. Past
+# that, all users are counted for popularity, and each later stage takes a fresh sample of this size.
+ENOUGH_USERS = 20_000
 
 
 class SharedTrack:
@@ -62,14 +66,15 @@ class SharedTrack:
         # A moment with little history behind it teaches little, so it has less say in the user's loss.
         say = found.context[:, CONTEXT.index("length")].add(0.7).sigmoid()
         inputs = found.tensors() | {"guess": first_guess(found), "say": say / say.sum()}
-        return {name: tensor.numpy() for name, tensor in inputs.items()}
+        return {name: padded(tensor.numpy(), rung(len(found))) for name, tensor in inputs.items()}
 
     def query(self, step: Step, state: State) -> Query:
         if step.stage.name == spec.STATISTICS:
             return Statistic(statistics.size(self._places))
+        portion = ENOUGH_USERS / max(float(state[UNITS]), ENOUGH_USERS)
         if step.stage.name == spec.RECOMMENDER:
-            return Gradient(descent.Probe(state), _loss, largest_loss=6.0)
-        return self._stgan.query(step, state)
+            return Gradient(descent.Probe(state), _loss, largest_loss=6.0, portion=portion)
+        return replace(self._stgan.query(step, state), portion=portion)
 
     def absorb(self, step: Step, state: State, total: Total | None) -> State:
         if step.stage.name == spec.STATISTICS:
@@ -150,6 +155,8 @@ def _count(state: State, total: Total) -> State:
 def _direction(step: Step, state: State, total: Total) -> Tensor:
     """The mean clipped gradient in units of the clip, shrunk where noise would swamp it."""
     noise = total.deviation * math.sqrt(len(total.vector))
-    direction = total.vector / math.hypot(max(float(state[UNITS]), 1) * step.stage.clip, noise)
+    signal = min(max(float(state[UNITS]), 1), ENOUGH_USERS) * step.stage.clip
+    # Wiener's filter. Merely scaling the total would take full strides on pure noise.
+    direction = total.vector * signal / (signal**2 + noise**2)
     # No mean of clipped gradients is longer than the clip, whatever a silo sent.
     return direction / max(float(direction.norm()), 1)

@@ -1,7 +1,7 @@
 """Sales, from a file to privacy units."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from fedkg.tasks.interface import Context
 from fedkg.tasks.sales import reading
 from fedkg.tasks.sales.periods import CLOCKS
 from fedkg.tasks.sales.table import SalesTable
-from fedkg.unit import Unit
+from fedkg.unit import Rows, Units
 
 
 def read(source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> SalesTable:
@@ -93,14 +93,19 @@ def _spelling(name: str, tables: list[SalesTable]) -> str:
     return next(filter(None, (table.find(name) for table in tables)), name)
 
 
-def units(table: SalesTable, context: Context) -> Iterator[Unit]:
+def units(table: SalesTable, context: Context) -> Units:
     columns: dict[str, Any] = {"day": table.day, "sales": table.sales} | {
         f"column.{column.name}": table.column(column.name, column.kind) for column in context.settings.shared
     }
     members = defaultdict(list)
     for series, unit in enumerate(table.unit_ids):
-        members[unit].append(np.arange(table.starts[series], table.starts[series + 1]))
-    for unit, spans in sorted(members.items()):
+        members[unit].append(series)
+    ids = sorted(members)
+
+    def rows_of(number: int) -> Rows:
+        spans = [np.arange(*table.starts[series : series + 2]) for series in members[ids[number]]]
         rows = np.concatenate(spans)
         within = np.repeat(np.arange(len(spans), dtype=np.int32), [len(span) for span in spans])
-        yield Unit(unit, {"series": within} | {name: values[rows] for name, values in columns.items()})
+        return {"series": within} | {name: values[rows] for name, values in columns.items()}
+
+    return Units(ids, rows_of)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedkg.errors import InputError
+from fedkg.padding import padded
 from fedkg.plan import Step
 from fedkg.tasks.interface import Context
 from fedkg.tasks.sales import network, teacher
@@ -99,7 +100,7 @@ class SharedTrack:
             parts.append(windows(series, self._layout, prior, origins, horizon))
         joined = join(parts)
         useful = joined["known"].any(axis=1)
-        inputs = {name: joined[name][useful] for name in network.LEARNT_FROM}
+        inputs = {name: padded(joined[name][useful], count * len(members)) for name in network.LEARNT_FROM}
         return inputs | {"count": np.array([useful.sum()])} if useful.any() else None
 
     def query(self, step: Step, state: State) -> Query:
@@ -111,7 +112,8 @@ class SharedTrack:
     def _loss(self, module: TCN, batch: Batch) -> Tensor:
         draws = batch.uniform(min(max(_PERIODS_PER_STEP // self._layout.horizon, 2), 16))
         count = batch["count"]
-        chosen = torch.arange(len(batch))[:, None], torch.minimum((draws * count).long(), count - 1)
+        each = torch.arange(len(batch), device=count.device)
+        chosen = each[:, None], torch.minimum((draws * count).long(), count - 1)
         seen = {name: batch[name][chosen] for name in network.LEARNT_FROM}
         errors = module(seen)[..., 0] * seen["baseline"] - seen["actual"]
         losses: Tensor = (network.huber(errors) * seen["known"]).sum(dim=(1, 2))

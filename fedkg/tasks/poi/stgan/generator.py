@@ -33,7 +33,7 @@ DISTANCE_EDGES = 10 * 2.5 ** np.arange(16)
 _RHYTHM_FEATURES = 5
 _COSINES = np.cos((np.arange(8, dtype=np.float32) + 0.5) * np.pi / 8)
 # Recent and near places, at this hour, that once followed the last place. Seldom the last place itself.
-_RETURN_PRIOR = torch.tensor([-0.3, -0.3, 0.3, 0.0, -0.5, 0.3, 0.0])
+_RETURN_PRIOR = (-0.3, -0.3, 0.3, 0.0, -0.5, 0.3, 0.0)
 
 
 class Moves(Protocol):
@@ -91,6 +91,7 @@ class Generator(nn.Module):
         self.gates = _zero_linear(CONTEXT_FEATURES + 2, 1)
         self.taste = _zero_linear(1, 1, bias=False)
         self.pull = _zero_linear(1, 1, bias=False)
+        self.return_prior = torch.tensor(_RETURN_PRIOR)
         self.pointer = _zero_linear(2, RETURN_FEATURES)
         self.distance = _Bins(scaled_distance(DISTANCE_EDGES[:-1] * 2.5**0.5), 2.0, CONTEXT_FEATURES + 2)
 
@@ -107,7 +108,7 @@ class Generator(nn.Module):
 
     def earlier_logits(self, timed: Tensor, options: Tensor) -> Tensor:
         """Over the user's earlier check-ins."""
-        weights = _RETURN_PRIOR + self.pointer(timed[..., CONTEXT_FEATURES:])
+        weights = self.return_prior + self.pointer(timed[..., CONTEXT_FEATURES:])
         logits: Tensor = (weights[..., None, :] @ options)[..., 0, :]
         return logits
 

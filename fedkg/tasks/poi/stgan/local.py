@@ -18,6 +18,7 @@ from fedkg.track import State
 from fedkg.unit import Unit
 from fedkg.weights import adam_step, with_weights
 
+_MOST_COUNTED = 50_000
 _MOST_USERS = 2_000
 _MOST_MOVES = 1_000
 _LIKELIHOOD_STEPS = 20
@@ -41,11 +42,12 @@ def tune(table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> S
     """All three phases on the silo's own check-ins, with no clipping and no noise."""
     rng = np.random.default_rng(seed)
     tuned: State = {name: (state or {}).get(name, first) for name, first in shared.first_state().items()}
-    units = list(data.units(table, Context(settings=None, public=catalog, seed=seed)))
+    everyone = data.units(table, Context(settings=None, public=catalog, seed=seed))
+    units = [everyone[number] for number in rng.permutation(len(everyone))[:_MOST_COUNTED]]
     if not units:
         return tuned
     tuned = {**tuned, **_own_homes(units, catalog, state or {})}
-    trails = Trails.of_units([units[i] for i in rng.permutation(len(units))[:_MOST_USERS]], catalog)
+    trails = Trails.of_units(units[:_MOST_USERS], catalog)
     if not len(trails.moves()):
         return tuned
     tuned = _fit_likelihood(tuned, trails, catalog, rng)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedkg.padding import padded, rung
 from fedkg.plan import Step
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes, spec
@@ -19,6 +20,7 @@ _HOMES_SUM = f"{COORDINATOR_ONLY}homes.sum"
 _HOMES_STEPS = f"{COORDINATOR_ONLY}homes.steps"
 _POOL = 256
 _TARGETS = 16
+_SHORTEST_PAST = 32
 _GENERATOR_RATE = 0.12
 DISCRIMINATOR_RATE = 0.05
 BETAS = (0.6, 0.99)
@@ -35,6 +37,25 @@ def first_state() -> dict[str, Tensor]:
 def generator_rate(done: int, steps: int) -> float:
     """Falls to zero, so that the last steps average the noise away."""
     return _GENERATOR_RATE * (1 - done / steps)
+
+
+def _in_shape(moves: Inputs) -> Inputs:
+    past = rung(max(moves["earlier"].shape[-1], _SHORTEST_PAST))
+    widened = {name: padded(moves[name], past, axis=-1) for name in ("options", "earlier", "same_place")}
+    return {name: padded(array, _TARGETS) for name, array in {**moves, **widened}.items()}
+
+
+class _Contest(nn.Module):
+    """The discriminator, judging each unit's sequence beside a fake of the unit's own drawing."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        self.judge = with_weights(discriminator.Discriminator(), state, discriminator.NAME)
+        self.fakes = state[FAKES]
+
+    def forward(self, batch: Batch) -> Tensor:
+        own = (batch.uniform(1)[:, 0] * _POOL).long()
+        return discriminator.pair_loss(self.judge, batch["real"], self.fakes[own])
 
 
 def _likelihood_loss(module: nn.Module, batch: Batch) -> Tensor:
@@ -65,7 +86,7 @@ class StGanTrack:
         if not len(rows):
             return None
         if step.stage.name == spec.LIKELIHOOD:
-            return generator.describe_moves(trails, rng.permutation(rows)[:_TARGETS], atlas, rng)
+            return _in_shape(generator.describe_moves(trails, rng.permutation(rows)[:_TARGETS], atlas, rng))
         return {"real": discriminator.sequences_of(trails)[0]}
 
     def query(self, step: Step, state: State) -> Query:
@@ -76,11 +97,7 @@ class StGanTrack:
                 with_weights(generator.Generator(), state, generator.NAME), _likelihood_loss, 10.0
             )
 
-        def loss(module: nn.Module, batch: Batch) -> Tensor:
-            own = (batch.uniform(1)[:, 0] * _POOL).long() % _POOL
-            return discriminator.pair_loss(module, batch["real"], state[FAKES][own])
-
-        return Gradient(with_weights(discriminator.Discriminator(), state, discriminator.NAME), loss, 3.0)
+        return Gradient(_Contest(state), lambda contest, batch: contest(batch), 3.0)
 
     def absorb(self, step: Step, state: State, total: Total | None) -> State:
         if total is not None:

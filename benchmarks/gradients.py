@@ -1,0 +1,105 @@
+"""CPU time of one step's clipped gradients, beside a step without privacy and stock Opacus. Prints Markdown.
+
+Every released model runs on its task's synthetic example: on one silo, and on units repeated to a larger one.
+"""
+
+import argparse
+import copy
+import tempfile
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+
+import torch
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
+from timing import print_table, side_by_side
+
+from fedkg.folder import public_file, silo_files
+from fedkg.privacy.batching import UnitBatch
+from fedkg.privacy.clipping import sum_gradients
+from fedkg.privacy.population import Population
+from fedkg.simulation import plan_job, private_steps
+from fedkg.tasks import Task, task_names
+from fedkg.tasks.poi import released, scorer, spec
+from fedkg.tasks.poi.examples import Examples
+from fedkg.track import Gradient
+from fedkg.unit import Units
+
+
+def plain_step(query, batches):
+    for batch in batches:
+        query.loss(query.module, batch).sum().backward()
+
+
+def plain_scorer_step(weights, batches):
+    """Without privacy, the recommender would not give each user a copy of the weights."""
+    for batch in batches:
+        targets = Examples(**{field.name: batch[field.name].flatten(0, 1) for field in fields(Examples)})
+        logits = batch["guess"].flatten(0, 1) + scorer.SHARED(weights, targets)
+        (scorer.surprise(logits, targets.label) * batch["say"].flatten()).sum().backward()
+
+
+def stock_opacus(query, batches, clip):
+    module = copy.deepcopy(query.module)
+    hooked = GradSampleModule(module, loss_reduction="sum")
+    options = {
+        "noise_multiplier": 0,
+        "max_grad_norm": clip,
+        "expected_batch_size": 1,
+        "loss_reduction": "sum",
+    }
+    optimiser = DPOptimizer(torch.optim.SGD(hooked.parameters(), lr=0), **options)
+
+    def step():
+        for batch in batches:
+            optimiser.zero_grad()
+            query.loss(module, batch).sum().backward()
+            optimiser.clip_and_accumulate()
+
+    return step
+
+
+def compare(job, step, state, units):
+    query = job.track.query(step, state)
+    batches = list(Population(job.track, units, seed=0).batches(step, state, query))
+    # The others have no need of the repeats that fill a private batch.
+    bare = [
+        UnitBatch(b.keys[: b.units], {name: t[: b.units] for name, t in b.tensors.items()}, b.units)
+        for b in batches
+    ]
+    plain = [partial(plain_step, job.track.query(step, state), bare)]
+    if step.stage.name == spec.RECOMMENDER:
+        plain.append(partial(plain_scorer_step, state[released.WEIGHTS].clone().requires_grad_(), bare))
+    ours, opacus, *plain = side_by_side(
+        partial(sum_gradients, query, batches, step.stage.clip),
+        stock_opacus(query, bare, step.stage.clip),
+        *plain,
+    )
+    return [f"{1000 * min(plain):.1f}", ours / min(plain), opacus / min(plain)]
+
+
+def rows_for(task, folder, large):
+    settings = task.example.write_example(folder) | {"rounds": 1, "steps": 2}
+    tables = [task.data.read(path) for path in silo_files(folder).values()]
+    job = plan_job(task, tables, public_file(task, folder), settings=settings)
+    own = task.data.units(tables[0], job.context)
+    many = Units([str(number) for number in range(large)], lambda number: own.rows_of(number % len(own)))
+    for step, snapshot, _ in private_steps(job, tables):
+        if step.ends_stage and isinstance(job.track.query(step, snapshot.state), Gradient):
+            for units in own, many:
+                yield [step.stage.name, len(units), *compare(job, step, snapshot.state, units)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--units", type=int, default=4000)
+    large, rows = parser.parse_args().units, []
+    for name in task_names():
+        with tempfile.TemporaryDirectory() as folder:
+            rows += rows_for(Task(name), Path(folder), large)
+    print_table(["model", "units", "no privacy, ms", "fedkg, ratio", "stock Opacus, ratio"], rows)
+
+
+if __name__ == "__main__":
+    main()
