@@ -1,42 +1,125 @@
-"""CPU seconds to read synthetic check-ins, beside DuckDB's bare read of the same file."""
+"""Time and memory to read synthetic tables, beside DuckDB's bare read of the same file into a table."""
 
 import argparse
+import multiprocessing
+import re
+import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import duckdb
 
-from fedkg.tasks.poi import data
+from fedkg.tables.options import ReadOptions
+from fedkg.tasks.poi.reading import read_catalog, read_check_ins
+from fedkg.tasks.sales.reading import read_sales
 
-CHECK_INS = """
-select 'user-' || (hash(i) % ($rows // 50)) as user_id, left(md5(place::varchar), 24) as poi_id,
-    strftime(timestamp '2020-01-01' + to_seconds(i * 10), '%Y-%m-%dT%H:%M:%SZ') as "timestamp",
-    round(40 + place / 1e6, 6) as latitude, round(-74 + hash(place) % 1000000 / 1e6, 6) as longitude,
-    'Category ' || (place % 300) as category
-from (select i, hash(i + 7) % ($rows // 50) as place from range($rows) as rows(i))
+# However many places there are, they fill the same square of 0.2 degrees.
+POSITION = """
+    round(40.6 + hash(place, 1) % 200000 / 1e6, 6) as latitude,
+    round(-74.1 + hash(place, 2) % 200000 / 1e6, 6) as longitude, 'Category ' || (place % 300) as category
 """
+POI_ID = "left(md5(place::varchar), 24) as poi_id"
 
 
-def report(name, work):
-    start = time.process_time()
-    result = work()
-    print(f"{name}: {time.process_time() - start:.1f} s", flush=True)
-    return result
+def connect():
+    return duckdb.connect().execute("set enable_progress_bar = false")
+
+
+def write(query, file):
+    with connect() as database:
+        database.sql(query).write_csv(str(file))
+
+
+def write_check_ins(file, rows, users=None, places=None):
+    """Random users at random places, in order of time over three years. By default each has 50 rows."""
+    users, places = users or max(rows // 50, 1), places or max(rows // 50, 1)
+    moment = f"timestamp '2020-01-01' + to_seconds(i * 100_000_000 // {rows})"
+    write(
+        f"""select 'user-' || (hash(i) % {users}) as user_id, {POI_ID},
+        strftime({moment}, '%Y-%m-%dT%H:%M:%SZ') as "timestamp", {POSITION}
+        from (select i, hash(i + {rows}) % {places} as place from range({rows}) as rows(i))""",
+        file,
+    )
+
+
+def write_catalog(file, places):
+    """The places of `write_check_ins`."""
+    write(f"select {POI_ID}, {POSITION} from (select i::ubigint as place from range({places}) as t(i))", file)
+
+
+def write_sales(file, rows):
+    """Series of 1,000 days, in order of date, with two numeric columns and one of labels."""
+    series = max(rows // 1000, 1)
+    write(
+        f"""select 'item-' || (i % {series}) as series_id, date '2020-01-01' + (i // {series})::int as date,
+        hash(i) % 100 as sales, round(1 + hash(i % {series}) % 2000 / 100, 2) as price,
+        hash(i, 1) % 2 as promotion, 'store-' || (i % {series} % 20) as store
+        from range({rows}) as rows(i)""",
+        file,
+    )
+
+
+TABLES = {
+    "check-ins": (write_check_ins, read_check_ins),
+    "sales": (write_sales, read_sales),
+    "catalogue": (write_catalog, read_catalog),
+}
+
+
+def bare(file):
+    return connect().execute(f"create table t as from '{file}'")
+
+
+def gigabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+
+
+def measure(read, file):
+    """CPU and wall seconds, then gigabytes at the peak and with the result held; and the settled options."""
+    cpu, wall = time.process_time(), time.perf_counter()
+    table = read(file)
+    figures = time.process_time() - cpu, time.perf_counter() - wall, gigabytes("VmHWM"), gigabytes("VmRSS")
+    return figures, getattr(table, "options", None)
+
+
+def in_new_process(*call):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(*call).result()
+
+
+def one_round(read, file):
+    figures = {"DuckDB alone": in_new_process(measure, bare, file)[0]}
+    if read is read_catalog:
+        return figures | {"fedkg": in_new_process(measure, partial(read, options=ReadOptions()), file)[0]}
+    options = ReadOptions()
+    for name, strict in (("fedkg", True), ("fedkg, at a job", False)):
+        figures[name], options = in_new_process(measure, partial(read, options=options, strict=strict), file)
+    return figures
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--table", choices=TABLES, default="check-ins")
     parser.add_argument("--rows", type=int, default=10_000_000)
-    rows = parser.parse_args().rows
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    write_table, read = TABLES[arguments.table]
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "check-ins.csv")
-        duckdb.execute(f"copy ({CHECK_INS.replace('$rows', str(rows))}) to '{file}'")
-        with duckdb.connect() as database:
-            report("DuckDB, into a table", lambda: database.execute(f"create table t as from '{file}'"))
-        report("DuckDB, into NumPy arrays", lambda: duckdb.execute(f"from '{file}'").fetchnumpy())
-        options = report("fedkg", lambda: data.read(file)).options
-        report("fedkg, at a job", lambda: data.read(file, options, strict=False))
+        write_table(file := Path(folder, "table.csv"), arguments.rows)
+        rounds = [one_round(read, file) for _ in range(arguments.repeats)]
+    medians = {
+        name: [statistics.median(runs) for runs in zip(*(each[name] for each in rounds), strict=True)]
+        for name in rounds[0]
+    }
+    floor = medians["DuckDB alone"]
+    print(f"| {arguments.table}, {arguments.rows:,} rows | CPU s | wall s | peak GB | GB afterwards |")
+    print("|---|--:|--:|--:|--:|")
+    for name, (cpu, wall, peak, kept) in medians.items():
+        times = f"{cpu:.2f} ({cpu / floor[0]:.1f}x) | {wall:.2f} ({wall / floor[1]:.1f}x)"
+        print(f"| {name} | {times} | {peak:.2f} | {kept:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Rows kept in flat arrays, grouped by unit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,53 @@ from numpy.typing import NDArray
 Texts = NDArray[np.object_]
 
 
+def batches(rows: int, size: int = 1 << 16) -> Iterator[slice]:
+    """So many rows in pieces, by default small enough for intermediate results to stay in the cache."""
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
 def number_texts(values: Iterable[Any]) -> tuple[Texts, NDArray[np.int32]]:
     """The distinct values as text, in order, and each value's index among them."""
     texts = [str(value) for value in values]
     distinct = sorted(set(texts))
     index = {text: code for code, text in enumerate(distinct)}
     return np.array(distinct, object), np.fromiter(map(index.__getitem__, texts), np.int32, len(texts))
+
+
+def find_hashes(known: NDArray[np.uint64], hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
+    """Where each hash stands in `known`, which has them all."""
+    order = np.argsort(known)
+    ordered = known[order]
+    # A sparse table of their leading bits finds nearly all, ten times faster than the search.
+    bits = min(len(known).bit_length() + 3, 24)
+    table = np.zeros(1 << bits, np.int32)
+    table[known >> 64 - bits] = np.arange(len(known))
+    found = np.empty(len(hashes), np.int32)
+    for batch in batches(len(hashes)):
+        wanted = hashes[batch]
+        guess = table.take((wanted >> 64 - bits).view(np.int64))
+        wrong = np.flatnonzero(known.take(guess) != wanted)
+        guess[wrong] = order[ordered.searchsorted(wanted[wrong])]
+        found[batch] = guess
+    return found
+
+
+def sort_rows(rank: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Sort these ranks, none negative, in place, and say which row each came from. Ties keep their order."""
+    # Sorting numbers is several times faster than `argsort`, so each rank's leading bits carry their row.
+    row_bits = len(rank).bit_length()
+    dropped = max(0, int(rank.max(initial=0)).bit_length() + row_bits - 63)
+    rows = np.empty(len(rank), np.int64)
+    for batch in batches(len(rank)):
+        rows[batch] = rank[batch] >> dropped << row_bits | np.arange(batch.start, batch.stop)
+    rows.sort()
+    rows &= (1 << row_bits) - 1
+    rank[:] = rank.take(rows)
+    if (rank[1:] < rank[:-1]).any():
+        # The dropped bits decide among neighbours only, which is quick.
+        rows = rows.take(rank.argsort(kind="stable"))
+        rank.sort(kind="stable")
+    return rows
 
 
 def owners(starts: NDArray[np.int64]) -> NDArray[np.int32]:

@@ -4,6 +4,7 @@ Every method gives one value for each row, worked out from that row alone.
 """
 
 import unicodedata
+from bisect import bisect_left
 from typing import Any
 
 import duckdb
@@ -11,19 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.tables.arrays import Texts, number_texts
+from fedkg.tables.arrays import Texts, find_hashes, number_texts
 from fedkg.tables.layout import Header
 from fedkg.tables.limits import MAX_CELL_CHARACTERS
 from fedkg.tables.names import shown
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.tally import Tally
+from fedkg.tables.workspace import with_room
 from fedkg.tables.write import unguard
 
 Mask = NDArray[np.bool_]
 
 
-def clean(text: str) -> str:
-    return unguard(unicodedata.normalize("NFC", text.replace("\0", "").strip()))
+def _clean(words: list[str]) -> list[str]:
+    together = "\n".join(words)
+    if "\0" not in together and "'" not in together and unicodedata.is_normalized("NFC", together):
+        return list(map(str.strip, words))
+    return [unguard(unicodedata.normalize("NFC", word.replace("\0", "").strip())) for word in words]
 
 
 class Cells:
@@ -61,7 +66,8 @@ class Cells:
     def reshape(self, columns: dict[str, str], parameters: dict[str, Any]) -> None:
         """Replace the table by one whose columns are these SQL expressions."""
         picks = ", ".join(f"{sql} as c{at}" for at, sql in enumerate(columns.values()))
-        self.database.execute(f"create or replace table cells as select {picks} from cells", parameters)
+        query = f"create or replace table cells as select {picks} from cells"
+        with_room(self.database, lambda: self.database.execute(query, parameters))
         self.titles = {ours: ours for ours in columns}
         self._parts = {ours: [f"c{at}"] for at, ours in enumerate(columns)}
         self.tally.rows -= len(self)
@@ -112,7 +118,7 @@ class Cells:
     def fetch(self, *expressions: str, rest: str = "") -> list[NDArray[Any]]:
         """The values of SQL expressions that are never null, in row order unless `rest` joins or groups."""
         picks = ", ".join(f"{sql} as v{at}" for at, sql in enumerate(expressions))
-        columns = self.database.execute(f"select {picks} from cells {rest}").fetchnumpy()
+        columns = with_room(self.database, self.database.sql(f"select {picks} from cells {rest}").fetchnumpy)
         return [np.asarray(values) for values in columns.values()]
 
     def written(self, name: str, rows: Mask) -> list[str]:
@@ -125,27 +131,37 @@ class Cells:
 
     def texts(self, name: str) -> tuple[Texts, NDArray[np.int32]]:
         """The column's distinct texts in order, and each row's index among them, or -1 where blank."""
-        codes = np.full(len(self), -1, np.int32)
         if name not in self:
-            return np.array([], object), codes
-        self.database.execute(
-            "create or replace table words as"
-            " select word, (row_number() over (order by word) - 1)::int as code"
-            f" from (select distinct {self.text(name)} as word from cells) where word is not null"
-        )
-        words = self.database.execute("select word from words order by code").fetchnumpy()["word"].tolist()
-        rows, found = self.fetch("cells.rowid", "code", rest=f"join words on word = {self.text(name)}")
-        cleaned = list(map(clean, words))
+            return np.array([], object), np.full(len(self), -1, np.int32)
+        words, codes = self._words(name)
+        cleaned = _clean(words)
         if cleaned == words and "" not in words[:1]:
             distinct = np.array(words, object)
         else:
+            # The empty text sorts first, which makes it -1.
             distinct, renumbered = number_texts(["", *cleaned])
-            distinct, found = distinct[1:], renumbered[1:][found] - 1
-        codes[rows] = found
+            distinct, codes = distinct[1:], (renumbered[1:] - 1)[codes]
         if max(map(len, cleaned), default=0) > MAX_CELL_CHARACTERS:
             too_long = np.array([*(len(word) > MAX_CELL_CHARACTERS for word in distinct), False])
             self.refuse(too_long[codes], name, f"is longer than {MAX_CELL_CHARACTERS:,} characters")
         return distinct, codes
+
+    def _words(self, name: str) -> tuple[list[str], NDArray[np.int32]]:
+        """The distinct cells as they were written, in order, and each row's index among them."""
+        word = f"coalesce({self.text(name)}, '')"
+        distinct, known = self.fetch(word, "hash(v0)", rest="group by v0 order by v0")
+        words = distinct.tolist()
+        # Matching rows by hash takes half the time of matching them by text.
+        codes = find_hashes(known, self.fetch(f"hash({word})")[0])
+        ordered = np.sort(known)
+        if len(shared := ordered[1:][ordered[1:] == ordered[:-1]]):
+            doubtful = np.isin(known, shared)[codes]
+            codes[doubtful] = [bisect_left(words, text) for text in self.written(name, doubtful)]
+        return words, codes
+
+    def forget(self) -> None:
+        """Give back the cells' memory, once no column is left to read and no row to refuse."""
+        self.database.close()
 
     def set_aside(self, rows: Mask, reason: str) -> None:
         if count := np.count_nonzero(rows & self.keep):

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -136,7 +137,7 @@ def _detect(texts: Iterable[str], title: str) -> str:
     return best
 
 
-def _read_iso(cells: Cells, name: str) -> list[NDArray[np.float64]]:
+def _read_iso(cells: Cells, name: str) -> list[NDArray[Any]]:
     """DuckDB reads plain ISO 8601, and leaves the rest as infinite."""
     parsed, text = cells.halves(name)
     clock = (
@@ -148,10 +149,10 @@ def _read_iso(cells: Cells, name: str) -> list[NDArray[np.float64]]:
         f" when strlen({text}) >= 25 and {text}[-3] = ':' then try_cast({text}[-6] || '60' as double)"
         f" * (try_cast({text}[-5:-4] as double) * 60 + try_cast({text}[-2:] as double)) end"
     )
-    return cells.fetch(f"coalesce({parsed}, epoch({clock}), 'inf')", f"coalesce({offset}, 'nan')")
+    return cells.fetch(f"coalesce({parsed}, epoch({clock}), 'inf')", f"coalesce({offset}, 'nan')::float")
 
 
-def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
     """Each row's `Moment`. The reading is NaN where the cell is blank or the row was set aside for it."""
     form = cells.options.date_format
     clock, offset = _read_iso(cells, name)

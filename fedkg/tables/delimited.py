@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self
 
+import numpy as np
+
 from fedkg.errors import InputError
 from fedkg.tables.limits import MAX_FILE_BYTES, MAX_LINE_CHARACTERS
 from fedkg.tables.tally import Tally
@@ -55,7 +57,7 @@ class TextFile:
             return
         lines = size = 0
         for block in self.blocks():
-            ends = block.count(b"\n") or block.count(b"\r")
+            ends = int(np.count_nonzero(np.frombuffer(block, "u1") == ord("\n"))) or block.count(b"\r")
             lines, size = lines + ends, size + len(block)
             if lines > max_rows + 1:
                 raise InputError(f"more than {max_rows:,} rows")

@@ -58,4 +58,5 @@ def read_numbers(cells: Cells, name: str, hint: str = "") -> NDArray[np.float64]
     problem = "is not a number" + (" with a decimal comma" if mark == "," else "")
     cells.refuse(np.isinf(numbers), name, problem + hint)
     # Adding zero turns -0 into 0, so that equal numbers are identical.
-    return np.asarray(numbers + 0.0)
+    numbers += 0.0
+    return numbers

@@ -22,11 +22,11 @@ from fedkg.tables.layout import Header, Layout, no_header
 from fedkg.tables.limits import MAX_HEADER_ROW, MAX_LINE_CHARACTERS
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.tally import Tally
+from fedkg.tables.workspace import connect, with_room
 
 _log = logging.getLogger(__name__)
 # Keeping rows in order slows loading by a third, and only lets a message give a row's number.
 _UNORDERED_FROM_BYTES = 100_000_000
-_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def open_table(source: Any, layout: Layout, options: ReadOptions, *, strict: boo
     try:
         with (
             tempfile.TemporaryDirectory(prefix="fedkg-") as scratch,
-            duckdb.connect(config={**_OFFLINE, "temp_directory": scratch}) as database,
+            connect(scratch) as database,
         ):
             loader = _Loader(database, Path(scratch), layout, options, strict)
             cells = loader.file(Path(source)) if is_file else loader.frame(source)
@@ -111,14 +111,17 @@ class _Loader:
         """Keep the wanted columns of the rows that are not empty."""
         every = [f"c{at}" for at in range(len(header.names))]
         picks = {at: f"c{at}" for found in header.columns().values() for at in found}
+        parsed = ["*"]
         for at, shortcut in header.shortcuts().items() if text else ():
-            picks[at] = f"{shortcut.parse.format(f'c{at}')} as q{at}, if(q{at} is null, c{at}, null) as c{at}"
-        self.database.execute(f"set preserve_insertion_order = {self.ordered}")
-        self.database.execute(
+            parsed.append(f"{shortcut.parse.format(f'c{at}')} as q{at}")
+            picks[at] = f"q{at}, if(q{at} is null, c{at}, null) as c{at}"
+        query = (
             f"create table cells as select {', '.join(picks.values())}"
-            f" from {relation} as source({', '.join(every)})"
-            f" where coalesce({', '.join(f'source.{column}::varchar' for column in every)}) is not null"
+            f" from (select {', '.join(parsed)} from {relation} as source({', '.join(every)})"
+            f" where coalesce({', '.join(f'{column}::varchar' for column in every)}) is not null)"
         )
+        self.database.execute(f"set preserve_insertion_order = {self.ordered}")
+        with_room(self.database, lambda: self.database.execute(query))
         self.database.execute("reset preserve_insertion_order")
 
     def _typed(self, relation: str, names: list[str] | None = None) -> Cells:

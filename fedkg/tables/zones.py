@@ -7,17 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
+from fedkg.names import find_zone
 from fedkg.tables.dates import EPOCH
 
 # Clocks change only on the quarter hour, so one look-up serves every time within it.
 _QUARTER = 900
-
-
-def find_zone(name: str) -> ZoneInfo | None:
-    try:
-        return ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        return None
 
 
 def named_zone(name: str) -> ZoneInfo:
@@ -28,10 +22,15 @@ def named_zone(name: str) -> ZoneInfo:
 
 def zone_offsets(zone: ZoneInfo, seconds: NDArray[np.float64], *, local: bool) -> NDArray[np.float64]:
     """The zone's offset at each UTC or local time. A local time that occurs twice is the first."""
-    quarters, index = np.unique(seconds // _QUARTER, return_inverse=True)
-    offsets = []
-    for quarter in quarters.tolist():
-        moment = EPOCH + timedelta(seconds=quarter * _QUARTER)
+    if not len(seconds):
+        return seconds
+    quarters = seconds.astype(np.int64) // _QUARTER
+    first = int(quarters.min())
+    quarters -= first
+    offsets = np.zeros(quarters.max() + 1)
+    offsets[quarters] = np.nan
+    for quarter in np.flatnonzero(np.isnan(offsets)).tolist():
+        moment = EPOCH + timedelta(seconds=(first + quarter) * _QUARTER)
         there = moment.replace(tzinfo=zone) if local else moment.replace(tzinfo=UTC).astimezone(zone)
-        offsets.append((there.utcoffset() or timedelta()).total_seconds())
-    return np.array(offsets, float)[index]
+        offsets[quarter] = (there.utcoffset() or timedelta()).total_seconds()
+    return offsets[quarters]

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.tables.arrays import Texts, commonest, drop_unused, group_starts, number_texts
+from fedkg.names import find_zone
+from fedkg.tables.arrays import Texts, batches, commonest, drop_unused, number_texts, sort_rows
 from fedkg.tables.cells import Cells
-from fedkg.tables.dates import EARLIEST, MAX_OFFSET, read_clock
+from fedkg.tables.dates import LATEST, MAX_OFFSET, read_clock
 from fedkg.tables.layout import Field, Layout
 from fedkg.tables.names import key
 from fedkg.tables.numbers import read_numbers, settle_decimal
@@ -19,11 +21,13 @@ from fedkg.tables.numerals import parse_number
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.shortcuts import POINT_NUMBER, UTC_TIME
 from fedkg.tables.source import open_table
-from fedkg.tables.zones import find_zone, named_zone, zone_offsets
+from fedkg.tables.zones import named_zone, zone_offsets
 from fedkg.tasks.poi.catalog import MAX_CATEGORIES, MAX_PLACES, Catalog
 from fedkg.tasks.poi.check_ins import CheckIns, Requests
 
 Floats = NDArray[np.float64]
+
+_ZONED_AT_ONCE = 1 << 22
 
 _USER = Field("user_id", "user uid customer_id customer member_id member visitor_id visitor person_id")
 _PLACE = Field("poi_id", "venue_id place_id location_id loc_id spot_id business_id poi venue place location")
@@ -72,18 +76,33 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
         latitude, longitude = _positions(cells)
         time, offset = _times(cells)
         cells.require(np.isnan(time), "timestamp")
-        rows = _in_order(cells, user, time, place, latitude, longitude, offset, category)
+        cells.forget()
+        # One user at one place at one time is one check-in.
+        rank, first, span = _by_user_and_time(user, time, cells.keep)
+        del user, time
+        rows, rank = _first_of_each(
+            cells, rank, [place, latitude, longitude, offset, category], 1, "duplicate"
+        )
         cells.note(np.isnan(latitude), "unknown coordinates")
-    present, starts = group_starts(user[cells.keep], len(users))
+    starts = rank.searchsorted(np.arange(len(users) + 1) * span)
+    present = np.diff(starts) > 0
+    rank %= span
+    rank += first
+    # One at a time, so that only one column is ever held twice.
+    offset = offset.take(rows)
+    place = place.take(rows)
+    latitude = latitude.take(rows)
+    longitude = longitude.take(rows)
+    category = category.take(rows)
     table = CheckIns(
         users=users[present],
-        starts=starts,
-        time=time[rows].astype(np.int64),
-        utc_offset=offset.astype(np.float32)[rows],
-        place=place[rows],
-        latitude=latitude[rows],
-        longitude=longitude[rows],
-        category=category[rows],
+        starts=np.append(starts[:-1][present], len(rows)),
+        time=rank,
+        utc_offset=offset,
+        place=place,
+        latitude=latitude,
+        longitude=longitude,
+        category=category,
         place_ids=place_ids,
         categories=tuple(categories),
         options=cells.options,
@@ -102,7 +121,7 @@ def read_requests(source: Any, options: ReadOptions) -> Requests:
             user_id=users[user],
             timestamp=np.array(cells.written("timestamp", cells.keep), object),
             time=time.astype(np.int64),
-            utc_offset=offset.astype(np.float32),
+            utc_offset=offset,
         )
 
 
@@ -112,7 +131,8 @@ def read_catalog(source: Any, options: ReadOptions) -> Catalog:
         categories, category = _categories(cells)
         latitude, longitude = _positions(cells)
         cells.set_aside(np.isnan(latitude), "unknown coordinates")
-        rows = _first_of_each(cells, place, [latitude, longitude, category], 0, "place listed again")
+        details: list[NDArray[Any]] = [latitude, longitude, category]
+        rows, _ = _first_of_each(cells, place.astype(np.int64), details, 0, "place listed again")
         if not len(rows):
             raise InputError("the catalogue has no place with known coordinates")
     categories, category = drop_unused(categories, category[rows])
@@ -142,42 +162,43 @@ def _categories(cells: Cells) -> tuple[Texts, NDArray[np.int32]]:
 def _positions(cells: Cells) -> tuple[Floats, Floats]:
     settle_decimal(cells, ["latitude", "longitude"], grouped=False)
     north, east = read_numbers(cells, "latitude"), read_numbers(cells, "longitude")
-    cells.refuse(np.abs(north) > 90, "latitude", "is not within -90 to 90; are the coordinates swapped?")
-    cells.refuse(np.abs(east) > 180, "longitude", "is not within -180 to 180")
+    swapped = "is not within -90 to 90; are the coordinates swapped?"
+    cells.refuse((north < -90) | (north > 90), "latitude", swapped)
+    cells.refuse((east < -180) | (east > 180), "longitude", "is not within -180 to 180")
     unknown = np.isnan(north) | np.isnan(east) | ((north == east) & ((north == 0) | (north == -1)))
     north[unknown] = east[unknown] = np.nan
     return north, east
 
 
-def _times(cells: Cells) -> tuple[Floats, Floats]:
+def _times(cells: Cells) -> tuple[Floats, NDArray[np.float32]]:
     """Each row's time in UTC, and its local offset or NaN."""
-    clock, written = read_clock(cells, "timestamp")
+    time, offset = read_clock(cells, "timestamp")
     title = key(cells.titles["timestamp"])
     if "utc" in title:
-        written[np.isnan(written)] = 0
+        offset[np.isnan(offset)] = 0
     elif "local" in title:
         # Some programs stamp +00:00 on a local time.
-        written[written == 0] = np.nan
-    unzoned = np.isnan(written)
-    time = np.where(unzoned, clock, clock - written)
+        offset[offset == 0] = np.nan
+    unzoned, timed = np.isnan(offset), ~np.isnan(time)
+    np.subtract(time, offset, out=time, where=~unzoned)
     # UTC says nothing about the local clock.
-    offset = np.where(written == 0, np.nan, written)
+    offset[offset == 0] = np.nan
     local = np.zeros(len(cells), bool)
-    for rows, zone in _zones(cells, ~np.isnan(clock)):
+    for rows, zone in _zones(cells, timed):
         # Beside an offset in minutes, a time with no zone is UTC by custom. Beside a zone's name it is local.
         local[rows] = unzoned[rows] & ("local" in title or not isinstance(zone, float))
         for part, is_local in ((rows[local[rows]], True), (rows[~local[rows]], False)):
             offset[part] = zone if isinstance(zone, float) else zone_offsets(zone, time[part], local=is_local)
-    time[local] -= offset[local]
-    cells.note(unzoned & ~local & ~np.isnan(clock), "time with no zone, taken as UTC (see --timezone)")
+    np.subtract(time, offset, out=time, where=local)
+    cells.note(unzoned & ~local & timed, "time with no zone, taken as UTC (see --timezone)")
     return time, offset
 
 
-def _zones(cells: Cells, timed: NDArray[np.bool_]) -> list[tuple[NDArray[np.intp], Any]]:
+def _zones(cells: Cells, timed: NDArray[np.bool_]) -> Iterator[tuple[NDArray[np.intp], Any]]:
     """Groups of rows, each with its offset in seconds or its zone: the row's own, or else `--timezone`."""
     default = named_zone(cells.options.timezone) if cells.options.timezone else None
-    if "tz_offset_min" not in cells:
-        return [(np.flatnonzero(timed), default)] if default else []
+    if "tz_offset_min" not in cells and not default:
+        return
     texts, codes = cells.texts("tz_offset_min")
     zones = [*map(_zone, texts), math.nan]
     unreadable = np.array([zone == math.inf for zone in zones])
@@ -185,10 +206,13 @@ def _zones(cells: Cells, timed: NDArray[np.bool_]) -> list[tuple[NDArray[np.intp
         unreadable[codes], "tz_offset_min", "is neither minutes ahead of UTC, nor like +05:30, nor a zone"
     )
     zones = [default if zone != zone else zone for zone in zones]
-    rows = np.flatnonzero(timed & cells.keep)
-    rows = rows[np.argsort(codes[rows], kind="stable")]
-    groups = np.split(rows, np.flatnonzero(np.diff(codes[rows])) + 1) if len(rows) else []
-    return [(group, zones[codes[group[0]]]) for group in groups if zones[codes[group[0]]] is not None]
+    for batch in batches(len(cells), _ZONED_AT_ONCE):
+        rows = np.flatnonzero(timed[batch] & cells.keep[batch]) + batch.start
+        rank = codes[rows] + np.int64(1)
+        rows = rows[sort_rows(rank)]
+        for group in np.split(rows, np.flatnonzero(np.diff(rank)) + 1):
+            if len(group) and (zone := zones[codes[group[0]]]) is not None:
+                yield group, zone
 
 
 def _zone(text: str) -> Any:
@@ -203,31 +227,36 @@ def _zone(text: str) -> Any:
     return find_zone(text) or math.inf
 
 
-def _in_order(
-    cells: Cells, user: NDArray[np.int32], time: Floats, *details: NDArray[Any]
-) -> NDArray[np.intp]:
-    """The rows by user, time and place. One user at one place at one time is one check-in."""
-    seconds = np.where(cells.keep, time - (EARLIEST - MAX_OFFSET), 0).astype(np.int64)
-    # Three centuries of seconds take 34 bits.
-    return _first_of_each(cells, user.astype(np.int64) << 34 | seconds, list(details), 1, "duplicate")
+def _by_user_and_time(
+    user: NDArray[np.int32], time: Floats, keep: NDArray[np.bool_]
+) -> tuple[NDArray[np.int64], int, int]:
+    """Each row's `user * span + time - first`; then `first` and `span`."""
+    first = int(time.min(initial=LATEST, where=keep))
+    span = int(time.max(initial=first, where=keep)) - first + 1
+    rank = np.multiply(user, span, dtype=np.int64)
+    for batch in batches(len(rank)):
+        rank[batch] += np.where(keep[batch], time[batch] - first, 0).astype(np.int64)
+    return rank, first, span
 
 
 def _first_of_each(
-    cells: Cells, rank: NDArray[Any], details: list[NDArray[Any]], identifying: int, reason: str
-) -> NDArray[np.intp]:
-    """Sort the rows by rank and details, and set aside those that repeat a rank and its first details.
+    cells: Cells, rank: NDArray[np.int64], details: list[NDArray[Any]], identifying: int, reason: str
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows and their ranks, by rank and details, less those that repeat a rank and its first details.
 
     Which repeat stays depends on the repeats' own content, and never on their order in the file.
     """
-    rows = np.argsort(rank)
-    rows = rows if cells.keep.all() else rows[cells.keep[rows]]
-    ranks = rank[rows]
-    same = np.flatnonzero(ranks[1:] == ranks[:-1])
+    rank[~cells.keep] = rank.max(initial=0) + 1
+    rows = sort_rows(rank)[: np.count_nonzero(cells.keep)]
+    rank = rank[: len(rows)]
+    same = np.flatnonzero(rank[1:] == rank[:-1])
     tied = np.union1d(same, same + 1)
-    rows[tied] = rows[tied][np.lexsort([each[rows[tied]] for each in (*details[::-1], rank)])]
+    rows[tied] = rows[tied][np.lexsort([*(each[rows[tied]] for each in details[::-1]), rank[tied]])]
     for detail in details[:identifying]:
         same = same[detail[rows[same]] == detail[rows[same + 1]]]
+    if not len(same):
+        return rows, rank
     repeats = np.zeros(len(cells), bool)
     repeats[rows[same + 1]] = True
     cells.set_aside(repeats, reason)
-    return np.delete(rows, same + 1)
+    return np.delete(rows, same + 1), np.delete(rank, same + 1)
