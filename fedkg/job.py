@@ -15,6 +15,7 @@ from fedkg.spec import JobSpec
 from fedkg.tasks import Task
 from fedkg.tasks.interface import Context
 from fedkg.track import READING, Gradient, Query, State, Total
+from fedkg.unit import Units
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.secure_sum import RunningSum
 
@@ -34,7 +35,7 @@ class Job:
         spec.check_versions()
         if sha256(public).hex() != spec.public:
             raise RefusedError("the public table is not the one that the job pins")
-        self.spec = spec
+        self.spec, self.public = spec, public
         self.task = Task(spec.task)
         self.context = Context(
             settings=spec.task_settings(), public=self.task.data.open_public(public), seed=spec.seed
@@ -44,8 +45,10 @@ class Job:
     def start(self, earlier: State | None = None) -> Snapshot:
         return Snapshot().followed_by(self.track.start(earlier))
 
-    def population(self, table: Any, *, group_key: bytes) -> Population:
-        units = self.task.data.units(table, self.context)
+    def units(self, table: Any) -> Units:
+        return self.task.data.units(table, self.context)
+
+    def population(self, units: Units, *, group_key: bytes) -> Population:
         return Population(
             self.track, units, seed=self.spec.seed, groups=self.spec.groups, group_key=group_key
         )

@@ -142,7 +142,7 @@ def _private(
 
 
 def _populations(job: Job, tables: Sequence[Any]) -> list[Population]:
-    return [job.population(table, group_key=os.urandom(32)) for table in tables]
+    return [job.population(job.units(table), group_key=os.urandom(32)) for table in tables]
 
 
 def form_cohort(size: int, job: bytes = b"") -> list[Masks]:

@@ -54,10 +54,13 @@ class LocalFederation:
     def log(self, name: str) -> Path:
         return self.home(name) / "log.jsonl"
 
+    def program(self, name: str) -> list[str]:
+        return [sys.executable, "-m", "fedkg_cli"]
+
     def spawn(
         self, name: str, words: Iterable[object], *, output: int = subprocess.PIPE
     ) -> subprocess.Popen[str]:
-        command = [sys.executable, "-m", "fedkg_cli", *map(str, words), "--home", str(self.home(name))]
+        command = [*self.program(name), *map(str, words), "--home", str(self.home(name))]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=self.environment, text=True
         )

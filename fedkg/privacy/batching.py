@@ -18,8 +18,8 @@ from torch import Tensor
 from fedkg.track import Inputs
 
 _MULTIPLE = 16
-_MOST_UNITS = 512
-_MOST_BYTES = 16 << 20
+_MOST_UNITS = 1024
+_MOST_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, slots=True)

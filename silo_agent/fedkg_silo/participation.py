@@ -13,7 +13,7 @@ from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_crypto.masks import Masks
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import datasets
+from fedkg_silo import datasets, ranks
 from fedkg_silo.admission import check_cohort
 from fedkg_silo.home import Home
 from fedkg_silo.refusal import Refusal, refusing
@@ -22,10 +22,9 @@ Fetch = Callable[[bytes, int | None], bytes]
 """(digest, length if known) -> bytes from the coordinator."""
 
 
-def open_job(spec: JobSpec, fetch: Fetch) -> tuple[Job, bytes]:
+def open_job(spec: JobSpec, fetch: Fetch) -> Job:
     with refusing(wire.MALFORMED):
-        public = fetch(bytes.fromhex(spec.public), None)
-        return Job(spec, public), public
+        return Job(spec, fetch(bytes.fromhex(spec.public), None))
 
 
 def receive_model(held: Snapshot, model: wire.Model, fetch: Fetch) -> Snapshot:
@@ -38,7 +37,7 @@ class Participation:
     def __init__(self, home: Home, job_hash: bytes, spec: JobSpec, fetch: Fetch) -> None:
         self._home, self._fetch = home, fetch
         self.job_hash = job_hash
-        self.job, self.public = open_job(spec, fetch)
+        self.job = open_job(spec, fetch)
         self.snapshot = self.job.start().for_silos
         self._dataset = home.registry.now().dataset(spec.dataset)
         self.table = datasets.read(home, self._dataset, strict=False)
@@ -50,8 +49,9 @@ class Participation:
         self.last_release = memoryview(b"")
 
     def _take_units(self) -> None:
-        self._population = self.job.population(self.table, group_key=self._home.group_key(self.job_hash))
-        if len(self._population) > self.job.spec.max_units:
+        units, group_key = self.job.units(self.table), self._home.group_key(self.job_hash)
+        self._population = ranks.population(self.job, self._dataset, units, group_key=group_key)
+        if len(units) > self.job.spec.max_units:
             # Only the operator is told, since a refusal would leak.
             logs.warning("more units than the job's bound; sums may overflow", bound=self.job.spec.max_units)
 

@@ -112,11 +112,11 @@ class Responder:
         if stored_job(self._home, dataset.name) == job_hash:
             return
         current = current if job_hash == outcome.job else None
-        job, public = (current.job, current.public) if current else open_job(spec, self._fetch)
+        job = current.job if current else open_job(spec, self._fetch)
         snapshot = receive_model(
             current.snapshot if current else job.start().for_silos, outcome.model, self._fetch
         )
         shared = SharedModel(job_hash, job, snapshot.state, final=True)
-        shared.store(self._home, public)
+        shared.store(self._home)
         logs.info("received a finished job's model", job=spec.number)
         self._worker.refit(dataset.name, shared, current.table if current else None)

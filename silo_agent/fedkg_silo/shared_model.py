@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from pydantic import Field
+
+from fedkg.checksums import check_checksums, write_checksums
 from fedkg.errors import InputError
 from fedkg.files import replacing
 from fedkg.job import Job
@@ -18,7 +21,7 @@ _LABEL, _PUBLIC, _STATE = "job.json", "public.bin", "state.safetensors"
 
 class _Label(Settings):
     format: Literal[1] = 1
-    job: str
+    job: str = Field(pattern="^[0-9a-f]{64}$")
     spec: JobSpec
 
 
@@ -43,12 +46,13 @@ class SharedModel:
     state: State
     final: bool
 
-    def store(self, home: Home, public: bytes) -> None:
+    def store(self, home: Home) -> None:
         with replacing(_folder(home, self.job.spec.dataset)) as draft:
             draft.mkdir()
             (draft / _LABEL).write_text(_Label(job=self.job_hash.hex(), spec=self.job.spec).model_dump_json())
-            (draft / _PUBLIC).write_bytes(public)
+            (draft / _PUBLIC).write_bytes(self.job.public)
             (draft / _STATE).write_bytes(Part.pack(self.state).data)
+            write_checksums(draft)
 
     @classmethod
     def stored(cls, home: Home, dataset: str) -> Self:
@@ -57,6 +61,7 @@ class SharedModel:
             raise InputError(
                 f"no job on {dataset} has finished yet, so there is no shared model to start from"
             )
+        check_checksums(folder)
         job = Job(label.spec, (folder / _PUBLIC).read_bytes())
         return cls(
             bytes.fromhex(label.job), job, Part.unpack((folder / _STATE).read_bytes()).tensors, final=True

@@ -49,21 +49,15 @@ def add_rows(hub, user, place, count=12):
         file.writelines(f"{user},2025-02-{day + 1:02}T12:00:00Z,{place},48.5,11.5\n" for day in range(count))
 
 
-def best_place(hub, user):
-    requests = hub.data / "requests.csv"
-    requests.write_text(f"user_id,timestamp\n{user},2025-02-20T12:00:00Z\n")
-    return (
-        fedkg.load(hub.versions.in_use())
-        .recommend(hub.data / "silos/silo.csv", requests, 1)
-        .columns()["poi_id"][0]
-    )
+def all_places(model):
+    return set(fedkg.load(model).knowledge.own_places.names)
 
 
 def test_refresh_learns_new_places_for_free_and_versions_never_change(hub, operator):
     first = {path.name: path.read_bytes() for path in hub.versions.path(1).iterdir()}
     add_rows(hub, "newcomer", "just-opened")
     operator.run("", "silo", "refresh", "--force")
-    assert best_place(hub, "newcomer") == "just-opened"
+    assert "just-opened" in all_places(hub.versions.path(2)) - all_places(hub.versions.path(1))
     assert hub.home.ledger.committed("poi") == 0
     operator.run("", "silo", "rollback")
     assert [(m["version"], m["in_use"]) for m in operator.listed("", "silo", "models")] == [

@@ -85,16 +85,19 @@ def trust(
 
 @app.command()
 def run(metrics: MetricsAddress = "127.0.0.1:9465", home: HomeFolder = DEFAULT_HOME) -> None:
-    """Run the agent. It only dials out."""
+    """Run the agent, alone or under torchrun. It only dials out."""
     from fedkg.logs import start_logging
     from fedkg_silo.home import Home
 
     with then_exit_at_once():
-        silo = Home(home / "silo")
-        from fedkg_silo import agent
+        from fedkg_silo import agent, ranks
 
         start_logging()
-        agent.run(silo, metrics)
+        with ranks.joined() as rank:
+            if rank:
+                ranks.follow()
+            else:
+                agent.run(Home(home / "silo"), metrics)
 
 
 @app.command()

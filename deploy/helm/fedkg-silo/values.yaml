@@ -30,7 +30,9 @@ resources:
 nodeSelector: {}
 tolerations: []
 
-# This only requests the resource. The agent computes on the CPU.
+# Processes in the agent's pod that share out its users, under torchrun. Each has `threads` threads, reads
+# the whole table, and takes a GPU if there is one.
+ranks: 1
 gpu:
   count: 0
   resource: nvidia.com/gpu

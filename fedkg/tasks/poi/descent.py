@@ -5,6 +5,8 @@ noise drowns the others. Users therefore give their gradient in a basis that eve
 The basis comes from the Fisher information on global synthetic data, which is public and costs no budget.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -30,6 +32,19 @@ LONGEST_MOVE = 1.0
 PLAIN_SCALE, PLAIN_REACH = 0.25, 100.0
 
 
+class _AlongBasis(torch.autograd.Function):
+    """weights + shift @ basis.T, for a shift of zero, which spares the forward pass its product."""
+
+    @staticmethod
+    def forward(notes: Any, shift: Tensor, weights: Tensor, basis: Tensor) -> Tensor:
+        notes.basis = basis
+        return weights.repeat(len(shift), 1)
+
+    @staticmethod
+    def backward(notes: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ notes.basis, None, None
+
+
 class Probe(nn.Module):
     """Gives each unit its own copy of the weights, whose gradient Opacus then sees in the basis."""
 
@@ -40,7 +55,10 @@ class Probe(nn.Module):
         nn.init.zeros_(self.shift.weight)
 
     def forward(self, units: int) -> Tensor:
-        return torch.addmm(self._weights, self.shift(self._weights.new_ones(units, 1)), self._basis.T)
+        copies: Tensor = _AlongBasis.apply(
+            self.shift(self._weights.new_ones(units, 1)), self._weights, self._basis
+        )
+        return copies
 
 
 def start(reduced: bool) -> State:

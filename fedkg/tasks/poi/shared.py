@@ -156,7 +156,8 @@ def _direction(step: Step, state: State, total: Total) -> Tensor:
     """The mean clipped gradient in units of the clip, shrunk where noise would swamp it."""
     noise = total.deviation * math.sqrt(len(total.vector))
     signal = min(max(float(state[UNITS]), 1), ENOUGH_USERS) * step.stage.clip
-    # Wiener's filter. Merely scaling the total would take full strides on pure noise.
-    direction = total.vector * signal / (signal**2 + noise**2)
+    # Scaling alone would take full strides on pure noise, and so would a count that noise has inflated.
+    length = math.hypot(signal, noise)
+    direction = total.vector / length * (signal / length) ** 2
     # No mean of clipped gradients is longer than the clip, whatever a silo sent.
     return direction / max(float(direction.norm()), 1)
