@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedkg_cli import admin, coordinator, demo, forecast, recommend, silo, simulate, synthesize, tables
+from fedkg_cli import admin, audit, coordinator, demo, forecast, recommend, silo, simulate, synthesize, tables
 from fedkg_cli.failure import explained
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     simulate.simulate,
+    audit.audit,
     tables.split,
     recommend.recommend,
     forecast.forecast,

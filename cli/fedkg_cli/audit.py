@@ -1,0 +1,50 @@
+"""`fedkg audit`."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedkg.errors import RefusedError
+from fedkg_cli import job_options as job
+from fedkg_cli.display import AsJson, print_json, print_table, progress_bar
+from fedkg_cli.options import reads_tables
+
+if TYPE_CHECKING:
+    from fedkg.tables.options import ReadOptions
+
+
+@reads_tables
+def audit(
+    task: job.TaskName = "poi",
+    data: Annotated[Path | None, typer.Option(help="A data folder. Default: a synthetic one.")] = None,
+    epsilon: job.Epsilon = 4.0,
+    runs: Annotated[int, typer.Option(min=1, max=1000, help="Jobs of 1,000 canaries each.")] = 10,
+    as_json: AsJson = False,
+    *,
+    options: "ReadOptions",
+) -> None:
+    """Attack this installation's releases, and check that its epsilon stands. It spends no budget."""
+    from fedkg.audit import audit
+    from fedkg.tasks import Task
+
+    with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
+        settings = {} if data else Task(task).example.write_example(Path(scratch))
+        found = audit(
+            task,
+            data or Path(scratch),
+            epsilon=epsilon,
+            runs=runs,
+            settings=settings,
+            options=options,
+            progress=progress,
+        )
+    if as_json:
+        print_json(vars(found) | {"claimed": found.claimed.model_dump(), "faults": found.faults})
+    else:
+        print_table(["attack", "epsilon is at least"], list(found.lower_bounds.items()))
+        print(f"\nThese hold with 95% confidence. The claim is {found.claimed}.")
+        print(f"Removing a unit moved the others' sum by at most {found.coupling:.1g} of the clip.")
+    if found.faults:
+        raise RefusedError(f"the audit refutes the claim: {'; '.join(found.faults)}")

@@ -1,0 +1,124 @@
+"""The empirical audit passes this build, and catches builds that are broken on purpose."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from federations import write_town
+from fedkg.audit import audit, canaries
+from fedkg.privacy import clipping, release
+from fedkg.tasks import Task
+from fedkg.tasks.poi.knowledge import Knowledge
+from fedkg.unit import Units
+from fedkg_crypto.masks import Masks
+
+pytestmark = pytest.mark.promises
+
+SHORT = {"rounds": 2, "steps": 6, "stgan": False}
+
+
+@pytest.fixture(scope="module")
+def town(tmp_path_factory):
+    return write_town(tmp_path_factory.mktemp("audit"), "a", users=30)
+
+
+@pytest.mark.parametrize(("task", "epsilon"), [("poi", 4), ("sales", 1)])
+def test_the_audited_lower_bound_stays_under_the_claimed_epsilon(task, epsilon):
+    words = "-m", "fedkg_cli", "audit", task, f"--epsilon={epsilon}", "--json"
+    found = json.loads(subprocess.check_output([sys.executable, *words]))
+    assert found["claimed"]["epsilon"] == pytest.approx(epsilon) and not found["faults"]
+    assert max(found["lower_bounds"].values()) <= epsilon
+    # An audit that found nothing would pass any build.
+    assert found["lower_bounds"]["the totals, less the colluder's noise"] > epsilon / 10
+    assert found["lower_bounds"]["one real unit"] > epsilon / 2
+
+
+def no_clipping(patch):
+    weigh = clipping._weigh
+    patch.setattr(clipping, "_weigh", lambda norms, losses, clip, _: weigh(norms, losses, clip, False))
+
+
+def a_quarter_of_the_noise(patch):
+    draw = release.rounded_gaussian
+    patch.setattr(release, "rounded_gaussian", lambda count, deviation: draw(count, deviation / 4))
+
+
+def seed_the_noise(patch, seed_of):
+    """From (the step's number, the silo's place in the cohort, the cohort's keys)."""
+    make, places = release.make_release, {}
+
+    def seeded(request, population, masks):
+        place = places.setdefault(id(masks.pairs), (len(places) % canaries.MEMBERS, masks))[0]
+        rng = np.random.default_rng(seed_of(request.step.index, place, int.from_bytes(masks.transcript)))
+        patch.setattr(
+            release, "rounded_gaussian", lambda n, deviation: rng.normal(0, deviation, n).astype(int)
+        )
+        return make(request, population, masks)
+
+    patch.setattr(canaries, "make_release", seeded)
+
+
+def noise_reused_at_every_step(patch):
+    seed_the_noise(patch, lambda step, silo, cohort: [silo, cohort])
+
+
+def noise_reused_by_every_silo(patch):
+    seed_the_noise(patch, lambda step, silo, cohort: [step, cohort])
+
+
+def noise_reused_in_every_job(patch):
+    seed_the_noise(patch, lambda step, silo, cohort: [step, silo])
+
+
+def no_masks(patch):
+    patch.setattr(Masks, "apply", lambda *_: None)
+
+
+def a_personal_statistic_in_a_release(patch):
+    """Each user's check-ins are read as visits to the places that rank so in the silo's own popularity."""
+    honest = Task("poi").data.units
+
+    def units(table, context):
+        popularity = Knowledge.of(table, context.public, None, 0).profile.popularity
+        rank, found = popularity.argsort().argsort().astype(np.int32), honest(table, context)
+        return Units(found.ids, lambda n: {**found.rows_of(n), "place": rank[found.rows_of(n)["place"]]})
+
+    patch.setattr(Task("poi").data, "units", units)
+
+
+@pytest.mark.parametrize("epsilon", [1, 4])
+@pytest.mark.parametrize(
+    ("fault", "attack"),
+    [
+        (no_clipping, "the totals, less the colluder's noise"),
+        (a_quarter_of_the_noise, "the totals, less the colluder's noise"),
+        (noise_reused_at_every_step, "the difference between steps"),
+        (noise_reused_by_every_silo, "the difference between silos' noise"),
+        (noise_reused_in_every_job, "the difference between two jobs"),
+        (a_personal_statistic_in_a_release, "one real unit"),
+    ],
+)
+def test_the_audit_catches_a_broken_build(town, monkeypatch, fault, attack, epsilon):
+    fault(monkeypatch)
+    found = audit("poi", town, epsilon=epsilon, runs=2, settings=SHORT)
+    assert found.lower_bounds[attack] > epsilon and attack in found.faults
+
+
+def test_the_audit_catches_missing_masks(town, monkeypatch):
+    no_masks(monkeypatch)
+    assert audit("poi", town, runs=5, settings=SHORT).faults == ["one silo's release by itself"]
+
+
+def test_the_audit_catches_a_scaler_fitted_on_the_silo_however_little_it_leaks(town, monkeypatch):
+    honest = Task("poi").data.units
+
+    def units(table, context):
+        start = int(table.time.mean()) if len(table) else 0
+        return honest(replace(table, time=table.time - start), context)
+
+    monkeypatch.setattr(Task("poi").data, "units", units)
+    assert "units depend on each other" in audit("poi", town, runs=1, settings=SHORT).faults
