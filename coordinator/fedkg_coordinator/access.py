@@ -1,6 +1,7 @@
 """The one gate in front of every call. What is not listed here is refused."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -11,8 +12,8 @@ from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
 from fedkg import logs
-from fedkg.channels.options import ERROR_OF_STATUS, PROTOCOL_HEADER
-from fedkg.errors import FedkgError, InputError, RefusedError
+from fedkg.channels.options import ERROR_OF_STATUS, MOST_CALLS_EACH, PROTOCOL_HEADER
+from fedkg.errors import FedkgError, InputError, RefusedError, UnreachableError
 from fedkg_coordinator.roster import Roster
 from fedkg_crypto.certificates import Certificate, Role, Subject
 from fedkg_crypto.errors import SecurityError
@@ -48,6 +49,7 @@ def _read(pem: bytes) -> tuple[Subject, datetime]:
 class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, roster: Roster, outcomes: Counter) -> None:
         self._roster, self._outcomes = roster, outcomes
+        self._under_way: dict[str, int] = {}
 
     async def intercept_service(
         self,
@@ -57,11 +59,15 @@ class Gate(grpc.aio.ServerInterceptor):
         method = details.method if details.method in ALLOWED else "unknown"
         handler = await continuation(details)
 
-        async def guarded(message: bytes, context: Context) -> Any:
+        async def guarded(_messages: object, context: Context) -> Any:
             try:
-                CALLER.set(self._admit(method, context))
-                # Parsed only now, so that no parser sees a message from a caller who is refused.
-                response = await handler.unary_unary(handler.request_deserializer(message), context)
+                with self._counted(self._admit(method, context)):
+                    message = await context.read()
+                    # Again, because a caller can hold its message back until after a revocation.
+                    CALLER.set(self._admit(method, context))
+                    if not isinstance(message, bytes):
+                        raise DecodeError
+                    response = await handler.unary_unary(handler.request_deserializer(message), context)
             except grpc.aio.AbortError:
                 raise
             except Exception as error:
@@ -71,7 +77,19 @@ class Gate(grpc.aio.ServerInterceptor):
             self._count(method, "OK")
             return handler.response_serializer(response)
 
-        return grpc.unary_unary_rpc_method_handler(guarded)
+        # The same on the wire as a unary call, for which gRPC would wait for the message before asking us.
+        return grpc.stream_unary_rpc_method_handler(guarded)
+
+    @contextmanager
+    def _counted(self, caller: Subject) -> Iterator[None]:
+        """gRPC's limit on all calls together would let one caller shut the others out."""
+        if (under_way := self._under_way.get(caller.name, 0)) >= MOST_CALLS_EACH:
+            raise UnreachableError(f"{caller.name} already has {under_way} calls under way")
+        self._under_way[caller.name] = under_way + 1
+        try:
+            yield
+        finally:
+            self._under_way[caller.name] -= 1
 
     def _admit(self, method: str, context: Context) -> Subject:
         certificates = list(context.auth_context().get("x509_pem_cert", ()))

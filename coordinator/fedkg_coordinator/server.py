@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from fedkg.channels.options import SERVER_OPTIONS  # isort: skip  # before gRPC reads the environment
+from fedkg.channels.options import MOST_CALLS, SERVER_OPTIONS  # isort: skip  # before gRPC loads
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -32,7 +32,6 @@ from fedkg_coordinator.submissions import Submissions
 from fedkg_crypto.certificates import TlsKey
 from fedkg_proto.fedkg_pb2_grpc import add_CoordinatorServicer_to_server
 
-_MOST_CALLS = 1000
 _LAST_STEP_GRACE_S = 20
 
 
@@ -64,7 +63,7 @@ async def _serve(home: Home, metrics_address: str) -> None:
     schedules, runner = service.schedules, service.runner
     certificate = _ServerCertificate(home, meters.server_expiry)
 
-    server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS)
+    server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=MOST_CALLS)
     add_CoordinatorServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     try:

@@ -8,19 +8,24 @@ POLL_S = 15.0
 CALL_TIMEOUT_S = POLL_S + 45
 PIECE_BYTES = 1 << 20
 LARGEST_BLOB = 900 << 20
+MOST_STREAMS, MOST_CALLS_EACH, MOST_CALLS = 8, 16, 1000
+"""Calls under way on one connection, from one caller, and in all."""
 
 _BOTH = [
     ("grpc.max_receive_message_length", 2 * PIECE_BYTES),
     ("grpc.max_send_message_length", 2 * PIECE_BYTES),
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    # This one decides when an unanswered ping ends a connection, whatever the one above says.
+    ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 SERVER_OPTIONS = [
     *_BOTH,
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-    ("grpc.max_concurrent_streams", 8),
+    ("grpc.max_concurrent_streams", MOST_STREAMS),
+    ("grpc.server_handshake_timeout_ms", 20_000),
     ("grpc.so_reuseport", 0),
 ]
 CLIENT_OPTIONS = [
