@@ -45,6 +45,8 @@ class Database:
             )
         self._connection.row_factory = sqlite3.Row
         self.run("PRAGMA synchronous = FULL")
+        # On macOS a plain fsync leaves the data in the drive's cache.
+        self.run("PRAGMA fullfsync = ON")
         if self.value("PRAGMA application_id") != form.application_id:
             raise StateError(f"{self.description} is damaged, or is another kind of file")
         if (version := self.value("PRAGMA user_version")) != form.version:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import AwareDatetime, Field
 
+from fedkg.checksums import check_checksums, write_checksums
 from fedkg.errors import InputError
 from fedkg.files import replacing
 from fedkg.guarantee import Guarantee
@@ -50,6 +51,7 @@ def save(folder: Path, fit: Fit, card: ModelCard) -> None:
         draft.mkdir()
         fit.model.save(draft)
         (draft / _CARD).write_text(card.model_dump_json(indent=2), encoding="utf-8")
+        write_checksums(draft)
 
 
 def read_card(folder: str | Path) -> ModelCard:
@@ -65,4 +67,5 @@ def load(folder: str | Path, task: str | None = None) -> Any:
     card = read_card(folder)
     if task not in (None, card.task):
         raise InputError(f"{folder} holds a {card.task} model, not a {task} model")
+    check_checksums(Path(folder))
     return Task(card.task).personal.load(Path(folder))

@@ -24,6 +24,10 @@ LEDGER_FORMAT = Format(
 _LEDGER, _POLICY, _IDENTITY, _CREDENTIALS = "ledger.sqlite", "policy.toml", "identity.key", "credentials.json"
 
 
+def _check_of(secret: bytes) -> str:
+    return keyed_hash(secret, "check").hex()
+
+
 class Home:
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
@@ -33,6 +37,8 @@ class Home:
         self.identity_path = folder / _IDENTITY
         self.credentials_path = folder / _CREDENTIALS
         self.database = Database(folder / _LEDGER, LEDGER_FORMAT)
+        # SQLite drops a damaged or missing write-ahead log without a word, so no entry stays only there.
+        self.database.run("PRAGMA wal_autocheckpoint = 1")
         self.journal = journal.Journal(self.database)
         self.ledger = Ledger(self.journal)
         self.registry = Registry(self.journal)
@@ -47,9 +53,9 @@ class Home:
             credentials.write(draft / _CREDENTIALS)
             LEDGER_FORMAT.create(draft / _LEDGER)
             database = Database(draft / _LEDGER, LEDGER_FORMAT)
-            database.run("INSERT INTO secret VALUES (?)", os.urandom(32))
-            # The nonce keeps a published head from confirming a guess at the log's contents.
-            journal.Journal(database).append("create", nonce=os.urandom(16).hex())
+            database.run("INSERT INTO secret VALUES (?)", secret := os.urandom(32))
+            # This also keeps a published head from confirming a guess at the log's contents.
+            journal.Journal(database).append("create", secret_check=_check_of(secret))
             database.close()
 
     @property
@@ -70,7 +76,11 @@ class Home:
 
     @cached_property
     def _secret(self) -> bytes:
-        return bytes(self.database.value("SELECT key FROM secret"))
+        """With a damaged one, forgotten units would come back and groups would be dealt anew."""
+        secret, first = self.database.value("SELECT key FROM secret"), next(self.journal.entries(), None)
+        if not (isinstance(secret, bytes) and first and _check_of(secret) in first.body):
+            raise StateError(f"{self.database.description} is damaged: its secret has changed")
+        return secret
 
     def group_key(self, job: bytes) -> bytes:
         """The same after a restart, or a unit could be charged in one group and released in another."""

@@ -278,6 +278,13 @@ def test_a_missing_or_damaged_ledger_stops_the_silo(hub, tmp_path, damage):
         assert not ledger.exists()
 
 
+def test_the_ledger_forgets_nothing_when_its_write_ahead_log_is_lost(hub, tmp_path):
+    hub.form()
+    hub.step("a", 0)
+    copy = shutil.copytree(hub.homes["a"].folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*-wal"))
+    assert Home(copy).ledger.spent("poi") == hub.terms(0).cost
+
+
 def test_a_release_that_cannot_be_flushed_does_not_leave(hub):
     hub.form()
     hub.homes["a"].database.run("PRAGMA query_only = ON")

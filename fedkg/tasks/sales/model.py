@@ -1,7 +1,6 @@
 """A silo's personal sales model: forecasting, saving and loading. Nothing here loads torch."""
 
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -50,7 +49,6 @@ class _Description(base.Settings):
     choices: Choices
     kinds: dict[str, Kind]
     usual_sales: tuple[float, float, float]
-    weights_sha256: str
 
 
 @dataclass(frozen=True)
@@ -112,21 +110,14 @@ class SalesModel:
             choices=student.choices,
             kinds=self.kinds,
             usual_sales=self.usual_sales,
-            weights_sha256=sha256(weights).hexdigest(),
         )
         (folder / _DESCRIPTION).write_text(description.model_dump_json(indent=1), encoding="utf-8")
         (folder / _WEIGHTS).write_bytes(weights)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        try:
-            said = _Description.parse((folder / _DESCRIPTION).read_bytes(), folder / _DESCRIPTION)
-            weights = (folder / _WEIGHTS).read_bytes()
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-        if sha256(weights).hexdigest() != said.weights_sha256:
-            raise InputError(f"{folder / _WEIGHTS} is damaged, or belongs to another model")
-        tensors = safetensors.numpy.load(weights)
+        said = _Description.parse((folder / _DESCRIPTION).read_bytes(), folder / _DESCRIPTION)
+        tensors = safetensors.numpy.load((folder / _WEIGHTS).read_bytes())
         teacher = Teacher.of(said.teacher, tensors) if said.teacher else None
         final, trial = (
             Forecaster(said.layout, under(name, tensors), teacher, said.choices)
