@@ -29,7 +29,7 @@ def assignments(texts: list[str] | None, flag: str) -> dict[str, Any]:
             raise InputError(f"{flag} {text}: write NAME=VALUE")
         try:
             values[name] = tomllib.loads(f"value = {value}")["value"]
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             values[name] = value
     return values
 

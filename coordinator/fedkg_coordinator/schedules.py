@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
 from fedkg import logs
 from fedkg.errors import InputError
+from fedkg.names import checked_zone
 from fedkg.spec import JobRequest
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
@@ -23,11 +23,9 @@ from fedkg_crypto.hashing import sha256
 
 def runs(cron: str, timezone: str, after: float) -> Iterator[datetime]:
     try:
-        return iter(CronSim(cron, datetime.fromtimestamp(after, ZoneInfo(timezone))))
+        return iter(CronSim(cron, datetime.fromtimestamp(after, checked_zone(timezone))))
     except CronSimError as error:
         raise InputError(f"{cron!r} is not a cron expression: {error}") from None
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise InputError(f"unknown time zone {timezone!r}; write it like Europe/Paris") from None
 
 
 def first_run(cron: str, timezone: str, after: float) -> float:

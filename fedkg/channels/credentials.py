@@ -14,7 +14,8 @@ from fedkg.settings import Settings
 from fedkg_crypto.certificates import Certificate, Role, TlsKey
 from fedkg_crypto.errors import SecurityError
 
-Proxy = Annotated[str, Field(pattern=r"^http://([^@/\s]+@)?[^@/\s]+:[0-9]{1,5}/?$")]
+Proxy = Annotated[str, Field(pattern=r"^http://([^@/?#\s]+@)?[^@/?#\s]+:[0-9]{1,5}/?$")]
+"""gRPC would take what comes before a `?` or `#` for the proxy's host. In a password, write %3F and %23."""
 
 
 class Credentials(Settings):

@@ -4,14 +4,24 @@ from datetime import datetime
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from fedkg.channels.credentials import Proxy
+from fedkg.names import find_zone
 from fedkg.settings import Settings
 from fedkg.spec import MOST_SILOS, Delta, Epsilon, Name
 
 _TIME = "([01][0-9]|2[0-3]):[0-5][0-9]"
 Hours = Annotated[str, Field(pattern=f"^{_TIME}-({_TIME}|24:00)$")]
+
+
+def _zone(name: object) -> ZoneInfo:
+    if not (zone := find_zone(str(name))):
+        raise ValueError("no such zone; write it like Europe/Paris")
+    return zone
+
+
+Zone = Annotated[ZoneInfo, BeforeValidator(_zone)]
 
 
 class Policy(Settings):
@@ -36,7 +46,7 @@ class Policy(Settings):
     hours: list[Hours] | None = Field(
         default=None, description='When to train, as in ["22:00-06:00"]. Unset: always.'
     )
-    timezone: ZoneInfo = Field(default=ZoneInfo("UTC"), description="The time zone of those hours.")
+    timezone: Zone = Field(default=ZoneInfo("UTC"), description="The time zone of those hours.")
     proxy: Proxy | None = Field(
         default=None, description='An HTTP CONNECT proxy, as in "http://proxy:3128". Read at start-up.'
     )
