@@ -88,11 +88,3 @@ def score(models, silos):
     """`evaluation.score` over all the silos' requests."""
     each = [ranks(models[name], table, is_test(table)) for name, table in silos.items()]
     return evaluation.score(*map(np.concatenate, zip(*each, strict=True)))
-
-
-def print_table(columns, rows):
-    for row in [columns, ["---"] * len(columns), *rows]:
-        print(
-            "| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row) + " |"
-        )
-    print(flush=True)

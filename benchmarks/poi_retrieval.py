@@ -4,18 +4,30 @@ Places that nobody visits are added at random within the data's own area. Prints
 """
 
 import argparse
-import time
+import tempfile
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import poi_protocol as protocol
+import torch
+from serving import percentiles, served
+from timing import print_table
 
+from fedkg.tables.write import write_csv
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi import evaluation, examples, personal, spec
 from fedkg.tasks.poi.catalog import Catalog
 from fedkg.tasks.poi.knowledge import Knowledge
+from fedkg.tasks.poi.published.sasrec import WINDOW, SasRec
 
-SIZES = (10_000, 1_000_000)
+SIZES = {10_000: 1, 1_000_000: 16}
+"""Scoring a million places takes seconds a request, so only one user in so many is scored."""
+COLUMNS = {
+    "speed": ["Python p50, ms", "p99", "HTTP p50", "p99", "SASRec p50"],
+    "accuracy": ["requests", "NDCG@10", "scoring all"],
+}
 
 
 def padded(catalog, size):
@@ -32,44 +44,61 @@ def padded(catalog, size):
 
 def ndcg_of_all(model, table):
     """NDCG@10 when every place in the catalogue is a candidate."""
-    knowledge, test, ranks = model.knowledge, protocol.is_test(table), []
+    knowledge, owner, ranks = model.knowledge, table.user, []
     everywhere = np.arange(len(knowledge.world.places))
-    for user, start, end in zip(table.users, table.starts, table.starts[1:], strict=False):
-        rows, targets = knowledge.own_places.rows_of(table, user), np.flatnonzero(test[start:end])
-        asked = rows["time"][targets], rows["utc_offset"][targets]
+    for row in np.flatnonzero(protocol.is_test(table)):
+        user = table.users[owner[row]]
+        rows, target = knowledge.own_places.rows_of(table, user), np.array([row - table.starts[owner[row]]])
+        asked = rows["time"][target], rows["utc_offset"][target]
         scene, extra = knowledge.scene(user, rows, *asked, also=everywhere)
-        candidates, columns = examples.likeliest(scene, np.arange(len(targets)), len(everywhere), extra)
-        best = np.take_along_axis(columns, model.ranker(candidates).topk(10).indices.numpy(), 1)
-        hits = best == examples.visited_columns(scene, targets)[:, None]
-        ranks.extend(np.where(hits.any(1), hits.argmax(1) + 1, np.inf))
+        candidates, columns = examples.likeliest(scene, np.arange(1), len(everywhere), extra)
+        best = columns[0, model.ranker(candidates)[0].topk(10).indices.numpy()]
+        hits = best == examples.visited_columns(scene, target)
+        ranks.append(hits.argmax() + 1 if hits.any() else np.inf)
     return evaluation.gains(ranks).mean()
 
 
-def milliseconds(model, table):
-    """The CPU time of one request for each user, after one to build the indexes."""
-    spent = []
-    for user, end in [(table.users[0], table.starts[1]), *zip(table.users, table.starts[1:], strict=True)]:
-        began = time.process_time()
-        model.suggest(table, user, table.time[end - 1 : end], table.utc_offset[end - 1 : end], 10)
-        spent.append(1000 * (time.process_time() - began))
-    return np.percentile(spent[1:], [50, 99])
+def accuracy(model, table, every):
+    """On one user in `every`: how many requests, then NDCG@10 with retrieval and without."""
+    table = table.select(table.user % every == 0)
+    retrieved = protocol.score({"": model}, {"": table})["all"].ndcg10
+    return [protocol.is_test(table).sum(), f"{retrieved:.4f}", f"{ndcg_of_all(model, table):.4f}"]
+
+
+def speed(fit, table):
+    """One request for each user: through Python, over HTTP, and by SASRec's network alone."""
+    now = table.time[-1:] + 10**8, table.utc_offset[-1:]
+    in_python = percentiles(partial(fit.model.suggest, table, user, *now, 10) for user in table.users)
+    with tempfile.TemporaryDirectory() as folder:
+        write_csv(table.columns(), file := Path(folder, "silo.csv"))
+        with served("poi", file, fit) as ask:
+            over_http = percentiles(partial(ask, {"user_id": user}) for user in table.users)
+    network, tokens = SasRec(len(fit.model.catalog)), torch.arange(WINDOW)[None]
+    peer = percentiles([lambda: network.next_places(tokens, torch.tensor([WINDOW])).topk(10)] * 100)
+    return [*in_python, *over_http, peer[0]]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["speed", "accuracy"])
     parser.add_argument("data", nargs="?", default="nyc")
-    federation = protocol.federation(parser.parse_args().data)
+    given = parser.parse_args()
+    federation = protocol.federation(given.data)
     name, table = max(federation.silos.items(), key=lambda silo: len(silo[1]))
     training = federation.training[name]
     context = Context(settings=spec.Settings(), public=federation.catalog, seed=0)
-    model = personal.fit(training, context, None, None).model
-    rows = []
-    for size in (len(federation.catalog), *SIZES):
-        larger = replace(model, knowledge=Knowledge.of(training, padded(federation.catalog, size), None, 0))
-        retrieved = protocol.score({name: larger}, {name: table})["all"].ndcg10
-        whole = f"{ndcg_of_all(larger, table):.4f}" if size <= SIZES[0] else "-"
-        rows.append([f"{size:,}", f"{retrieved:.4f}", whole, *milliseconds(larger, table)])
-    protocol.print_table(["places", "NDCG@10", "scoring all", "CPU ms, p50", "p99"], rows)
+    fit, rows = personal.fit(training, context, None, None), []
+    for size, every in SIZES.items():
+        model = replace(
+            fit.model, knowledge=Knowledge.of(training, padded(federation.catalog, size), None, 0)
+        )
+        figures = (
+            speed(replace(fit, model=model), table)
+            if given.what == "speed"
+            else accuracy(model, table, every)
+        )
+        rows.append([f"{size:,}", *figures])
+    print_table(["places", *COLUMNS[given.what]], rows)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import numpy as np
 from matplotlib.figure import Figure
-from poi_protocol import print_table
+from timing import print_table
 
 METHODS = ("alone", "private", "pooled")
 EPSILONS = (1, 2, 4, 8)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import poi_protocol as protocol
 import torch
+from timing import print_table
 
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi import evaluation, published, spec
@@ -79,7 +80,7 @@ def compare(case, rounds, seed):
             for a, b in zip(figures["published"], figures[method], strict=True)
         )
         rows.append([f"gain over {method}", *gains, ""])
-    protocol.print_table([case, "Acc@1", "Acc@10", "NDCG@10", "new Acc@10", "sampled NDCG@10", "CPU s"], rows)
+    print_table([case, "Acc@1", "Acc@10", "NDCG@10", "new Acc@10", "sampled NDCG@10", "CPU s"], rows)
 
 
 def main():

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import poi_protocol as protocol
+from timing import print_table
 
 from fedkg.simulation import plan_job, private_steps
 from fedkg.tables.write import write_csv
@@ -103,7 +104,7 @@ def main():
             [generator, *(f"{x.mean():.3f} ± {x.std():.3f}" for x in np.array(each).T)]
             for generator, each in runs.items()
         ]
-        protocol.print_table([name, *figures], rows)
+        print_table([name, *figures], rows)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class Probe(nn.Module):
         nn.init.zeros_(self.shift.weight)
 
     def forward(self, units: int) -> Tensor:
-        copies: Tensor = _AlongBasis.apply(
+        copies: Tensor = _AlongBasis.apply(  # type: ignore[no-untyped-call]
             self.shift(self._weights.new_ones(units, 1)), self._weights, self._basis
         )
         return copies

@@ -27,9 +27,7 @@ class OwnPlaces:
 
     @classmethod
     def of(cls, table: CheckIns, catalog: Catalog) -> Self:
-        # Each place is described by its latest row that has coordinates.
-        order = np.lexsort((table.time, ~np.isnan(table.latitude), table.place))
-        rows = order[np.flatnonzero(np.diff(table.place[order], append=-1))]
+        rows = _describing_rows(table)
         ids = table.place_ids[table.place[rows]]
         position = on_sphere(table.latitude[rows], table.longitude[rows])
         by_id = catalog.find(ids) >= 0
@@ -92,3 +90,12 @@ class OwnPlaces:
             "place": place,
             "own_place": table.place[rows],
         }
+
+
+def _describing_rows(table: CheckIns) -> Array:
+    """For each place that has rows, its latest one with coordinates, or else its latest."""
+    merit = table.time - (1 << 40) * np.isnan(table.latitude)
+    best = np.full(len(table.place_ids), merit.min(initial=0))
+    np.maximum.at(best, table.place, merit)
+    rows = np.flatnonzero(merit == best[table.place])[::-1]
+    return rows[np.unique(table.place[rows], return_index=True)[1]]

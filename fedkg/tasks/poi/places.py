@@ -63,6 +63,19 @@ class Retriever:
         self._heights = 10 * EARTH_RADIUS_KM * np.arange(LEVELS)
         points = np.column_stack([places.position[self._entries], np.repeat(self._heights, sizes)])
         self._tree = KDTree(points, balanced_tree=False)
+        self._neighbours = np.zeros((len(places), LEVELS * min(NEAREST, len(places))), np.int32)
+        self._remembered = np.zeros(len(places), bool)
+
+    def around_places(self, place: NDArray[Any], position: NDArray[np.float64]) -> NDArray[np.int32]:
+        """`around(position)`. The answer for a listed place is kept, since many users share it."""
+        found = self._neighbours[place]
+        missing = ~self._remembered[place] | (place < 0)
+        if missing.any():
+            found[missing] = self.around(position[missing])
+            fresh = missing & (place >= 0)
+            self._neighbours[place[fresh]] = found[fresh]
+            self._remembered[place[fresh]] = True
+        return found
 
     def around(self, anchors: NDArray[np.float64], nearest: int = NEAREST) -> NDArray[np.intp]:
         """[anchors, a fixed number] of places, with repeats."""

@@ -1,7 +1,8 @@
 """Ranks a user's candidates with the personal network, and says why."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -56,13 +57,18 @@ class PersonalRanker:
     """The shared scorer, widened and tuned by PKD."""
     blend: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0, 0.0, 0.0]))
 
+    @cached_property
+    def _three(self) -> Tensor:
+        """One call for all, because a single request's time goes on calls and not on arithmetic."""
+        return torch.stack([PERSONAL.widened(SHARED, self.shared, seed=0), self.local, self.student])
+
     def opinions(self, examples: Examples, guess: Tensor) -> Tensor:
         """[moments, candidates, 4]: the three scorers', and one that takes the shared scorer's back.
 
         The last swaps its order of the new places for that of the silo's own scorers, which see the crowd.
         """
-        scorers = ((SHARED, self.shared), (PERSONAL, self.local), (PERSONAL, self.student))
-        three = torch.stack([scorer(weights, examples) for scorer, weights in scorers], -1)
+        thrice = examples.map(lambda tensor: tensor.float().expand(3, *tensor.shape))
+        three = PERSONAL(self._three, thrice).permute(1, 2, 0)
         known = examples.known.shape[1]
         among_new = (guess[:, known:, None] + three[:, known:]).log_softmax(1)
         swap = (among_new[..., 1:].mean(-1) - among_new[..., 0]) * self.shared.any()
@@ -72,6 +78,7 @@ class PersonalRanker:
         guess = first_guess(examples)
         return guess + self.opinions(examples, guess) @ self.blend
 
+    @torch.inference_mode()
     def rank(
         self,
         knowledge: Knowledge,
@@ -106,14 +113,15 @@ class PersonalRanker:
             reasons,
             examples.weight.numpy(),
         )
-        picked = (np.take_along_axis(column, best.numpy(), 1).tolist() for column in table)
+        chosen = np.arange(len(time))[:, None], best.numpy()
+        picked = (column[chosen].tolist() for column in table)
         return [
             [Pick(*pick) for *pick, weight in zip(*moment, strict=True) if weight > 0]
             for moment in zip(*picked, strict=True)
         ]
 
     def save(self, folder: Path) -> None:
-        storage.write_tensors(folder / FILE, vars(self))
+        storage.write_tensors(folder / FILE, {each.name: getattr(self, each.name) for each in fields(self)})
 
     @classmethod
     def load(cls, folder: Path) -> Self:

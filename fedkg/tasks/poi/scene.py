@@ -101,7 +101,7 @@ class Scene:
         always = retriever.by_popularity[:MOST_POPULAR]
         if also is not None:
             always = np.concatenate([always, also])
-        around = retriever.around(self.history.position)
+        around = retriever.around_places(visited, self.history.position)
         pool, found = np.unique(np.concatenate([always, around.ravel()]), return_index=True)
         opens = (found - len(always)) // around.shape[1]
         same = visited[:, None] == pool

@@ -60,7 +60,7 @@ class Response(Settings):
 
 def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
     if request.history is None:
-        history = table.select(np.repeat(table.series == request.series_id, np.diff(table.starts)))
+        history = table.only(request.series_id)
     else:
         history = _table(model, request.series_id, request.history)
     said = model.forecast_tables(history, _table(model, request.series_id, request.future))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -76,7 +77,17 @@ class SalesTable:
 
     def select(self, keep: NDArray[np.bool_]) -> SalesTable:
         """The rows where `keep` is true. Series left with none go."""
-        present, starts = group_starts(self.owner[keep], len(self.series))
+        return self._part(keep, *group_starts(self.owner[keep], len(self.series)))
+
+    def only(self, series_id: str) -> SalesTable:
+        """One series' rows, if it has any, found without looking at the others'."""
+        first, end = bisect_left(self.series, series_id), bisect_right(self.series, series_id)
+        starts = self.starts[first : end + 1]
+        return self._part(slice(starts[0], starts[-1]), slice(first, end), starts - starts[0])
+
+    def _part(
+        self, keep: NDArray[Any] | slice, present: NDArray[Any] | slice, starts: NDArray[np.int64]
+    ) -> SalesTable:
         return replace(
             self,
             series=self.series[present],

@@ -1,0 +1,72 @@
+"""One large silo's time and memory in a default next-place job among real processes. Prints Markdown.
+
+Its users have 50 synthetic check-ins each, at random places. The two other silos are tiny.
+"""
+
+import argparse
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import reading
+from timing import print_table
+
+from fedkg_cli.admin.connection import connect
+from fedkg_cli.federation import COORDINATOR, LocalFederation
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo.home import Home
+
+SIZES = ["2000x10000", "20000x10000", "20000x100000", "2000x100000"]
+
+
+def cpu_s(process):
+    ticks = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return sum(map(int, ticks)) / 100
+
+
+def peak_gb(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e9
+
+
+def wait_until(federation, condition):
+    while not condition():
+        federation.check()
+        time.sleep(0.5)
+
+
+def measure(federation, users, places):
+    folder, silos = federation.folder, {"large": users, "b": 10, "c": 10}
+    reading.write_catalog(folder / "catalog.csv", places)
+    for name, count in silos.items():
+        reading.in_new_process(reading.write_check_ins, folder / f"{name}.csv", 50 * count, count, places)
+    federation.start_coordinator()
+    federation.enrol({name: ["--task=poi", "--data", folder / f"{name}.csv"] for name in silos})
+    began = time.monotonic()
+    for name in silos:
+        federation.start(name)
+    federation.run(
+        COORDINATOR, "admin", "submit", "poi", "--catalog", folder / "catalog.csv", "--deadline=3600"
+    )
+    large, agent = Home(federation.home("large") / "silo"), federation.services["large"]
+    wait_until(federation, lambda: large.registry.now().dataset("poi").fitted_job)
+    with connect(federation.home(COORDINATOR)) as client:
+        assert not client.call(client.stub.ListJobs, wire.JobChoice(number=1)).jobs[0].steps_lost
+    hub = federation.services[COORDINATOR]
+    seconds = time.monotonic() - began, cpu_s(agent), cpu_s(hub)
+    return [f"{users:,}", f"{places:,}", *map(round, seconds), f"{peak_gb(agent):.1f}", f"{peak_gb(hub):.1f}"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", default=SIZES, metavar="USERSxPLACES")
+    rows = []
+    for size in parser.parse_args().sizes:
+        with tempfile.TemporaryDirectory() as folder, LocalFederation(Path(folder)) as federation:
+            rows.append(measure(federation, *map(int, size.split("x"))))
+    columns = ["wall s", "agent, CPU s", "coordinator, CPU s", "agent, peak GB", "coordinator, peak GB"]
+    print_table(["users", "places", *columns], rows)
+
+
+if __name__ == "__main__":
+    main()
