@@ -1,7 +1,7 @@
 """`fedkg demo`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
 
 
+@job.takes_settings
 @reads_tables
 def demo(
     task: job.TaskName = "poi",
@@ -19,16 +20,11 @@ def demo(
     out: Annotated[Path, typer.Option(help="Where models/<name>/ and report.html go.")] = Path("fedkg-demo"),
     epsilon: job.Epsilon = 4.0,
     seed: job.Seed = 0,
-    rounds: job.Rounds = None,
-    horizon: job.Horizon = None,
-    known_ahead: job.KnownAhead = None,
-    settings_file: job.SettingsFile = None,
-    overrides: job.Overrides = None,
     *,
+    settings: dict[str, Any],
     options: "ReadOptions",
 ) -> None:
     """Run a whole federation on this machine: real processes, certificates, noise and masks."""
     from fedkg_cli.demo_run import run_demo
 
-    settings = job.task_settings(settings_file, overrides, rounds, horizon, known_ahead)
     run_demo(task, data, out, options, {"epsilon": epsilon, "seed": seed, "settings": settings})

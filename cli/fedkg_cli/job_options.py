@@ -7,17 +7,26 @@ from typing import Annotated, Any
 import typer
 
 from fedkg.errors import InputError
+from fedkg_cli.option_groups import option_group
 
 TaskName = Annotated[str, typer.Argument(metavar="TASK", help="poi or sales.")]
 Epsilon = Annotated[float, typer.Option(help="The privacy budget of the whole job, at delta 1e-6.")]
 Seed = Annotated[int, typer.Option(help="Fixes first weights and sampling; never noise or keys.")]
-Rounds = Annotated[int | None, typer.Option(help="Rounds of training. Default: the task's.")]
-Horizon = Annotated[int | None, typer.Option(help="Sales: how many periods ahead to forecast.")]
-KnownAhead = Annotated[str | None, typer.Option(metavar="A,B,C", help="Sales: columns known in advance.")]
-SettingsFile = Annotated[Path | None, typer.Option("--settings", help="A TOML file of the task's settings.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="One task setting. May be repeated.")
-]
+
+_SETTINGS = {
+    "rounds": Annotated[int | None, typer.Option(help="Rounds of training. Default: the task's.")],
+    "horizon": Annotated[int | None, typer.Option(help="Sales: how many periods ahead to forecast.")],
+    "known_ahead": Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="Sales: columns known in advance.")
+    ],
+    "settings_file": Annotated[
+        Path | None, typer.Option("--settings", help="A TOML file of the task's settings.")
+    ],
+    "overrides": Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="One task setting. May be repeated."),
+    ],
+}
 
 
 def assignments(texts: list[str] | None, flag: str) -> dict[str, Any]:
@@ -34,16 +43,14 @@ def assignments(texts: list[str] | None, flag: str) -> dict[str, Any]:
     return values
 
 
-def task_settings(
-    file: Path | None,
-    overrides: list[str] | None,
-    rounds: int | None,
-    horizon: int | None,
-    known_ahead: str | None,
-) -> dict[str, Any]:
+def _read(given: dict[str, Any]) -> dict[str, Any]:
     from fedkg.settings import read_toml
 
-    settings = (read_toml(file) if file else {}) | assignments(overrides, "--set")
-    names = None if known_ahead is None else [name.strip() for name in known_ahead.split(",") if name.strip()]
-    flags = {"rounds": rounds, "horizon": horizon, "known_ahead": names}
-    return settings | {name: value for name, value in flags.items() if value is not None}
+    file = given.pop("settings_file")
+    settings = (read_toml(file) if file else {}) | assignments(given.pop("overrides"), "--set")
+    if (names := given["known_ahead"]) is not None:
+        given["known_ahead"] = [name.strip() for name in names.split(",") if name.strip()]
+    return settings | {name: value for name, value in given.items() if value is not None}
+
+
+takes_settings = option_group("settings", _SETTINGS, _read)

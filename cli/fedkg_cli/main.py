@@ -1,34 +1,50 @@
 """The root command. Every command imports what it needs when it runs, so that `--help` stays quick."""
 
+import atexit
+import gc
+import importlib
 import io
+import os
 import sys
 from typing import Annotated
 
 import typer
 
-from fedkg_cli import admin, audit, coordinator, demo, forecast, recommend, silo, simulate, synthesize, tables
 from fedkg_cli.failure import explained
 
-app = typer.Typer(
-    help="Train together without pooling data. Start with `fedkg demo`.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for command in (
-    demo.demo,
-    simulate.simulate,
-    audit.audit,
-    tables.split,
-    recommend.recommend,
-    forecast.forecast,
-    synthesize.synthesize,
-):
-    app.command()(command)
-app.add_typer(tables.data, name="data")
-app.add_typer(coordinator.app, name="coordinator")
-app.add_typer(admin.app, name="admin")
-app.add_typer(silo.app, name="silo")
+# Each command or group: its module in this package, and its name there.
+_COMMANDS = {
+    "demo": ("demo", "demo"),
+    "simulate": ("simulate", "simulate"),
+    "audit": ("audit", "audit"),
+    "split": ("split", "split"),
+    "recommend": ("recommend", "recommend"),
+    "forecast": ("forecast", "forecast"),
+    "synthesize": ("synthesize", "synthesize"),
+    "data": ("data", "app"),
+    "coordinator": ("coordinator", "app"),
+    "admin": ("admin", "app"),
+    "silo": ("silo", "app"),
+}
+
+
+def make_app(wanted: str = "") -> typer.Typer:
+    """With only the `wanted` command if there is such a one, since typer builds all that it is given."""
+    app = typer.Typer(
+        help="Train together without pooling data. Start with `fedkg demo`.",
+        callback=_root,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        module, attribute = _COMMANDS[name]
+        command = getattr(importlib.import_module(f"fedkg_cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command()(command)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,7 +55,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
@@ -51,5 +66,12 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    # pydantic would read every installed package's metadata in search of plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    wanted = "".join(sys.argv[1:2])
+    # At exit Python searches every imported object for garbage. Only these two need that: it closes
+    # their databases.
+    if wanted not in ("silo", "coordinator"):
+        atexit.register(gc.freeze)
     with explained():
-        app(prog_name="fedkg")
+        make_app(wanted)(prog_name="fedkg")

@@ -1,17 +1,18 @@
 """The table reader's options, shared by every command that reads a table."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedkg.errors import InputError
+from fedkg_cli.option_groups import option_group
 
 if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
+
+TableTask = Annotated[str, typer.Argument(metavar="poi|sales", help="What the table holds.")]
+TableFile = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV (also gzipped), Parquet or xlsx.")]
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "column": (list[str], "OURS=THEIRS", "Name a column, as in user_id=Member. May be repeated."),
@@ -28,12 +29,8 @@ _OPTIONS: dict[str, tuple[Any, str, str]] = {
 }
 
 
-def _parameter(name: str, kind: Any, metavar: str, text: str) -> inspect.Parameter:
-    flag = f"--{name.replace('_', '-')}"
-    option = typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Reading tables")
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-    )
+def _flag(name: str, kind: Any, metavar: str, text: str) -> Any:
+    return Annotated[kind | None, typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)]
 
 
 def _column_names(pairs: list[str]) -> dict[str, str]:
@@ -58,22 +55,14 @@ def as_flags(options: "ReadOptions") -> list[str]:
     ]
 
 
-def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the reader's flags. It receives them as one parameter, `options: "ReadOptions"`."""
+def _read(given: dict[str, Any]) -> "ReadOptions":
+    from fedkg.tables.options import ReadOptions
 
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        from fedkg.tables.options import ReadOptions
+    given["columns"] = _column_names(given.pop("column") or [])
+    given["kinds"] = dict.fromkeys(given.pop("text") or [], "text")
+    if given["separator"] in ("tab", r"\t"):
+        given["separator"] = "\t"
+    return ReadOptions.parse(given, "options")
 
-        given = {name: arguments.pop(name, None) for name in _OPTIONS}
-        given["columns"] = _column_names(given.pop("column") or [])
-        given["kinds"] = dict.fromkeys(given.pop("text") or [], "text")
-        if given["separator"] in ("tab", r"\t"):
-            given["separator"] = "\t"
-        command(**arguments, options=ReadOptions.parse(given, "options"))
 
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "options"]
-    parameters = own + [_parameter(name, *details) for name, details in _OPTIONS.items()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+reads_tables = option_group("options", {name: _flag(name, *each) for name, each in _OPTIONS.items()}, _read)

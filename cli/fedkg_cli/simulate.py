@@ -1,7 +1,7 @@
 """`fedkg simulate`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
 
 
+@job.takes_settings
 @reads_tables
 def simulate(
     task: job.TaskName,
@@ -21,12 +22,8 @@ def simulate(
     method: Annotated[str, typer.Option(help="private, alone, pooled, fedavg or published.")] = "private",
     epsilon: job.Epsilon = 4.0,
     seed: job.Seed = 0,
-    rounds: job.Rounds = None,
-    horizon: job.Horizon = None,
-    known_ahead: job.KnownAhead = None,
-    settings_file: job.SettingsFile = None,
-    overrides: job.Overrides = None,
     *,
+    settings: dict[str, Any],
     options: "ReadOptions",
 ) -> None:
     """Train in one process, with no network, to see what joining would bring."""
@@ -34,7 +31,6 @@ def simulate(
     from fedkg.reports.page import write_report
     from fedkg.reports.sections import scores_section
 
-    settings = job.task_settings(settings_file, overrides, rounds, horizon, known_ahead)
     with progress_bar() as progress:
         run = simulation.simulate(
             task,

@@ -1,5 +1,6 @@
 """One number, as people write it."""
 
+import functools
 import math
 import re
 
@@ -11,6 +12,7 @@ _PLAIN = str.maketrans({"\u2212": "-", "\u2019": "'", "\xa0": " ", "\u202f": " "
 _OTHER_MARK = {".": ",", ",": "."}
 
 
+@functools.cache
 def _grammar(mark: str) -> re.Pattern[str]:
     gap, point = f"[{_OTHER_MARK[mark]} ']", re.escape(mark)
     whole = rf"[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|[1-9]\d?(?:{gap}\d\d)+{gap}\d{{3}}|\d+"
@@ -21,15 +23,12 @@ def _grammar(mark: str) -> re.Pattern[str]:
     )
 
 
-_GRAMMARS = {mark: _grammar(mark) for mark in ".,"}
-
-
 def parse_number(text: str, mark: str) -> float:
     """NaN if blank, and infinite if unreadable."""
     word = text.translate(_PLAIN).strip().lower()
     if word in BLANKS or word in TRUTHS:
         return TRUTHS.get(word, math.nan)
-    if not (parts := _GRAMMARS[mark].fullmatch(word)):
+    if not (parts := _grammar(mark).fullmatch(word)):
         return math.inf
     signs = re.sub(r"[^-()]", "", parts["before"] + parts["after"])
     if signs not in ("", "-", "()"):

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from fedkg import load
 from fedkg.errors import InputError
 from fedkg.tasks.poi import data, personal, spec
-from fedkg_cli.main import app
+from fedkg_cli.main import make_app
 
 MORNING, EVENING = "2024-01-09T08:30:00Z", "2024-01-09T20:30:00Z"
 REQUESTS = {
@@ -99,7 +99,7 @@ def test_the_command_prints_csv(model, frames, out, tmp_path):
     frames["east"].to_csv(tmp_path / "history.csv", index=False)
     pd.DataFrame(REQUESTS).to_csv(tmp_path / "requests.csv", index=False)
     files = ["--history", tmp_path / "history.csv", "--requests", tmp_path / "requests.csv"]
-    done = CliRunner().invoke(app, list(map(str, ["recommend", out / "models/east", *files, "-k", 3])))
+    done = CliRunner().invoke(make_app(), list(map(str, ["recommend", out / "models/east", *files, "-k", 3])))
     printed = pd.read_csv(io.StringIO(done.stdout), dtype={"poi_id": str}).to_dict("list")
     assert printed == model.recommend(frames["east"], pd.DataFrame(REQUESTS), 3).columns()
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from fedkg.errors import InputError
@@ -14,15 +13,11 @@ from fedkg.tables.write import write_csv
 from fedkg.tasks import Task
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg_cli import tables
-
-app = typer.Typer()
-app.add_typer(tables.data, name="data")
-app.command()(tables.split)
+from fedkg_cli.main import make_app
 
 
 def run(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(make_app(), list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -22,6 +22,7 @@ app = typer.Typer()
 
 
 @app.command()
+@job.takes_settings
 @reads_tables
 def submit(
     task: job.TaskName,
@@ -31,11 +32,6 @@ def submit(
     ] = None,
     epsilon: job.Epsilon = 4.0,
     delta: float = 1e-6,
-    rounds: job.Rounds = None,
-    horizon: job.Horizon = None,
-    known_ahead: job.KnownAhead = None,
-    settings_file: job.SettingsFile = None,
-    overrides: job.Overrides = None,
     start_from: Annotated[
         str | None, typer.Option("--from", metavar="JOB|latest", help="Start from an earlier job's model.")
     ] = None,
@@ -55,6 +51,7 @@ def submit(
     as_json: AsJson = False,
     home: HomeFolder = DEFAULT_HOME,
     *,
+    settings: dict[str, Any],
     options: "ReadOptions",
 ) -> None:
     """Queue a job."""
@@ -64,7 +61,6 @@ def submit(
 
     if cron and (at or watch):
         raise InputError("--cron goes with neither --at nor --watch")
-    settings = job.task_settings(settings_file, overrides, rounds, horizon, known_ahead)
     if options.frequency:
         settings["frequency"] = options.frequency
     choices: dict[str, Any] = {
@@ -85,7 +81,7 @@ def submit(
     request.task_settings()
     if (catalog is None) != (Task(task).spec.PUBLIC_FILE is None):
         raise InputError(f"a {task} job {'takes no --catalog' if catalog else 'needs --catalog FILE'}")
-    public = Task(task).data.pack_public(catalog, options)
+    public = Task(task).data.pack_public(catalog, options) if catalog else b""
     message = wire.SubmitRequest(
         request=request.model_dump_json(),
         dry_run=dry_run,
@@ -96,9 +92,10 @@ def submit(
     with connect(home) as client:
         message.public = client.upload(public)
         submission = client.call(client.stub.Submit, message, timeout=600)
-        print_json(as_record(submission)) if as_json else _print_plan(
-            submission, dry_run, "schedule" if cron else "job"
-        )
+        if as_json:
+            print_json(as_record(submission))
+        else:
+            _print_plan(submission, dry_run, "schedule" if cron else "job")
         if watch and not dry_run:
             follow(client, submission.number)
         elif not dry_run:

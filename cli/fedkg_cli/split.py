@@ -1,0 +1,63 @@
+"""`fedkg split`."""
+
+import importlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedkg.errors import InputError
+from fedkg_cli.display import AsJson, note, print_json
+from fedkg_cli.options import TableFile, TableTask, reads_tables
+
+if TYPE_CHECKING:
+    from fedkg.tables.options import ReadOptions
+
+
+@reads_tables
+def split(
+    task: TableTask,
+    file: TableFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    silos: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Default: 5, or one for each value of a column.")
+    ] = None,
+    by: Annotated[
+        str | None,
+        typer.Option(
+            metavar="region|dirichlet|random|column:NAME", help="Default: region for poi, random for sales."
+        ),
+    ] = None,
+    alpha: Annotated[
+        float, typer.Option(help="With dirichlet: the smaller, the more the silos differ.")
+    ] = 0.5,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    as_json: AsJson = False,
+    *,
+    options: "ReadOptions",
+) -> None:
+    """Deal one table's users or series into silos, as a data folder for `simulate` and `demo`."""
+    from fedkg.tables import split as splitter
+    from fedkg.tables.folder import require_vacant
+    from fedkg.tasks import Task
+
+    if not 0.001 <= alpha <= 1e6:
+        raise InputError("--alpha must be between 0.001 and 1,000,000")
+    module = importlib.import_module(f"fedkg.tasks.{Task(task).name}.split")
+    require_vacant(out)
+    people = module.population(file, options)
+    result = splitter.split(people, out, by or module.DEFAULT_BY, silos, alpha, seed)
+    for name in people.public:
+        note(f"{name} was made from these rows, yet counts as public: use it for research only.")
+    if as_json:
+        print_json(asdict(result))
+        return
+    width = max(4, *(len(silo.name) for silo in result.silos))
+    print(f"{'silo':{width}} {'units':>10} {'rows':>12}  distance")
+    for silo in result.silos:
+        print(f"{silo.name:{width}} {silo.units:10,} {silo.rows:12,} {silo.distance:9.2f}")
+    print(
+        f"Heterogeneity in {result.compared_by}: {result.heterogeneity:.2f} (0 is alike, 1 is disjoint;"
+        f" random silos of these sizes give {result.random_heterogeneity:.2f})"
+    )
