@@ -5,13 +5,17 @@ protoc = $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) --grpc_pyt
 	--plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:$(1) \
 	--plugin=$(BIN)/protoc-gen-mypy_grpc --mypy_grpc_out=quiet:$(1) $(PROTO)
 
-.PHONY: demo test lint stubs
+.PHONY: demo test promises lint stubs
 
 demo: .venv/installed
 	$(BIN)/fedkg demo
 
-test: .venv/installed-dev
-	$(BIN)/pytest
+test: promises
+	$(BIN)/pytest -m "not promises and not operations and not monitoring"
+
+promises: .venv/installed-dev
+	$(BIN)/coverage run -m pytest -m promises
+	$(BIN)/coverage report
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

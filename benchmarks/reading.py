@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import re
 import statistics
 import tempfile
 import time
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import duckdb
+from processes import gigabytes
 
 from fedkg.tables.options import ReadOptions
 from fedkg.tasks.poi.reading import read_catalog, read_check_ins
@@ -71,10 +71,6 @@ TABLES = {
 
 def bare(file):
     return connect().execute(f"create table t as from '{file}'")
-
-
-def gigabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
 def measure(read, file):

@@ -4,12 +4,12 @@ Its users have 50 synthetic check-ins each, at random places. The two other silo
 """
 
 import argparse
-import re
 import tempfile
 import time
 from pathlib import Path
 
 import reading
+from processes import cpu_s, gigabytes
 from timing import print_table
 
 from fedkg_cli.admin.connection import connect
@@ -18,15 +18,6 @@ from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 
 SIZES = ["2000x10000", "20000x10000", "20000x100000", "2000x100000"]
-
-
-def cpu_s(process):
-    ticks = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return sum(map(int, ticks)) / 100
-
-
-def peak_gb(process):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e9
 
 
 def wait_until(federation, condition):
@@ -48,13 +39,18 @@ def measure(federation, users, places):
     federation.run(
         COORDINATOR, "admin", "submit", "poi", "--catalog", folder / "catalog.csv", "--deadline=3600"
     )
-    large, agent = Home(federation.home("large") / "silo"), federation.services["large"]
+    large, agent = Home(federation.home("large") / "silo"), federation.services["large"].pid
     wait_until(federation, lambda: large.registry.now().dataset("poi").fitted_job)
     with connect(federation.home(COORDINATOR)) as client:
         assert not client.call(client.stub.ListJobs, wire.JobChoice(number=1)).jobs[0].steps_lost
-    hub = federation.services[COORDINATOR]
+    hub = federation.services[COORDINATOR].pid
     seconds = time.monotonic() - began, cpu_s(agent), cpu_s(hub)
-    return [f"{users:,}", f"{places:,}", *map(round, seconds), f"{peak_gb(agent):.1f}", f"{peak_gb(hub):.1f}"]
+    return [
+        f"{users:,}",
+        f"{places:,}",
+        *map(round, seconds),
+        *(f"{gigabytes('VmHWM', pid):.1f}" for pid in (agent, hub)),
+    ]
 
 
 def main():

@@ -1,6 +1,8 @@
 """The manual's links, names and examples are true."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,10 +27,11 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-def test_the_threat_model_names_tests_that_exist():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+def test_the_threat_model_names_tests_that_make_promises_runs():
+    collect = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "promises"]
+    tests = set(re.findall(r"::test_(\w+)", subprocess.check_output(collect, cwd=ROOT, text=True)))
     named = re.findall(r"`([a-z_]{20,})`", (ROOT / "docs/threat-model.md").read_text())
-    assert len(named) > 30 and [name for name in named if f"def test_{name}(" not in tests] == []
+    assert len(named) > 30 and set(named) - tests == set()
 
 
 def test_the_reference_has_every_setting():

@@ -106,6 +106,7 @@ def test_a_forgotten_unit_leaves_only_a_keyed_hash_and_stays_gone(hub, operator)
     assert not traces()
 
 
+@pytest.mark.promises
 def test_a_silo_refits_between_rounds_if_the_job_asks_and_no_step_waits_for_it(tmp_path):
     hub = StandInCoordinator(tmp_path, "abc")
     hub.plan(task_settings={"rounds": 3, "steps": 1, "refit_each_round": True})

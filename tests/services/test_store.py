@@ -94,6 +94,7 @@ def test_setting_up_again_never_replaces_the_authority(store):
 
 
 @pytest.mark.parametrize(("silos", "colluders"), [(0, 1), (5, 1), (6, 2), (10, 3)])
+@pytest.mark.promises
 def test_c_is_a_third_of_the_roster(silos, colluders):
     spec = REQUEST.fix(number=1, cost=1, public=b"", roster_size=silos)
     assert (spec.colluders, spec.least_cohort) == (colluders, colluders + 2)

@@ -13,6 +13,8 @@ from fedkg.tasks import Task
 from fedkg.tasks.interface import Context
 from fedkg.tasks.poi.catalog import Catalog
 
+pytestmark = pytest.mark.promises
+
 quick = settings(
     max_examples=30,
     derandomize=True,
