@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedkg.tasks.poi import evaluation, examples, statistics
 from fedkg.tasks.poi.history import REMEMBERED, STRIDE, History, windows
-from fedkg.tasks.poi.places import Places, Retriever, on_sphere
+from fedkg.tasks.poi.places import Places, Retriever, position_km
 from fedkg.tasks.poi.ranker import PERSONAL
 from fedkg.tasks.poi.scene import Scene, World
 from fedkg.tasks.poi.scorer import SHARED, first_guess
@@ -16,7 +16,7 @@ PLACES = 400
 
 def scattered(count, seed=0):
     rng = np.random.default_rng(seed)
-    position = on_sphere(rng.uniform(0, 0.1, count), rng.uniform(0, 0.1, count))
+    position = position_km(rng.uniform(0, 0.1, count), rng.uniform(0, 0.1, count))
     return Places(position, rng.integers(-1, 4, count).astype(np.int32), 4)
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from fedkg.errors import InputError
 from fedkg.tasks.poi import serving
-from fedkg.tasks.poi.places import on_sphere
+from fedkg.tasks.poi.places import position_km
 
 NOW = "2024-01-09T08:30:00Z"
 CENTRE = {"latitude": 48.04, "longitude": 2.06}
@@ -45,7 +45,9 @@ def test_filters_give_exactly_the_places_that_fit(
     post, frames, catalog_frame, user_id, radius_km, categories, new_only
 ):
     places = catalog_frame
-    km = np.linalg.norm(on_sphere(places.latitude, places.longitude) - on_sphere(*CENTRE.values()), axis=1)
+    km = np.linalg.norm(
+        position_km(places.latitude, places.longitude) - position_km(*CENTRE.values()), axis=1
+    )
     fits = km <= (radius_km or np.inf)
     if categories:
         fits &= places.category != "office"

@@ -55,6 +55,8 @@ def test_the_shares_of_those_who_do_not_collude_have_the_variance_charged_for(tm
     snapshot, nobody = job.start().for_silos, population_of(job.track, [])
     request = max(job.first_requests(snapshot, members), key=lambda each: each.terms.size)
     step, terms = request.step, request.terms
+    with pytest.raises(RefusedError, match="another cohort"):
+        make_release(request, nobody, form_cohort(members + 1)[0])
     shares = []
     for masks in form_cohort(members):
         mask = np.zeros(terms.size + CHECK_WORDS, f"<u{terms.bits // 8}")

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fedkg.tasks.poi.places import Places, on_sphere
+from fedkg.tasks.poi.places import Places, position_km
 
 Array: TypeAlias = NDArray[Any]
 
@@ -57,7 +57,7 @@ class History:
         first = first[order]
         place = rows["place"][first]
         listed = place >= 0
-        position = on_sphere(rows["latitude"][first], rows["longitude"][first])
+        position = position_km(rows["latitude"][first], rows["longitude"][first])
         position = np.where(listed[:, None], places.position[place], position)
         visit = np.argsort(order)[visit]
         hours = rows["time"] / HOUR

@@ -11,7 +11,7 @@ import numpy as np
 from fedkg.tasks.poi.catalog import Catalog
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.tasks.poi.history import Array
-from fedkg.tasks.poi.places import Places, on_sphere
+from fedkg.tasks.poi.places import Places, position_km
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +29,11 @@ class OwnPlaces:
     def of(cls, table: CheckIns, catalog: Catalog) -> Self:
         rows = _describing_rows(table)
         ids = table.place_ids[table.place[rows]]
-        position = on_sphere(table.latitude[rows], table.longitude[rows])
+        position = position_km(table.latitude[rows], table.longitude[rows])
         by_id = catalog.find(ids) >= 0
         index = catalog.match(ids, table.latitude[rows], table.longitude[rows])
         apart = np.linalg.norm(
-            position - on_sphere(catalog.latitude[index], catalog.longitude[index]), axis=1
+            position - position_km(catalog.latitude[index], catalog.longitude[index]), axis=1
         )
         claims = np.lexsort((apart, ~by_id, index))
         index[claims[1:][np.diff(index[claims]) == 0]] = -1

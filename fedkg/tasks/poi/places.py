@@ -18,8 +18,8 @@ NEAREST = 12
 SMALLEST_LEVEL = 96
 
 
-def on_sphere(latitude: NDArray[Any], longitude: NDArray[Any]) -> NDArray[np.float64]:
-    """Points in km. Unknown coordinates lie at the Earth's centre, equally far from everywhere."""
+def position_km(latitude: NDArray[Any], longitude: NDArray[Any]) -> NDArray[np.float64]:
+    """Points in space. Unknown coordinates lie at the Earth's centre, equally far from everywhere."""
     points = public.on_sphere(latitude, longitude) / 1000
     return np.where(np.isnan(points[..., :1]), 0.0, points)
 
@@ -33,7 +33,9 @@ class Places:
 
     @classmethod
     def of(cls, catalog: public.Catalog) -> Self:
-        return cls(on_sphere(catalog.latitude, catalog.longitude), catalog.category, len(catalog.categories))
+        return cls(
+            position_km(catalog.latitude, catalog.longitude), catalog.category, len(catalog.categories)
+        )
 
     def __len__(self) -> int:
         return len(self.position)

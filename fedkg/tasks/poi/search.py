@@ -21,7 +21,7 @@ class Pick(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Wish:
     here: Array | None = None
-    """Where the user is, as from `on_sphere`."""
+    """Where the user is, as from `position_km`."""
     radius_km: float | None = None
     """Around `here`."""
     categories: Array | None = None

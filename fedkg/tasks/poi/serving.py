@@ -13,7 +13,7 @@ from fedkg.tables.names import shown
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.tasks.poi.history import Array, History
 from fedkg.tasks.poi.model import PlaceModel
-from fedkg.tasks.poi.places import on_sphere
+from fedkg.tasks.poi.places import position_km
 from fedkg.tasks.poi.search import Wish
 
 ROUTE = "/recommend"
@@ -93,7 +93,7 @@ def _table(user_id: str, history: Sequence[CheckIn]) -> CheckIns:
 def _wish(model: PlaceModel, request: Request, rows: dict[str, Array]) -> Wish | None:
     here = None
     if request.latitude is not None:
-        here = on_sphere(np.array(request.latitude), np.array(request.longitude))
+        here = position_km(np.array(request.latitude), np.array(request.longitude))
     elif request.radius_km is not None:
         last = History.of({name: column[-1:] for name, column in rows.items()}, model.knowledge.world.places)
         if not last.position.any():
