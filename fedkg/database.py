@@ -57,7 +57,8 @@ class Database:
         with self.lock:
             try:
                 yield
-            except sqlite3.Error as error:
+            # SQLite's complaint about a damaged schema quotes it, and so may not be UTF-8.
+            except (sqlite3.Error, UnicodeDecodeError) as error:
                 raise StateError(f"cannot use {self.description}: {error}") from None
 
     @contextmanager

@@ -46,11 +46,13 @@ def restore(path: Path, folder: Path) -> None:
             FileNotFoundError,
             zipfile.BadZipFile,
             zlib.error,
+            EOFError,
+            RuntimeError,  # For a damaged header, which may claim a password or an unknown method.
             KeyError,
             FedkgError,
             SecurityError,
         ) as error:
-            raise InputError(f"{path} is not a sound backup: {error}") from None
+            raise InputError(f"{path} is not a sound backup: {str(error) or 'it is cut short'}") from None
         with home.database.transaction():
             run = home.database.run
             run("UPDATE members SET standing = ? WHERE standing = ?", Standing.UNCONFIRMED, Standing.APPROVED)

@@ -3,7 +3,7 @@
 from fedkg.channels.options import PIECE_BYTES
 from fedkg.channels.pieces import data_of, make_piece, piece_of
 from fedkg.database import Database
-from fedkg.errors import InputError
+from fedkg.errors import InputError, StateError
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import fedkg_pb2 as wire
 
@@ -19,7 +19,10 @@ class Blobs:
         self._db.run("INSERT OR IGNORE INTO blobs (digest, data) VALUES (?, ?)", digest, data)
 
     def get(self, digest: bytes) -> bytes:
-        return bytes(self._db.value("SELECT data FROM blobs WHERE digest = ?", digest))
+        data = self._db.value("SELECT data FROM blobs WHERE digest = ?", digest)
+        if not isinstance(data, bytes) or sha256(data) != digest:
+            raise StateError(f"{self._db.description} is damaged: a model or public table has changed")
+        return data
 
     def drop_unused(self) -> None:
         self._db.run(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fedkg import logs
-from fedkg.errors import InputError
+from fedkg.errors import InputError, StateError
 from fedkg.guarantee import Guarantee
 from fedkg.history import StepRecord
 from fedkg.privacy.accounting import guarantee_of
@@ -181,10 +181,13 @@ class Jobs:
 
     def history(self, number: int) -> list[StepRecord]:
         rows = self._db.run("SELECT number, stage, round, lost, readings FROM steps WHERE job = ?", number)
-        return [
-            StepRecord(index, stage, round_, bool(lost), json.loads(r))
-            for index, stage, round_, lost, r in rows
-        ]
+        try:
+            return [
+                StepRecord(index, stage, round_, bool(lost), json.loads(r))
+                for index, stage, round_, lost, r in rows
+            ]
+        except ValueError:
+            raise StateError(f"{self._db.description} is damaged in the steps of job {number}") from None
 
     def note_attendance(self, number: int, members: Collection[str], absences: Mapping[str, str]) -> None:
         """Records a new cohort, and why anyone who was invited is not in it."""

@@ -3,7 +3,7 @@
 Where a case gives bytes or text, it may write:
 
     "$name"                                  what the target knows by that name, such as a fresh key
-    {"$edit": bytes, "splices": [[at, cut, "new"], ...]}
+    {"$edit": bytes, "splices": [[at, cut, "new"], ...]}      `at` is an offset, or a text to find
     {"$pem": bytes, "splices": ...}          the same inside the PEM armour
     {"$tensors": bytes, "changes": [...]}    a safetensors file with some tensors changed
     {"$repeat": bytes, "times": n}
@@ -51,7 +51,7 @@ def edit_tensors(value, **change):
 
 def spliced(data, splices):
     for at, cut, new in splices:
-        at %= len(data) + 1
+        at = data.index(at.encode()) if isinstance(at, str) else at % (len(data) + 1)
         data = data[:at] + new.encode(errors="surrogateescape") + data[at + abs(cut) :]
     return data
 

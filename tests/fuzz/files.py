@@ -34,6 +34,7 @@ class Target:
         self.stored, self.copy = unpack_stored_formats(folder / "stored"), folder / "copy"
         shutil.rmtree(self.stored / "silo/datasets/poi/models")
         shutil.copy(self.stored / "poi-private/catalog.bin", self.stored)
+        CoordinatorHome(self.stored / "coordinator").database.close()  # Empties its write-ahead log.
         self.sound = Home(shutil.copytree(self.stored / "silo", folder / "sound"))
         self.check_ins = Task("poi").data.read(self.stored / "poi-data/silos/a.csv")
         self.sales_request = sales.Request.parse(sales_request(fedkg.load(self.stored / "sales-private")))
@@ -65,6 +66,8 @@ class Target:
                 )
             elif name.endswith(".sqlite"):
                 forms += [edit("$file", [end - 20, 1, "x"]) for end in range(4096, len(data), 4096)][:20]
+            elif name.endswith(".backup"):
+                forms += [edit("$file", [at, 1, "x"]) for at in range(-280, -50, 10)]
             seeds += [{"file": name, "bytes": form} for form in forms]
         return seeds
 
@@ -78,6 +81,7 @@ class Target:
         if top != name:
             shutil.copytree(self.stored / top, self.copy / top)
         (self.copy / name).write_bytes(data)
+        (self.copy / f"{name}-wal").unlink(missing_ok=True)  # Its pages would cover the damage.
         with suppress(FedkgError, SecurityError):
             self.uses[top](self.copy / top)
 

@@ -52,7 +52,7 @@ class Mutator:
             case bool():
                 return not value
             case int():
-                near = value + chance.randint(-3, 3)
+                near = value + chance.choice([chance.randint(-3, 3), chance.randint(-2000, 2000)])
                 return chance.choice(
                     [chance.choice(WHOLE), near, chance.randrange(4 ** chance.randint(1, 7))]
                 )
