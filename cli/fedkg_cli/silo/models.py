@@ -1,27 +1,35 @@
 """The operator's commands for the personal model. None needs the coordinator or spends budget."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fedkg_cli.display import AsJson, moment_text, next_step, note, print_records
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
 
+if TYPE_CHECKING:
+    from fedkg_silo.versions import Versions
+
 app = typer.Typer()
 
 DatasetName = Annotated[str | None, typer.Option("--dataset", help="Needed if the silo has several.")]
+
+
+def _versions(home: Path, dataset: str | None) -> "Versions":
+    from fedkg_silo.home import Home
+    from fedkg_silo.versions import Versions
+
+    silo = Home(home / "silo")
+    return Versions(silo, silo.registry.now().dataset(dataset).name)
 
 
 @app.command()
 def models(dataset: DatasetName = None, as_json: AsJson = False, home: HomeFolder = DEFAULT_HOME) -> None:
     """List the versions of the personal model."""
     from fedkg.models import read_card
-    from fedkg_silo.home import Home
-    from fedkg_silo.versions import Versions
 
-    silo = Home(home / "silo")
-    versions = Versions(silo, silo.registry.now().dataset(dataset).name)
+    versions = _versions(home, dataset)
     cards = {version: read_card(versions.path(version)) for version in versions.usable()}
     records = [
         {
@@ -46,11 +54,7 @@ def rollback(
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
     """Put another version in use."""
-    from fedkg_silo.home import Home
-    from fedkg_silo.versions import Versions
-
-    silo = Home(home / "silo")
-    _announce(home, Versions(silo, silo.registry.now().dataset(dataset).name).roll_back(version))
+    _announce(home, _versions(home, dataset).roll_back(version))
 
 
 def _announce(home: Path, version: int) -> None:

@@ -1,8 +1,5 @@
 """Reads check-ins, requests and catalogues."""
 
-import math
-import re
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,24 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.names import find_zone
 from fedkg.tables.arrays import Texts, batches, commonest, drop_unused, number_texts, sort_rows
 from fedkg.tables.cells import Cells
-from fedkg.tables.dates import LATEST, MAX_OFFSET, read_clock
+from fedkg.tables.dates import LATEST
 from fedkg.tables.layout import Field, Layout
 from fedkg.tables.names import key
 from fedkg.tables.numbers import read_numbers, settle_decimal
-from fedkg.tables.numerals import parse_number
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.shortcuts import POINT_NUMBER, UTC_TIME
 from fedkg.tables.source import open_table
-from fedkg.tables.zones import named_zone, zone_offsets
 from fedkg.tasks.poi.catalog import MAX_CATEGORIES, MAX_PLACES, Catalog
 from fedkg.tasks.poi.check_ins import CheckIns, Requests
+from fedkg.tasks.poi.timestamps import read_times
 
 Floats = NDArray[np.float64]
-
-_ZONED_AT_ONCE = 1 << 22
 
 _USER = Field("user_id", "user uid customer_id customer member_id member visitor_id visitor person_id")
 _PLACE = Field("poi_id", "venue_id place_id location_id loc_id spot_id business_id poi venue place location")
@@ -74,7 +67,7 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
         place_ids, place = _ids(cells, "poi_id")
         categories, category = _categories(cells)
         latitude, longitude = _positions(cells)
-        time, offset = _times(cells)
+        time, offset = read_times(cells)
         cells.require(np.isnan(time), "timestamp")
         cells.forget()
         # One user at one place at one time is one check-in.
@@ -115,7 +108,7 @@ def read_requests(source: Any, options: ReadOptions) -> Requests:
     with open_table(source, REQUESTS, options) as cells:
         users, user = cells.texts("user_id")
         cells.refuse(user < 0, "user_id", "is blank")
-        time, offset = _times(cells)
+        time, offset = read_times(cells)
         cells.refuse(np.isnan(time), "timestamp", "is blank")
         return Requests(
             user_id=users[user],
@@ -170,63 +163,6 @@ def _positions(cells: Cells) -> tuple[Floats, Floats]:
     return north, east
 
 
-def _times(cells: Cells) -> tuple[Floats, NDArray[np.float32]]:
-    """Each row's time in UTC, and its local offset or NaN."""
-    time, offset = read_clock(cells, "timestamp")
-    title = key(cells.titles["timestamp"])
-    if "utc" in title:
-        offset[np.isnan(offset)] = 0
-    elif "local" in title:
-        # Some programs stamp +00:00 on a local time.
-        offset[offset == 0] = np.nan
-    unzoned, timed = np.isnan(offset), ~np.isnan(time)
-    np.subtract(time, offset, out=time, where=~unzoned)
-    # UTC says nothing about the local clock.
-    offset[offset == 0] = np.nan
-    local = np.zeros(len(cells), bool)
-    for rows, zone in _zones(cells, timed):
-        # Beside an offset in minutes, a time with no zone is UTC by custom. Beside a zone's name it is local.
-        local[rows] = unzoned[rows] & ("local" in title or not isinstance(zone, float))
-        for part, is_local in ((rows[local[rows]], True), (rows[~local[rows]], False)):
-            offset[part] = zone if isinstance(zone, float) else zone_offsets(zone, time[part], local=is_local)
-    np.subtract(time, offset, out=time, where=local)
-    cells.note(unzoned & ~local & timed, "time with no zone, taken as UTC (see --timezone)")
-    return time, offset
-
-
-def _zones(cells: Cells, timed: NDArray[np.bool_]) -> Iterator[tuple[NDArray[np.intp], Any]]:
-    """Groups of rows, each with its offset in seconds or its zone: the row's own, or else `--timezone`."""
-    default = named_zone(cells.options.timezone) if cells.options.timezone else None
-    if "tz_offset_min" not in cells and not default:
-        return
-    texts, codes = cells.texts("tz_offset_min")
-    zones = [*map(_zone, texts), math.nan]
-    unreadable = np.array([zone == math.inf for zone in zones])
-    cells.refuse(
-        unreadable[codes], "tz_offset_min", "is neither minutes ahead of UTC, nor like +05:30, nor a zone"
-    )
-    zones = [default if zone != zone else zone for zone in zones]
-    for batch in batches(len(cells), _ZONED_AT_ONCE):
-        rows = np.flatnonzero(timed[batch] & cells.keep[batch]) + batch.start
-        rank = codes[rows] + np.int64(1)
-        rows = rows[sort_rows(rank)]
-        for group in np.split(rows, np.flatnonzero(np.diff(rank)) + 1):
-            if len(group) and (zone := zones[codes[group[0]]]) is not None:
-                yield group, zone
-
-
-def _zone(text: str) -> Any:
-    """An offset in seconds (NaN if blank, infinite if unreadable), or a zone."""
-    if clock := re.fullmatch(r"([+-])(\d\d):?(\d\d)", text):
-        minutes = float(int(clock[2]) * 60 + int(clock[3])) * (-1 if clock[1] == "-" else 1)
-    else:
-        minutes = parse_number(text.replace(",", "."), ".")
-    # Real offsets are whole quarter hours, which also shows up a column of hours.
-    if math.isnan(minutes) or (abs(minutes) * 60 <= MAX_OFFSET and minutes % 15 == 0):
-        return minutes * 60
-    return find_zone(text) or math.inf
-
-
 def _by_user_and_time(
     user: NDArray[np.int32], time: Floats, keep: NDArray[np.bool_]
 ) -> tuple[NDArray[np.int64], int, int]:
@@ -245,6 +181,7 @@ def _first_of_each(
     """The rows and their ranks, by rank and details, less those that repeat a rank and its first details.
 
     Which repeat stays depends on the repeats' own content, and never on their order in the file.
+    `rank` is overwritten.
     """
     rank[~cells.keep] = rank.max(initial=0) + 1
     rows = sort_rows(rank)[: np.count_nonzero(cells.keep)]
