@@ -11,6 +11,7 @@ from pathlib import Path
 
 import duckdb
 from processes import gigabytes
+from timing import print_table
 
 from fedkg.tables.options import ReadOptions
 from fedkg.tasks.poi.reading import read_catalog, read_check_ins
@@ -111,11 +112,13 @@ def main():
         for name in rounds[0]
     }
     floor = medians["DuckDB alone"]
-    print(f"| {arguments.table}, {arguments.rows:,} rows | CPU s | wall s | peak GB | GB afterwards |")
-    print("|---|--:|--:|--:|--:|")
-    for name, (cpu, wall, peak, kept) in medians.items():
-        times = f"{cpu:.2f} ({cpu / floor[0]:.1f}x) | {wall:.2f} ({wall / floor[1]:.1f}x)"
-        print(f"| {name} | {times} | {peak:.2f} | {kept:.2f} |")
+    print_table(
+        [f"{arguments.table}, {arguments.rows:,} rows", "CPU s", "wall s", "peak GB", "GB afterwards"],
+        [
+            [name, f"{cpu:.2f} ({cpu / floor[0]:.2f}x)", f"{wall:.2f} ({wall / floor[1]:.2f}x)", *memory]
+            for name, (cpu, wall, *memory) in medians.items()
+        ],
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,216 @@
+"""Seconds for each command that does not train, beside the Python API and beside its libraries' imports.
+
+A command is a new process. The API's call is made in this one, whose imports are done, and loads the model.
+"""
+
+import argparse
+import compileall
+import importlib
+import itertools
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import duckdb
+from timing import print_table, side_by_side
+
+import fedkg
+import fedkg_cli
+import fedkg_coordinator
+import fedkg_crypto
+import fedkg_proto
+import fedkg_silo
+from fedkg.tables import split as splitter
+from fedkg.tasks import Task
+from fedkg.tasks.poi.stgan import sampling
+from fedkg_cli.federation import COORDINATOR, LocalFederation
+from fedkg_silo.budget import budgets
+from fedkg_silo.home import Home
+from fedkg_silo.ledger import RELEASE
+from fedkg_silo.versions import Versions
+
+NETWORK, TABLES = "grpc, typer, pydantic", "duckdb, numpy, typer, pydantic"
+TORCH, STATE = f"torch, scipy.spatial, {TABLES}", "sqlite3, typer, pydantic"
+SIZES = {
+    "small": {"rows": 1000, "asked": 10, "users": 10, "jobs": 1},
+    "large": {"rows": 200_000, "asked": 200, "users": 1000, "jobs": 100},
+}
+
+
+def python(*words):
+    subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
+
+
+def command(*words):
+    return partial(python, "-m", "fedkg_cli", *words)
+
+
+def cpu_seconds():
+    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def compare(cases, repeats, clock):
+    """A case is its name, the command, the API's call or None, and the libraries that it needs."""
+    floors = {libraries: partial(python, "-c", f"import {libraries}") for *_, libraries in cases}
+    rivals = [*floors.values(), *dict.fromkeys(work for _, *works, _ in cases for work in works if work)]
+    took = dict(zip(rivals, side_by_side(*rivals, repeats=repeats, clock=clock), strict=True))
+    rows = []
+    for name, run, call, libraries in cases:
+        floor = took[floors[libraries]]
+        ratio = f"{took[run] / (floor + took.get(call, 0)):.2f}x"
+        rows.append([name, took[run], took.get(call, "-"), floor, ratio, libraries])
+    print_table(["command", "s", "API s", "imports s", "over API + imports", "imports"], rows)
+
+
+def train(task, folder):
+    """A short job on the demo's data. Gives a silo's name, and the run."""
+    settings = Task(task).example.write_example(folder / "data")
+    run = fedkg.simulate(task, folder / "data", folder, settings=settings | {"rounds": 1, "steps": 1})
+    return min(run.models), run
+
+
+def save(query, file):
+    duckdb.sql(query).write_csv(str(file))
+    return file
+
+
+def repeated(source, unit, rows, file):
+    """The table's units again and again under new ids, up to so many rows."""
+    [(length,)] = duckdb.sql(f"select count(*) from '{source}'").fetchall()
+    own = f"read_csv('{source}', all_varchar=true) as own, range({rows // length + 1}) as copies(copy)"
+    renamed = f"own.* replace ({unit} || '-' || copy as {unit})"
+    return save(f"select {renamed} from {own} order by copy, own.{unit} limit {rows}", file)
+
+
+def table_cases(task, file, size):
+    reader, folders = Task(task).data, (file.with_suffix(f".{number}") for number in itertools.count())
+
+    def split():
+        splitting = importlib.import_module(f"fedkg.tasks.{task}.split")
+        people = splitting.population(file, fedkg.ReadOptions())
+        splitter.split(people, next(folders), splitting.DEFAULT_BY, 2, 0.5, 0)
+
+    return [
+        (
+            f"`data check {task}`, {size['rows']:,} rows",
+            command("data", "check", task, file),
+            lambda: reader.describe(reader.read(file)),
+            TABLES,
+        ),
+        (
+            f"`split {task}`, {size['rows']:,} rows",
+            lambda: command("split", task, file, "--silos", 2, "--out", next(folders))(),
+            split,
+            TABLES,
+        ),
+    ]
+
+
+def poi_cases(folder, silo, size):
+    model, rows, users = folder / "models" / silo, size["rows"], size["users"]
+    history = repeated(folder / f"data/silos/{silo}.csv", "user_id", rows, folder / f"{rows}.csv")
+    requests = save(
+        f"select user_id, timestamp from '{history}' order by hash(user_id, timestamp) limit {size['asked']}",
+        folder / f"{rows}-requests.csv",
+    )
+
+    def synthesize():
+        loaded = fedkg.load(model)
+        sampling.sample(loaded.generator, loaded.catalog, users, 0)
+
+    return [
+        *table_cases("poi", history, size),
+        (
+            f"`recommend`, {size['asked']} requests, {rows:,} rows",
+            command("recommend", model, "--history", history, "--requests", requests),
+            lambda: fedkg.load(model).recommend(history, requests),
+            TORCH,
+        ),
+        (f"`synthesize`, {users:,} users", command("synthesize", model, "--users", users), synthesize, TORCH),
+    ]
+
+
+def sales_cases(folder, silo, size):
+    model, rows = folder / "models" / silo, size["rows"]
+    history = repeated(folder / f"data/silos/{silo}.csv", "series_id", rows, folder / f"{rows}.csv")
+    future = save(
+        f"select * exclude (sales) replace (date + 14 as date) from '{history}'"
+        " qualify row_number() over (partition by series_id order by date desc) <= 14",
+        folder / f"{rows}-future.csv",
+    )
+    return [
+        *table_cases("sales", history, size),
+        (
+            f"`forecast`, 14 days of each series, {rows:,} rows",
+            command("forecast", model, "--history", history, "--future", future),
+            lambda: fedkg.load(model).forecast(history, future),
+            TABLES,
+        ),
+    ]
+
+
+def silo_cases(home, fit, card, jobs):
+    """Gives the silo the records of so many finished jobs, each of 100 releases."""
+    silo = Home(home / "silo")
+    for number in range(jobs):
+        job = number.to_bytes(32)
+        silo.ledger.reserve(job, number=number, dataset="sales", colluders=1, cost=0.01, cap=2)
+        with silo.database.transaction():
+            for step in range(100):
+                silo.journal.append(RELEASE, job=job.hex(), step=step, group=0, cost=0.0001)
+        silo.ledger.close(job)
+        Versions(silo, "sales").promote(fit, card)
+    after = f"after {jobs} job{'s' * (jobs > 1)}"
+    budget, models = (command("silo", name, "--home", home) for name in ("budget", "models"))
+    return [
+        (f"`silo budget`, {after}", budget, lambda: budgets(Home(home / "silo")), "opacus, typer, pydantic"),
+        (f"`silo models`, {after}", models, None, STATE),
+    ]
+
+
+def admin_cases(home, catalog):
+    def admin(*words):
+        return command("admin", *words, "--home", home)
+
+    submit_places = admin("submit", "poi", "--catalog", catalog)
+    return [
+        ("`--help`", command("--help"), None, NETWORK),
+        ("`admin jobs`", admin("jobs"), None, NETWORK),
+        ("`admin silos`", admin("silos"), None, NETWORK),
+        ("`admin submit sales`", admin("submit", "sales"), None, NETWORK),
+        ("`admin submit poi --catalog`", submit_places, None, NETWORK),
+        ("the same, with the table reader's imports", submit_places, None, f"{NETWORK}, duckdb, numpy"),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="count the caller's CPU time, not the wall's")
+    clock = cpu_seconds if parser.parse_args().cpu else time.perf_counter
+    # As pip does for an installed package, and did for the libraries.
+    for package in fedkg, fedkg_cli, fedkg_coordinator, fedkg_crypto, fedkg_proto, fedkg_silo:
+        compileall.compile_dir(package.__path__[0], quiet=1)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (district, _), (shop, run) = (train(task, folder / task) for task in ("poi", "sales"))
+        with LocalFederation(folder) as federation:
+            federation.start_coordinator()
+            federation.enrol({name: ["--data", folder / f"sales/data/silos/{shop}.csv"] for name in SIZES})
+            compare(admin_cases(federation.home(COORDINATOR), folder / "poi/data/catalog.csv"), 11, clock)
+        cases = [
+            [
+                *poi_cases(folder / "poi", district, size),
+                *sales_cases(folder / "sales", shop, size),
+                *silo_cases(federation.home(name), run.fits[shop], run.cards[shop], size["jobs"]),
+            ]
+            for name, size in SIZES.items()
+        ]
+        compare([case for pair in zip(*cases, strict=True) for case in pair], 3, clock)
+
+
+if __name__ == "__main__":
+    main()
