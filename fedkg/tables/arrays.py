@@ -1,10 +1,12 @@
 """Rows kept in flat arrays, grouped by unit."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Texts = NDArray[np.object_]
 
@@ -12,6 +14,23 @@ Texts = NDArray[np.object_]
 def batches(rows: int, size: int = 1 << 16) -> Iterator[slice]:
     """So many rows in pieces, by default small enough for intermediate results to stay in the cache."""
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def computed(rows: int, dtype: DTypeLike, work: Callable[[slice], NDArray[Any]]) -> NDArray[Any]:
+    """A column of which `work` gives any batch. NumPy lets a few threads share that."""
+    column = np.empty(rows, dtype)
+
+    def fill(batch: slice) -> None:
+        column[batch] = work(batch)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+        list(pool.map(fill, batches(rows)))
+    return column
+
+
+def taken(values: NDArray[Any], rows: NDArray[np.int64]) -> NDArray[Any]:
+    """`values[rows]`, on several cores."""
+    return computed(len(rows), values.dtype, lambda batch: values.take(rows[batch]))
 
 
 def number_texts(values: Iterable[Any]) -> tuple[Texts, NDArray[np.int32]]:
@@ -30,14 +49,15 @@ def find_hashes(known: NDArray[np.uint64], hashes: NDArray[np.uint64]) -> NDArra
     bits = min(len(known).bit_length() + 3, 24)
     table = np.zeros(1 << bits, np.int32)
     table[known >> 64 - bits] = np.arange(len(known))
-    found = np.empty(len(hashes), np.int32)
-    for batch in batches(len(hashes)):
+
+    def find(batch: slice) -> NDArray[np.int32]:
         wanted = hashes[batch]
         guess = table.take((wanted >> 64 - bits).view(np.int64))
         wrong = np.flatnonzero(known.take(guess) != wanted)
         guess[wrong] = order[ordered.searchsorted(wanted[wrong])]
-        found[batch] = guess
-    return found
+        return guess
+
+    return computed(len(hashes), np.int32, find)
 
 
 def sort_rows(rank: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -45,12 +65,10 @@ def sort_rows(rank: NDArray[np.int64]) -> NDArray[np.int64]:
     # Sorting numbers is several times faster than `argsort`, so each rank's leading bits carry their row.
     row_bits = len(rank).bit_length()
     dropped = max(0, int(rank.max(initial=0)).bit_length() + row_bits - 63)
-    rows = np.empty(len(rank), np.int64)
-    for batch in batches(len(rank)):
-        rows[batch] = rank[batch] >> dropped << row_bits | np.arange(batch.start, batch.stop)
+    rows = computed(len(rank), np.int64, lambda batch: rank[batch] >> dropped << row_bits | np.r_[batch])
     rows.sort()
     rows &= (1 << row_bits) - 1
-    rank[:] = rank.take(rows)
+    rank[:] = taken(rank, rows)
     if (rank[1:] < rank[:-1]).any():
         # The dropped bits decide among neighbours only, which is quick.
         rows = rows.take(rank.argsort(kind="stable"))

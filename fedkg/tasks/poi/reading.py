@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.tables.arrays import Texts, batches, commonest, drop_unused, number_texts, sort_rows
+from fedkg.tables.arrays import Texts, commonest, computed, drop_unused, number_texts, sort_rows, taken
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import LATEST
 from fedkg.tables.layout import Field, Layout
@@ -82,11 +82,11 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
     rank %= span
     rank += first
     # One at a time, so that only one column is ever held twice.
-    offset = offset.take(rows)
-    place = place.take(rows)
-    latitude = latitude.take(rows)
-    longitude = longitude.take(rows)
-    category = category.take(rows)
+    offset = taken(offset, rows)
+    place = taken(place, rows)
+    latitude = taken(latitude, rows)
+    longitude = taken(longitude, rows)
+    category = taken(category, rows)
     table = CheckIns(
         users=users[present],
         starts=np.append(starts[:-1][present], len(rows)),
@@ -169,10 +169,11 @@ def _by_user_and_time(
     """Each row's `user * span + time - first`; then `first` and `span`."""
     first = int(time.min(initial=LATEST, where=keep))
     span = int(time.max(initial=first, where=keep)) - first + 1
-    rank = np.multiply(user, span, dtype=np.int64)
-    for batch in batches(len(rank)):
-        rank[batch] += np.where(keep[batch], time[batch] - first, 0).astype(np.int64)
-    return rank, first, span
+
+    def rank(batch: slice) -> Any:
+        return user[batch] * np.int64(span) + np.where(keep[batch], time[batch] - first, 0).astype(np.int64)
+
+    return computed(len(user), np.int64, rank), first, span
 
 
 def _first_of_each(
