@@ -35,13 +35,14 @@ def write(query, file):
 
 
 def write_check_ins(file, rows, users=None, places=None):
-    """Random users at random places, in order of time over three years. By default each has 50 rows."""
+    """Over three years, in order of time. By default a user has 50 rows, at 25 random places of their own."""
     users, places = users or max(rows // 50, 1), places or max(rows // 50, 1)
     moment = f"timestamp '2020-01-01' + to_seconds(i * 100_000_000 // {rows})"
     write(
-        f"""select 'user-' || (hash(i) % {users}) as user_id, {POI_ID},
+        f"""select 'user-' || person as user_id, {POI_ID},
         strftime({moment}, '%Y-%m-%dT%H:%M:%SZ') as "timestamp", {POSITION}
-        from (select i, hash(i + {rows}) % {places} as place from range({rows}) as rows(i))""",
+        from (select i, hash(i) % {users} as person, hash(hash(i + {rows}) % 25 + 25 * person) % {places} as place
+        from range({rows}) as rows(i))""",
         file,
     )
 

@@ -1,6 +1,6 @@
 """One large silo's time and memory in a default next-place job among real processes. Prints Markdown.
 
-Its users have 50 synthetic check-ins each, at random places. The two other silos are tiny.
+Its users have 50 synthetic check-ins each, at 25 random places. The two other silos are tiny.
 """
 
 import argparse

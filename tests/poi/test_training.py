@@ -7,7 +7,7 @@ import torch
 
 from fedkg import simulate
 from fedkg.plan import lay_out
-from fedkg.tasks.poi import data, descent, gkd, personal, released, spec
+from fedkg.tasks.poi import data, descent, gkd, lessons, personal, released, spec
 from fedkg.tasks.poi.examples import likeliest
 from fedkg.tasks.poi.knowledge import Knowledge
 from fedkg.tasks.poi.ranker import PersonalRanker
@@ -123,3 +123,11 @@ def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
     for method, users in (("alone", 5), ("pooled", 10)):
         run = simulate("poi", frames, public=catalog_frame, method=method, settings={"stgan": False})
         assert len(run.models["a"].knowledge.users) == users and "shared" not in run.fits["a"].scores
+
+
+def test_a_fit_stops_looking_for_examples_after_so_many_check_ins(run, model, monkeypatch):
+    table = next(iter(run.tables.values()))
+    monkeypatch.setattr(lessons, "MOST_MOMENTS", 1)
+    assert (
+        len(lessons.prepare(table, model.knowledge, np.random.default_rng(0)).exams) == 1 < len(table.users)
+    )

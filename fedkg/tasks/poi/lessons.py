@@ -16,6 +16,8 @@ from fedkg.tasks.poi.ranker import RANKED_NEW
 from fedkg.tasks.poi.scene import Scene
 
 MOST_EXAMPLES = 200_000
+# A check-in at a new place that was not on offer makes no example, and a large silo may have little else.
+MOST_MOMENTS = 2 * MOST_EXAMPLES
 MOST_RANKED = 1_500
 HELD_OUT = 0.1
 
@@ -62,7 +64,7 @@ def prepare(table: CheckIns, knowledge: Knowledge, rng: np.random.Generator) -> 
     training: list[Examples] = []
     held_out: list[Examples] = []
     exams: list[Exam] = []
-    count = ranked = 0
+    count = ranked = seen = 0
     for user_id, rows, targets, scene, extra in _scenes(table, knowledge, rng):
         visited = examples.visited_columns(scene, targets)
         late = targets >= len(rows["time"]) * (1 - HELD_OUT) - 0.5
@@ -88,8 +90,8 @@ def prepare(table: CheckIns, knowledge: Knowledge, rng: np.random.Generator) -> 
             )
             exams.append(exam)
             ranked += len(moments)
-        count += early
-        if count >= MOST_EXAMPLES:
+        count, seen = count + early, seen + len(targets)
+        if count >= MOST_EXAMPLES or seen >= MOST_MOMENTS:
             break
     return Lessons(examples.joined(training), examples.joined(held_out), exams)
 
