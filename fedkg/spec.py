@@ -43,7 +43,7 @@ class JobRequest(_Choices):
     """The name under which silos registered their data. By default the task's."""
     colluders: int | None = Field(default=None, ge=1, le=MOST_SILOS)
     least_cohort: int | None = Field(default=None, ge=2, le=MOST_SILOS)
-    start_from: int | Literal["latest"] | None = None
+    start_from: Annotated[int, Field(ge=0)] | Literal["latest"] | None = None
 
     def fix(self, *, number: int, cost: float, public: bytes, roster_size: int) -> "JobSpec":
         colluders = self.colluders or max(1, roster_size // 3)

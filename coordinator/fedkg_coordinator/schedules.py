@@ -24,8 +24,8 @@ from fedkg_crypto.hashing import sha256
 def runs(cron: str, timezone: str, after: float) -> Iterator[datetime]:
     try:
         return iter(CronSim(cron, datetime.fromtimestamp(after, checked_zone(timezone))))
-    except CronSimError as error:
-        raise InputError(f"{cron!r} is not a cron expression: {error}") from None
+    except (CronSimError, ValueError) as error:
+        raise InputError(f"{cron!r:.80} is not a cron expression: {error}") from None
 
 
 def first_run(cron: str, timezone: str, after: float) -> float:

@@ -38,7 +38,7 @@ from fedkg_proto import fedkg_pb2 as wire
 from fuzz.cases import as_bytes, building, edit, edit_pem, filled
 from fuzz.samples import SALES_SETTINGS
 
-METHODS = wire.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name
+METHODS = dict(wire.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name)
 ANSWERS = 12
 """How many instructions each silo answers before a case ends."""
 
