@@ -41,8 +41,8 @@ def write_check_ins(file, rows, users=None, places=None):
     write(
         f"""select 'user-' || person as user_id, {POI_ID},
         strftime({moment}, '%Y-%m-%dT%H:%M:%SZ') as "timestamp", {POSITION}
-        from (select i, hash(i) % {users} as person, hash(hash(i + {rows}) % 25 + 25 * person) % {places} as place
-        from range({rows}) as rows(i))""",
+        from (select i, hash(i) % {users} as person,
+        hash(hash(i + {rows}) % 25 + 25 * person) % {places} as place from range({rows}) as rows(i))""",
         file,
     )
 

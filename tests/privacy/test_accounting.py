@@ -95,6 +95,7 @@ def test_settled_terms_keep_every_bound(size, members, cost, max_units, clip):
         return
     span = clip / terms.grid
     assert span >= 100 * math.sqrt(size) * (1 - 1e-9)
+    assert terms.sensitivity - span == pytest.approx(math.sqrt(size))
     assert 2**8 <= terms.share_deviation <= 2**24 * (1 + 1e-9)
     assert max_units * span + members * (LARGEST_DEVIATE * terms.share_deviation + 1) < 2 ** (terms.bits - 1)
 

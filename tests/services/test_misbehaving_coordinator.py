@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedkg_crypto.identity import IdentityKey
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import joining, personal
 from fedkg_silo.home import Home
+from fedkg_silo.refusal import Refusal
 from stand_ins import StandInCoordinator, set_policy
 
 pytestmark = pytest.mark.promises
@@ -207,6 +209,13 @@ def test_two_jobs_cannot_share_what_is_left_and_an_end_returns_only_the_unsent(h
     assert hub.invite("a").HasField("accepted")
     hub.text, hub.hash = first
     assert hub.invite("a").refused == wire.JOB_ENDED
+
+
+def test_the_ledger_itself_refuses_to_draw_more_than_a_job_reserved(hub):
+    hub.form()
+    with pytest.raises(Refusal) as refusal:
+        hub.homes["a"].ledger.draw(hub.hash, replace(hub.terms(0), noise_multiplier=1.0), memoryview(b""))
+    assert refusal.value.reason == wire.OVER_JOB_CAP
 
 
 def test_a_whole_job_costs_its_epsilon_and_the_ledger_outlives_the_agent(hub):
