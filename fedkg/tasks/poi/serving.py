@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Annotated, Self
 
 import numpy as np
-from pydantic import AwareDatetime, Field, model_validator
+from pydantic import AfterValidator, AwareDatetime, Field, model_validator
 
 from fedkg.errors import InputError
 from fedkg.settings import Settings
+from fedkg.tables.dates import EARLIEST, LATEST
 from fedkg.tables.names import shown
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.tasks.poi.history import Array, History
@@ -19,6 +20,15 @@ from fedkg.tasks.poi.search import Wish
 ROUTE = "/recommend"
 
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+def _as_in_a_table(moment: datetime.datetime) -> datetime.datetime:
+    if not EARLIEST <= moment.timestamp() < LATEST:
+        raise ValueError("a time must lie in the years 1901 to 2199")
+    return moment
+
+
+Moment = Annotated[AwareDatetime, AfterValidator(_as_in_a_table)]
 
 
 class Located(Settings):
@@ -34,7 +44,7 @@ class Located(Settings):
 
 class CheckIn(Located):
     poi_id: Text
-    timestamp: AwareDatetime
+    timestamp: Moment
 
 
 class Request(Located):
@@ -44,7 +54,7 @@ class Request(Located):
     history: list[CheckIn] | None = Field(
         default=None, max_length=10_000, description="If left out, the silo's own check-ins of `user_id`."
     )
-    timestamp: AwareDatetime | None = Field(default=None, description="By default, now.")
+    timestamp: Moment | None = Field(default=None, description="By default, now.")
     k: int = Field(default=10, ge=1, le=1000)
     radius_km: float | None = Field(default=None, gt=0)
     categories: list[Text] | None = Field(default=None, min_length=1, max_length=100)
