@@ -20,7 +20,7 @@ from fedkg.tasks.poi import data, evaluation
 from fedkg.tasks.poi.catalog import Catalog
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.tasks.poi.published.fits import rank_of
-from fedkg.tasks.poi.split import population
+from fedkg.tasks.poi.split import splittable
 
 DATA_SETS = ("nyc", "north_america", "petaling_jaya")
 DIRICHLET_ALPHA = 0.5
@@ -61,7 +61,7 @@ def federation(name, by="region", silos=10):
     with tempfile.TemporaryDirectory() as scratch:
         whole, folder = Path(scratch, "whole.csv"), Path(scratch, "split")
         write_csv(table.columns(), whole)
-        split(population(whole, ReadOptions()), folder, by, silos, DIRICHLET_ALPHA, seed=0)
+        split(splittable(whole, ReadOptions()), folder, by, silos, DIRICHLET_ALPHA, seed=0)
         tables = {file.stem: data.read(file) for file in sorted(folder.glob("silos/*.csv"))}
         return Federation(data.open_public(data.pack_public(folder / "catalog.csv")), tables)
 

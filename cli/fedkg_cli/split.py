@@ -1,6 +1,5 @@
 """`fedkg split`."""
 
-import importlib
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -44,9 +43,9 @@ def split(
 
     if not 0.001 <= alpha <= 1e6:
         raise InputError("--alpha must be between 0.001 and 1,000,000")
-    module = importlib.import_module(f"fedkg.tasks.{Task(task).name}.split")
+    module = Task(task).split
     require_vacant(out)
-    people = module.population(file, options)
+    people = module.splittable(file, options)
     result = splitter.split(people, out, by or module.DEFAULT_BY, silos, alpha, seed)
     for name in people.public:
         note(f"{name} was made from these rows, yet counts as public: use it for research only.")

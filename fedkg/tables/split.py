@@ -22,7 +22,7 @@ Codes = NDArray[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Population:
+class Splittable:
     """What a task tells the splitter. Arrays have one value for each row."""
 
     unit: Codes
@@ -59,7 +59,7 @@ class Split:
     """The same for random silos of these sizes, which is what chance alone gives."""
 
 
-def split(people: Population, folder: Path, by: str, silos: int | None, alpha: float, seed: int) -> Split:
+def split(people: Splittable, folder: Path, by: str, silos: int | None, alpha: float, seed: int) -> Split:
     if not len(people.unit):
         raise InputError("there are no rows to split")
     random = np.random.default_rng(seed)
@@ -81,7 +81,7 @@ def split(people: Population, folder: Path, by: str, silos: int | None, alpha: f
 
 
 def _assign(
-    people: Population, by: str, silos: int | None, alpha: float, random: np.random.Generator
+    people: Splittable, by: str, silos: int | None, alpha: float, random: np.random.Generator
 ) -> tuple[list[str], Codes]:
     units, count = int(people.unit.max()) + 1, silos or DEFAULT_SILOS
     if by.startswith("column:"):

@@ -35,6 +35,7 @@ class Task:
     example = _Lazy[interface.ExampleModule]()
     report = _Lazy[interface.ReportModule]()
     serving = _Lazy[interface.ServingModule]()
+    split = _Lazy[interface.SplitModule]()
 
     def __post_init__(self) -> None:
         # The name may come from the network, and is about to become an import.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from fedkg.reports.section import Section
     from fedkg.settings import Settings as TaskSettings
     from fedkg.tables.options import ReadOptions
+    from fedkg.tables.split import Splittable
     from fedkg.track import SharedTrack as Track
     from fedkg.track import State
     from fedkg.unit import Units
@@ -156,3 +157,11 @@ class ServingModule(Protocol):
 
     def answer(self, model: Any, table: Any, request: Any) -> BaseModel:
         """`table` is the silo's data, for a request that names a known unit and carries no history."""
+
+
+class SplitModule(Protocol):
+    """`split.py`: what `fedkg split` deals into silos."""
+
+    DEFAULT_BY: str
+
+    def splittable(self, source: Any, options: ReadOptions) -> Splittable: ...

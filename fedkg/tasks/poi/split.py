@@ -13,7 +13,7 @@ from fedkg.tables.arrays import Texts, commonest
 from fedkg.tables.layout import Field
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.source import open_table
-from fedkg.tables.split import Codes, Population
+from fedkg.tables.split import Codes, Splittable
 from fedkg.tasks.poi.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.check_ins import CheckIns
 from fedkg.tasks.poi.reading import CHECK_INS, read_check_ins
@@ -21,9 +21,9 @@ from fedkg.tasks.poi.reading import CHECK_INS, read_check_ins
 DEFAULT_BY = "region"
 
 
-def population(source: Any, options: ReadOptions) -> Population:
+def splittable(source: Any, options: ReadOptions) -> Splittable:
     table = read_check_ins(source, options, strict=True)
-    return Population(
+    return Splittable(
         unit=table.user,
         group=table.category if table.categories else table.place,
         trait=table.place,

@@ -9,7 +9,7 @@ from fedkg.errors import InputError
 from fedkg.tables.arrays import Texts, commonest, number_texts
 from fedkg.tables.names import key
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.split import Codes, Population, pack
+from fedkg.tables.split import Codes, Splittable, pack
 from fedkg.tasks.sales.reading import read_sales
 from fedkg.tasks.sales.table import SalesTable
 
@@ -17,12 +17,12 @@ DEFAULT_BY = "random"
 _REGION_COLUMNS = ("region", "state", "country", "city")
 
 
-def population(source: Any, options: ReadOptions) -> Population:
+def splittable(source: Any, options: ReadOptions) -> Splittable:
     table = read_sales(source, options, strict=True)
     unit = number_texts(table.unit_ids)[1][table.owner]
     sales = np.nan_to_num(table.sales)
     decile = np.searchsorted(np.quantile(sales, np.arange(1, 10) / 10), sales) if len(table) else unit
-    return Population(
+    return Splittable(
         unit=unit,
         group=decile,
         trait=decile,
