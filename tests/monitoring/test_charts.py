@@ -23,6 +23,7 @@ EVERYTHING = {
     "silo": BOTH
     | {
         "gpu": {"count": 1},
+        "ranks": 2,
         "trust": ["south=0000"],
         "policy": {"hours": ["22:00-06:00"], "timezone": "Europe/Paris", "epsilon_total": 6.5},
         "serve": {"enabled": True, "tokenSecret": "token"},

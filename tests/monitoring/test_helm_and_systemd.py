@@ -54,7 +54,14 @@ class Cluster(Pair):
             for volume, path in mounts.items()
             if volume != "tmp"
         }
-        return name, entry_point + container["args"], environment, moves
+        moves["port=29500"] = f"port={self.free_address().rpartition(':')[2]}"
+        return name, container.get("command", entry_point) + container["args"], environment, moves
+
+    def __exit__(self, *failure):
+        # Killing torchrun would leave its ranks behind.
+        if SILOS[1] in self.services:
+            self.stop(SILOS[1])
+        super().__exit__(*failure)
 
     def initialise(self, name, pod):
         for container in pod["initContainers"]:
@@ -83,9 +90,9 @@ class Cluster(Pair):
             self.initialise(name, pod_of(render("silo", name, **values)))
             shutil.rmtree(volumes / "invitation")
         trust = [re.search(rf"^{name}=.*", self.log(name).read_text(), re.MULTILINE)[0] for name in SILOS]
-        for name in SILOS:
+        for ranks, name in enumerate(SILOS, 1):
             serve = {"enabled": name == SILOS[0], "tokenSecret": "token"}
-            self.run_pod(name, pod_of(render("silo", name, trust=trust, serve=serve, **values)))
+            self.run_pod(name, pod_of(render("silo", name, trust=trust, serve=serve, ranks=ranks, **values)))
 
 
 class Machines(Pair):
