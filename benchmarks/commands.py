@@ -91,7 +91,7 @@ def table_cases(task, file, size):
 
     def split():
         splitting = importlib.import_module(f"fedkg.tasks.{task}.split")
-        people = splitting.population(file, fedkg.ReadOptions())
+        people = splitting.splittable(file, fedkg.ReadOptions())
         splitter.split(people, next(folders), splitting.DEFAULT_BY, 2, 0.5, 0)
 
     return [

@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,8 @@ SYNTHETIC_PER_USER = 4
 
 
 class Attacker:
-    def __init__(self, job, table, reference):
+    def __init__(self, job, table):
+        reference = train_without_privacy(job, [table])
         self._catalog, units, rng = job.context.public, job.units(table), np.random.default_rng(0)
         self._visited = [np.unique(unit.rows["place"]) for unit in units]
         self._popularity = reference[released.POPULARITY].double().numpy()
@@ -63,19 +65,14 @@ class Attacker:
         return np.array([share[places].sum() / math.sqrt(len(places)) for places in self._visited])
 
 
-def attack(table, catalog, epsilons, settings, seed):
+def attack(attacker, table, job_at, epsilons, seed):
     """By epsilon and target: the AUC, and the part of the members found at 1% false alarms."""
     member = np.random.default_rng(seed).permutation(len(table.users)) % 2 == 0
     silos = [table.select((member & (np.arange(len(member)) % SILOS == n))[table.user]) for n in range(SILOS)]
 
-    def job_at(epsilon):
-        return plan_job(Task("poi"), silos, catalog, settings=settings, epsilon=epsilon, seed=seed)
-
-    job = job_at(4)
-    attacker = Attacker(job, table, train_without_privacy(job, [table]))
-    states = {"no privacy": train_without_privacy(job, silos)}
+    states = {"no privacy": train_without_privacy(job_at(), silos)}
     for epsilon in epsilons:
-        *_, (_, snapshot, _) = private_steps(job_at(epsilon), silos)
+        *_, (_, snapshot, _) = private_steps(job_at(epsilon=epsilon), silos)
         states[f"epsilon {epsilon:g}"] = snapshot.state
     for name, state in states.items():
         for target, score in attacker.scores(state).items():
@@ -83,7 +80,7 @@ def attack(table, catalog, epsilons, settings, seed):
             auc = mannwhitneyu(inside, outside).statistic / inside.size / outside.size
             yield (name, target), (auc, np.mean(inside > np.quantile(outside, 0.99)))
     for epsilon in epsilons:
-        mu = math.sqrt(job_at(epsilon).spec.cost)
+        mu = math.sqrt(job_at(epsilon=epsilon).spec.cost)
         yield (f"epsilon {epsilon:g}", "any attack, at most"), norm.cdf([mu / 2**0.5, mu + norm.ppf(0.01)])
 
 
@@ -92,15 +89,16 @@ def main():
     parser.add_argument("data", nargs="?", default="nyc")
     parser.add_argument("--epsilon", type=float, nargs="*", default=[4, 1])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=6)
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
     federation = protocol.federation(given.data)
     table = CheckIns.concatenate(federation.silos.values())
     with tempfile.TemporaryDirectory() as scratch:
         write_csv(federation.catalog.columns(), catalog := Path(scratch, "catalog.csv"))
-        settings = {"rounds": given.rounds}
-        runs = [dict(attack(table, catalog, given.epsilon, settings, seed)) for seed in range(given.runs)]
+        job_at = partial(plan_job, Task("poi"), [table] * SILOS, catalog, settings={"rounds": given.rounds})
+        attacker = Attacker(job_at(), table)
+        runs = [dict(attack(attacker, table, job_at, given.epsilon, seed)) for seed in range(given.runs)]
     rows = [[*key, *np.mean([run[key] for run in runs], axis=0).tolist()] for key in sorted(runs[0])]
     if given.json:
         print(json.dumps(rows))

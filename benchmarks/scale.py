@@ -17,7 +17,7 @@ from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 
-SIZES = ["2000x10000", "20000x10000", "20000x100000", "2000x100000"]
+SIZES = ["2000x10000", "20000x10000", "2000x100000"]
 
 
 def wait_until(federation, condition):

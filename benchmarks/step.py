@@ -26,7 +26,7 @@ from fedkg_coordinator.home import Home
 from fedkg_crypto.certificates import TlsKey
 from fedkg_proto import fedkg_pb2 as wire
 
-SPELL_S, SPELLS = 2.0, 5
+SPELL_S, SPELLS = 2.0, 3
 WITH_IDLE_TASK = f"""
 import fedkg.tasks, fedkg_cli.main
 fedkg.tasks.__path__.append({str(Path(__file__).with_name("tasks"))!r})
@@ -43,8 +43,12 @@ class IdleFederation(LocalFederation):
         self.enrol({name: ["--task=idle", "--data", __file__] for name in names})
         for name in names:
             self.start(name)
-        self.run(COORDINATOR, "admin", "submit", "idle", "--rounds=3000", "--least-cohort", len(names))
-        while self.job().steps_done < 20:
+        self.run(COORDINATOR, "admin", "submit", "idle", "--rounds=1000", "--least-cohort", len(names))
+        self.warm_up()
+
+    def warm_up(self):
+        enough = self.job().steps_done + 20
+        while self.job().steps_done < enough:
             self.check()
             time.sleep(0.5)
 
@@ -54,7 +58,7 @@ class IdleFederation(LocalFederation):
 
     def seconds_a_step(self):
         self.run(COORDINATOR, "admin", "resume", 1)
-        time.sleep(0.5)
+        self.warm_up()
         began, before = time.monotonic(), self.job()
         time.sleep(SPELL_S)
         spent, after = time.monotonic() - began, self.job()

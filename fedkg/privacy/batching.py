@@ -44,7 +44,7 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 def draws(keys: NDArray[np.uint64], first: int, count: int) -> NDArray[np.float32]:
     """[keys, count]: from each key's own stream of draws from [0, 1), those from `first` on."""
     counters = np.arange(count, dtype=np.uint64) + np.uint64(first)
-    return np.divide(_mix(keys[:, None] ^ _mix(counters)) >> np.uint64(40), 2**24, dtype=np.float32)
+    return ((_mix(keys[:, None] ^ _mix(counters)) >> np.uint64(40)) / 2**24).astype(np.float32)
 
 
 @dataclass

@@ -70,7 +70,7 @@ class Retriever:
 
     def around_places(self, place: NDArray[Any], position: NDArray[np.float64]) -> NDArray[np.int32]:
         """`around(position)`. The answer for a listed place is kept, since many users share it."""
-        found = self._neighbours[place]
+        found: NDArray[np.int32] = self._neighbours[place]
         missing = ~self._remembered[place] | (place < 0)
         if missing.any():
             found[missing] = self.around(position[missing])
