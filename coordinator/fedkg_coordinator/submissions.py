@@ -2,7 +2,7 @@
 
 import math
 
-from fedkg.job import Job
+from fedkg.job import Job, StepRequest
 from fedkg.privacy.accounting import cost_of, guarantee_of
 from fedkg.spec import JobRequest, JobSpec
 from fedkg_coordinator.jobs import Jobs
@@ -32,17 +32,7 @@ class Submissions:
         snapshot = job.start(self._jobs.snapshot(earlier.number).state if earlier else None)
         job.first_requests(snapshot, spec.least_cohort)
         firsts = job.first_requests(snapshot, max(len(self._roster.silos()), spec.least_cohort))
-        stages = [
-            wire.StagePlan(
-                name=step.stage.name,
-                rounds=step.stage.rounds,
-                steps=step.stage.rounds * step.stage.steps,
-                budget_share=step.share * step.stage.rounds * step.stage.steps / spec.groups,
-                noise_multiplier=terms.noise_multiplier,
-                release_bytes=(terms.size + CHECK_WORDS) * terms.bits // 8,
-            )
-            for step, terms in ((first.step, first.terms) for first in firsts)
-        ]
+        stages = [_stage_plan(first, spec.groups) for first in firsts]
         budgets = [wire.Budget(silo=silo, runs_left=left) for silo, left in self.runs_left(spec).items()]
         return wire.Submission(planned=planned_guarantee(spec), stages=stages, budgets=budgets)
 
@@ -71,3 +61,15 @@ class Submissions:
         )
         self._links.changed.set()
         return spec.number
+
+
+def _stage_plan(first: StepRequest, groups: int) -> wire.StagePlan:
+    stage, terms = first.step.stage, first.terms
+    return wire.StagePlan(
+        name=stage.name,
+        rounds=stage.rounds,
+        steps=stage.rounds * stage.steps,
+        budget_share=first.step.share * stage.rounds * stage.steps / groups,
+        noise_multiplier=terms.noise_multiplier,
+        release_bytes=(terms.size + CHECK_WORDS) * terms.bits // 8,
+    )
