@@ -25,8 +25,8 @@ import fedkg_crypto
 import fedkg_proto
 import fedkg_silo
 from fedkg.tables import split as splitter
-from fedkg.tasks import Task
-from fedkg.tasks.poi.stgan import sampling
+from fedkg.task.registry import get_task
+from fedkg.tasks.poi.personal import sampling
 from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
@@ -68,7 +68,7 @@ def compare(cases, repeats, clock):
 
 def train(task, folder):
     """A short job on the demo's data. Gives a silo's name, and the run."""
-    settings = Task(task).example.write_example(folder / "data")
+    settings = get_task(task).write_demo_data(folder / "data")
     run = fedkg.simulate(task, folder / "data", folder, settings=settings | {"rounds": 1, "steps": 1})
     return min(run.models), run
 
@@ -87,7 +87,7 @@ def repeated(source, unit, rows, file):
 
 
 def table_cases(task, file, size):
-    reader, folders = Task(task).data, (file.with_suffix(f".{number}") for number in itertools.count())
+    reader, folders = get_task(task), (file.with_suffix(f".{number}") for number in itertools.count())
 
     def split():
         splitting = importlib.import_module(f"fedkg.tasks.{task}.split")

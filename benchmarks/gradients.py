@@ -15,16 +15,17 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from timing import print_table, side_by_side
 
-from fedkg.folder import public_file, silo_files
 from fedkg.privacy.batching import UnitBatch
 from fedkg.privacy.clipping import sum_gradients
 from fedkg.privacy.population import Population
 from fedkg.simulation import plan_job, private_steps
-from fedkg.tasks import Task, task_names
-from fedkg.tasks.poi import released, scorer, spec
-from fedkg.tasks.poi.examples import Examples
-from fedkg.track import Gradient
-from fedkg.unit import Units
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.registry import get_task, task_names
+from fedkg.task.stage import Gradient
+from fedkg.task.units import Units
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi.common import released, scorer
+from fedkg.tasks.poi.common.examples import Examples
 
 
 def plain_step(query, batches):
@@ -80,10 +81,10 @@ def compare(job, step, state, units):
 
 
 def rows_for(task, folder, large):
-    settings = task.example.write_example(folder) | {"rounds": 1, "steps": 2}
-    tables = [task.data.read(path) for path in silo_files(folder).values()]
+    settings = task.write_demo_data(folder) | {"rounds": 1, "steps": 2}
+    tables = [task.read(path) for path in silo_files(folder).values()]
     job = plan_job(task, tables, public_file(task, folder), settings=settings)
-    own = task.data.units(tables[0], job.context)
+    own = task.units(tables[0], job.context)
     many = Units([str(number) for number in range(large)], lambda number: own.rows_of(number % len(own)))
     for step, snapshot, _ in private_steps(job, tables):
         if step.ends_stage and isinstance(job.track.query(step, snapshot.state), Gradient):
@@ -97,7 +98,7 @@ def main():
     large, rows = parser.parse_args().units, []
     for name in task_names():
         with tempfile.TemporaryDirectory() as folder:
-            rows += rows_for(Task(name), Path(folder), large)
+            rows += rows_for(get_task(name), Path(folder), large)
     print_table(["model", "units", "no privacy, ms", "fedkg, ratio", "stock Opacus, ratio"], rows)
 
 

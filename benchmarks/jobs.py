@@ -14,10 +14,10 @@ from pathlib import Path
 from processes import cpu_s, gigabytes
 from timing import print_table
 
-from fedkg.channels.address import host_and_port
-from fedkg.folder import public_file, silo_files
-from fedkg.settings import toml_value
-from fedkg.tasks import Task
+from fedkg.service.settings import toml_value
+from fedkg.task.base import Task
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.transport.address import host_and_port
 from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_silo.home import Home
 
@@ -94,8 +94,8 @@ def main():
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         task, data = given.task, given.data or Path(scratch, "data")
-        settings = {} if given.data else task.example.write_example(data)
-        settings = task.data.suggest_settings(map(task.data.read, silo_files(data).values()), settings)
+        settings = {} if given.data else task.write_demo_data(data)
+        settings = task.suggest_settings(map(task.read, silo_files(data).values()), settings)
         flags = [f"--set={name}={toml_value(value)}" for name, value in settings.items()]
         alone, networked = (seconds_of(verb, task, data, flags) for verb in ("simulate", "demo"))
         print_table(

@@ -19,12 +19,12 @@ from timing import print_table
 
 from fedkg.simulation import plan_job, private_steps, train_without_privacy
 from fedkg.tables.write import write_csv
-from fedkg.tasks import Task
-from fedkg.tasks.poi import examples, released, statistics
-from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.tasks.poi.places import Places
-from fedkg.tasks.poi.scene import World
-from fedkg.tasks.poi.scorer import SHARED, first_guess, surprise
+from fedkg.task.registry import get_task
+from fedkg.tasks.poi.common import examples, released, statistics
+from fedkg.tasks.poi.common.places import Places
+from fedkg.tasks.poi.common.scene import World
+from fedkg.tasks.poi.common.scorer import SHARED, first_guess, surprise
+from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.stgan.walk import sample_units
 
 SILOS = 5
@@ -96,7 +96,9 @@ def main():
     table = CheckIns.concatenate(federation.silos.values())
     with tempfile.TemporaryDirectory() as scratch:
         write_csv(federation.catalog.columns(), catalog := Path(scratch, "catalog.csv"))
-        job_at = partial(plan_job, Task("poi"), [table] * SILOS, catalog, settings={"rounds": given.rounds})
+        job_at = partial(
+            plan_job, get_task("poi"), [table] * SILOS, catalog, settings={"rounds": given.rounds}
+        )
         attacker = Attacker(job_at(), table)
         runs = [dict(attack(attacker, table, job_at, given.epsilon, seed)) for seed in range(given.runs)]
     rows = [[*key, *np.mean([run[key] for run in runs], axis=0).tolist()] for key in sorted(runs[0])]

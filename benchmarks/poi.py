@@ -19,10 +19,13 @@ import poi_protocol as protocol
 import poi_tables
 
 from fedkg.simulation import plan_job, private_steps
-from fedkg.tasks import Task
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi import baselines, evaluation, personal, spec
-from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.task.context import Context
+from fedkg.task.registry import get_task
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi.baselines import methods as baselines
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal import evaluation
+from fedkg.tasks.poi.personal import fitting as personal
 
 GROUP = 10
 NEWCOMER_GROUPS = {"nyc": 27, "north_america": 50, "petaling_jaya": 45}
@@ -101,7 +104,7 @@ def shared_state(run):
     catalog, members = federation_of(run.data).catalog, arrange(run.data, run.case)[0]
     public = pd.DataFrame(catalog.columns())
     job = plan_job(
-        Task("poi"), members, public, settings=switches(run.without), epsilon=run.epsilon, seed=run.seed
+        get_task("poi"), members, public, settings=switches(run.without), epsilon=run.epsilon, seed=run.seed
     )
     ((_, snapshot, _),) = deque(private_steps(job, members), maxlen=1)
     return snapshot.for_silos.state
@@ -125,7 +128,7 @@ def measure(run):
     return {
         **{part: asdict(accuracy) for part, accuracy in parts.items()},
         "by_silo": {name: evaluation.score(*each)["all"].ndcg10 for name, each in ranks.items()},
-        "readings": [dict(fit.readings) for fit in fits.values()],
+        "readings": [dict(fit.metrics) for fit in fits.values()],
         "cpu_seconds": seconds,
     }
 

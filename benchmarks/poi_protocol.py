@@ -16,11 +16,12 @@ import numpy as np
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.split import split
 from fedkg.tables.write import write_csv
-from fedkg.tasks.poi import data, evaluation
-from fedkg.tasks.poi.catalog import Catalog
-from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.tasks.poi.published.fits import rank_of
-from fedkg.tasks.poi.split import splittable
+from fedkg.tasks.poi.baselines.fits import rank_of
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.data.split import splittable
+from fedkg.tasks.poi.personal import evaluation
 
 DATA_SETS = ("nyc", "north_america", "petaling_jaya")
 DIRICHLET_ALPHA = 0.5

@@ -16,11 +16,14 @@ from serving import percentiles, served
 from timing import print_table
 
 from fedkg.tables.write import write_csv
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi import evaluation, examples, personal, spec
-from fedkg.tasks.poi.catalog import Catalog
-from fedkg.tasks.poi.knowledge import Knowledge
-from fedkg.tasks.poi.published.sasrec import WINDOW, SasRec
+from fedkg.task.context import Context
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
+from fedkg.tasks.poi.common import examples
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.personal import evaluation
+from fedkg.tasks.poi.personal import fitting as personal
+from fedkg.tasks.poi.personal.knowledge import Knowledge
 
 SIZES = {10_000: 1, 1_000_000: 16}
 """Scoring a million places takes seconds a request, so only one user in so many is scored."""

@@ -10,13 +10,15 @@ import poi_protocol as protocol
 import torch
 from timing import print_table
 
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi import evaluation, published, spec
-from fedkg.tasks.poi.published import procedure
-from fedkg.tasks.poi.published.fits import validation_rows
-from fedkg.tasks.poi.published.ranker import SasRecRanker
-from fedkg.tasks.poi.published.sasrec import WINDOW
-from fedkg.tasks.poi.published.training import Sequences, train_epochs
+from fedkg.task.context import Context
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi import published
+from fedkg.tasks.poi.baselines import procedure
+from fedkg.tasks.poi.baselines.fits import validation_rows
+from fedkg.tasks.poi.baselines.ranker import SasRecRanker
+from fedkg.tasks.poi.baselines.sasrec import WINDOW
+from fedkg.tasks.poi.baselines.training import Sequences, train_epochs
+from fedkg.tasks.poi.personal import evaluation
 
 CASES = [f"{name}:region" for name in protocol.DATA_SETS] + ["nyc:dirichlet"]
 TUNING_EPOCHS = (3, 10)

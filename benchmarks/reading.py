@@ -14,8 +14,8 @@ from processes import gigabytes
 from timing import print_table
 
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks.poi.reading import read_catalog, read_check_ins
-from fedkg.tasks.sales.reading import read_sales
+from fedkg.tasks.poi.data.reading import read_catalog, read_check_ins
+from fedkg.tasks.sales.data.reading import read_sales
 
 # However many places there are, they fill the same square of 0.2 degrees.
 POSITION = """

@@ -16,11 +16,13 @@ import pandas as pd
 import sales_references as references
 
 from fedkg import simulate
-from fedkg.tasks.interface import METHODS
-from fedkg.tasks.sales import data, scores
+from fedkg.tasks.sales.data import tables as data
+from fedkg.tasks.sales.personal import scores
 
 REFERENCES = {"seasonal-naive": references.seasonal_naive, "lightgbm": references.lightgbm}
 MEASURES = ("WAPE", "MAPE", "RMSSE", "R²", "WAPE, top 5%", "coverage")
+
+_METHODS = ("private", "alone", "pooled", "fedavg", "published")
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
     parser.add_argument(
-        "--methods", nargs="+", choices=[*REFERENCES, *METHODS], default=[*REFERENCES, *METHODS]
+        "--methods", nargs="+", choices=[*REFERENCES, *_METHODS], default=[*REFERENCES, *_METHODS]
     )
     parser.add_argument("--epsilon", type=float, default=4.0)
     parser.add_argument("--seed", type=int, default=0)

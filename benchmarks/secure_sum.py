@@ -12,9 +12,9 @@ from statistics import median
 
 import numpy as np
 
-from fedkg.channels.options import PIECE_BYTES
-from fedkg.channels.pieces import data_of, piece_of
-from fedkg.privacy.terms import settle
+from fedkg.privacy.params import choose_params
+from fedkg.transport.options import PIECE_BYTES
+from fedkg.transport.pieces import data_of, piece_of
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
 from fedkg_crypto.masks import Masks, key_stream
@@ -45,7 +45,7 @@ def bare_masks(count: int, size: int, bits: int) -> None:
 
 def measure(silos: int, params: int, max_units: int) -> dict[str, float]:
     roles = {"members": silos, "colluders": max(1, silos // 3)}
-    terms = settle(step=0, group=0, size=params, clip=1.0, cost=0.007, max_units=max_units, **roles)
+    params = choose_params(step=0, group=0, size=params, clip=1.0, cost=0.007, max_units=max_units, **roles)
     keys = [IdentityKey.generate() for _ in range(silos)]
     handshakes = [Handshake(key, b"job", [key.identity for key in keys]) for key in keys]
     offers = [handshake.offer for handshake in handshakes]
@@ -53,33 +53,33 @@ def measure(silos: int, params: int, max_units: int) -> dict[str, float]:
     vector, no_noise = np.random.default_rng(0).normal(size=params), np.zeros(params, np.int64)
 
     def release(masks: Masks) -> memoryview:
-        words = to_words(vector, grid=terms.grid, bits=terms.bits, noise=lambda count: no_noise[:count])
-        masks.apply(words, terms.request(bytes(32)))
+        words = to_words(vector, grid=params.grid, bits=params.bits, noise=lambda count: no_noise[:count])
+        masks.apply(words, params.request(bytes(32)))
         return words.data.cast("B")
 
     releases = [release(masks) for masks in cohort]
     offsets = range(0, len(releases[0]), PIECE_BYTES)
 
     def add_up() -> np.ndarray:
-        running = RunningSum(params, bits=terms.bits)
+        running = RunningSum(params, bits=params.bits)
         for words in releases:
             for offset in offsets:
                 running.add(words[offset : offset + PIECE_BYTES], offset)
-        return running.total(grid=terms.grid)
+        return running.total(grid=params.grid)
 
     tracemalloc.start()
     total = add_up()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert np.abs(total - silos * vector).max() <= silos * terms.grid
+    assert np.abs(total - silos * vector).max() <= silos * params.grid
     pieces = [piece_of(releases[0], offset) for offset in offsets]
-    noise = partial(rounded_gaussian, deviation=terms.share_deviation)
-    encoding = partial(to_words, vector, grid=terms.grid, bits=terms.bits)
+    noise = partial(rounded_gaussian, deviation=params.share_deviation)
+    encoding = partial(to_words, vector, grid=params.grid, bits=params.bits)
     return {
         "silo_cpu_s": cpu_s(lambda: release(cohort[0])),
         "coordinator_cpu_s": cpu_s(add_up),
         "bytes_per_param": len(releases[0]) / params,
-        "aes_floor_cpu_s": cpu_s(lambda: bare_masks(silos - 1, params, terms.bits)),
+        "aes_floor_cpu_s": cpu_s(lambda: bare_masks(silos - 1, params, params.bits)),
         "noise_cpu_s": cpu_s(lambda: encoding(noise=noise), 3)
         - cpu_s(lambda: encoding(noise=lambda n: no_noise[:n])),
         "digests_cpu_s_per_release": cpu_s(lambda: [data_of(piece, offset=piece.offset) for piece in pieces]),

@@ -16,8 +16,7 @@ import reading
 from timing import print_table
 
 import fedkg
-from fedkg.models import ModelCard
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
 from fedkg_cli.federation import LocalFederation
 from fedkg_silo.home import Home
 from fedkg_silo.versions import Versions
@@ -41,8 +40,8 @@ def served(task, file, fit):
     with tempfile.TemporaryDirectory() as folder, LocalFederation(Path(folder)) as federation:
         federation.start_coordinator()
         federation.enrol({"silo": ["--task", task, "--data", file]})
-        card = ModelCard.of(fit, task=task, method="alone", guarantee=None)
-        Versions(Home(federation.home("silo") / "silo"), task).promote(fit, card)
+        model = fit.carded(task=task, method="alone", guarantee=None)
+        Versions(Home(federation.home("silo") / "silo"), task).promote(model)
         address = federation.free_address()
         federation.services["silo"] = federation.launch("silo", ["silo", "serve", "--listen", address])
         while "listening" not in federation.log("silo").read_text():
@@ -54,7 +53,7 @@ def served(task, file, fit):
             if request:
                 body = json.dumps(request).encode()
                 connection.request(
-                    "POST", Task(task).serving.ROUTE, body, {"Content-Type": "application/json"}
+                    "POST", get_task(task).endpoint().route, body, {"Content-Type": "application/json"}
                 )
             else:
                 connection.request("GET", "/health")
@@ -76,18 +75,18 @@ def requests_for(task, table):
 def rows_for(task, write, folder):
     """One model answers from both tables, since what it was fitted on does not change its speed."""
     reading.write_catalog(folder / "catalog.csv", 10_000)
-    public, fit, serving = folder / "catalog.csv" if task == "poi" else None, None, Task(task).serving
+    public, fit, serving = folder / "catalog.csv" if task == "poi" else None, None, get_task(task).endpoint()
     for rows in 10_000, 5_000_000:
         write(file := folder / f"{task}.csv", rows)
         fit = fit or fedkg.simulate(task, {"silo": file}, public=public, method="alone").fits["silo"]
-        table = Task(task).data.read(file)
+        table = get_task(task).read(file)
         requests = requests_for(task, table)
         in_python = percentiles(
             partial(serving.answer, fit.model, table, serving.Request.parse(each)) for each in requests
         )
         with served(task, file, fit) as ask:
             over_http, floor = percentiles(partial(ask, each) for each in requests), percentiles([ask] * 100)
-        yield [serving.ROUTE, f"{rows:,}", *over_http, *in_python, floor[0]]
+        yield [serving.route, f"{rows:,}", *over_http, *in_python, floor[0]]
 
 
 def main():

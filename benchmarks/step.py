@@ -14,12 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
-from fedkg.channels.client import open_channel  # isort: skip  # before gRPC reads the environment
+from fedkg.transport.client import open_channel  # isort: skip  # before gRPC reads the environment
 
 import grpc
 from timing import print_table
 
-from fedkg.channels.credentials import Credentials
+from fedkg.transport.credentials import Credentials
 from fedkg_cli.admin.connection import connect
 from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_coordinator.home import Home

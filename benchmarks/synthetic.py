@@ -15,10 +15,13 @@ from timing import print_table
 
 from fedkg.simulation import plan_job, private_steps
 from fedkg.tables.write import write_csv
-from fedkg.tasks import Task
-from fedkg.tasks.poi import data
-from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.tasks.poi.stgan import fidelity, local, shared, spec
+from fedkg.task.registry import get_task
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal import local
+from fedkg.tasks.poi.report import fidelity
+from fedkg.tasks.poi.stgan import spec
+from fedkg.tasks.poi.stgan import stages as shared
 from fedkg.tasks.poi.stgan.walk import sample_units
 
 PHASES = {spec.LIKELIHOOD: "private, likelihood only", spec.ADVERSARIAL: "private, all three phases"}
@@ -67,7 +70,7 @@ def one_run(federation, epsilon, seed):
     catalog, tables, rng = federation.catalog, list(federation.silos.values()), np.random.default_rng(seed)
     with tempfile.TemporaryDirectory() as scratch:
         write_csv(catalog.columns(), public := Path(scratch, "catalog.csv"))
-        job = plan_job(Task("poi"), tables, public, settings={}, epsilon=epsilon, seed=seed)
+        job = plan_job(get_task("poi"), tables, public, settings={}, epsilon=epsilon, seed=seed)
     real = CheckIns.concatenate(tables)
     units = list(data.units(real, job.context))
     target = fidelity.profile(units, catalog)

@@ -5,13 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedkg.errors import FedkgError
-    from fedkg.models import load
     from fedkg.simulation import simulate
     from fedkg.tables.options import ReadOptions
+    from fedkg.task.registry import load
 
 __all__ = ["FedkgError", "ReadOptions", "load", "simulate"]
 
-_HOMES = {"FedkgError": "errors", "ReadOptions": "tables.options", "load": "models", "simulate": "simulation"}
+_HOMES = {
+    "FedkgError": "errors",
+    "ReadOptions": "tables.options",
+    "load": "task.registry",
+    "simulate": "simulation",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,24 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from fedkg.engine.history import StepRecord
+from fedkg.engine.job import Job, Summed, advance
+from fedkg.engine.plan import Step
+from fedkg.engine.snapshot import Snapshot
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
-from fedkg.folder import public_file, silo_files
-from fedkg.history import StepRecord
-from fedkg.job import Job, Summed, advance
-from fedkg.models import ModelCard, save
-from fedkg.names import checked_name
-from fedkg.plan import Step
 from fedkg.privacy.accounting import cost_of, guarantee_of
 from fedkg.privacy.clipping import read_total
 from fedkg.privacy.population import Population
 from fedkg.privacy.release import make_release
-from fedkg.run import Run
-from fedkg.snapshot import Snapshot
-from fedkg.spec import JobRequest
+from fedkg.reports.run import Run
+from fedkg.service.names import checked_name
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task
-from fedkg.tasks.interface import METHODS, Fit
-from fedkg.track import State
+from fedkg.task.base import Experiment, Task
+from fedkg.task.baselines import DEFAULT_BASELINES
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.model import Fit
+from fedkg.task.registry import get_task
+from fedkg.task.stage import State
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
 from fedkg_crypto.masks import Masks
@@ -58,13 +59,14 @@ def simulate(
 
     `data` is a data folder, or maps silos' names to files or frames; `public` is then the catalogue.
     """
-    kind = Task(task)
-    if method not in METHODS:
-        raise InputError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+    kind = get_task(task)
+    baselines = {} if method == "private" else {**DEFAULT_BASELINES, **kind.baselines()}
+    if method not in ("private", *baselines):
+        raise InputError(f"unknown method {method!r}; choose from private, {', '.join(baselines)}")
     if not isinstance(data, Mapping):
         public = public_file(kind, Path(data)) if public is None else public
         data = silo_files(Path(data))
-    tables = {checked_name(name): kind.data.read(source, options) for name, source in data.items()}
+    tables = {checked_name(name): kind.read(source, options) for name, source in data.items()}
     if len(tables) < (2 if method == "private" else 1):
         raise InputError(f"{len(tables)} silo(s) are too few for the method {method}")
     job = plan_job(
@@ -78,14 +80,13 @@ def simulate(
         guarantee = guarantee_of(job.spec, job.spec.cost_of(job.spec.steps))
     else:
         progress(0, 1, method)
-        fits = kind.baselines.train(method, tables, job.context, partial(train_without_privacy, job))
+        train_shared = partial(train_without_privacy, job, list(tables.values()))
+        fits = baselines[method](Experiment(kind, job.context, tables, train_shared))
         state, history, guarantee = None, [], None
-    cards = {
-        name: ModelCard.of(fit, task=task, method=method, guarantee=guarantee) for name, fit in fits.items()
-    }
+    models = {name: fit.carded(task=task, method=method, guarantee=guarantee) for name, fit in fits.items()}
     if out is not None:
-        for name, fit in fits.items():
-            save(Path(out, "models", name), fit, cards[name])
+        for name, model in models.items():
+            model.save(Path(out, "models", name))
     return Simulation(
         task=task,
         method=method,
@@ -94,8 +95,7 @@ def simulate(
         history=history,
         guarantee=guarantee,
         tables=tables,
-        models={name: fit.model for name, fit in fits.items()},
-        cards=cards,
+        models=models,
         fits=fits,
     )
 
@@ -110,12 +110,12 @@ def plan_job(
     **choices: Any,
 ) -> Job:
     """The job that an admin would submit for these silos. `choices` are fields of `JobRequest`."""
-    settings = task.data.suggest_settings(tables, settings)
+    settings = task.suggest_settings(tables, settings)
     least_cohort = 2 if len(tables) == 2 else None
     request = JobRequest.parse(
         {"task": task.name, "settings": settings, "least_cohort": least_cohort} | choices
     )
-    packed = task.data.pack_public(public, options)
+    packed = task.pack_public(public, options)
     cost = cost_of(request.epsilon, request.delta)
     return Job(request.fix(number=0, cost=cost, public=packed, roster_size=len(tables)), packed)
 
@@ -133,8 +133,8 @@ def _private(
         progress(len(history) + fitted, work, step.stage.name)
         for name, table in tables.items() if job.spec.personalises_after(step) else ():
             previous = fits[name].model if name in fits else None
-            fit = job.task.personal.fit(table, job.context, snapshot.for_silos.state, previous)
-            if previous is None or fit.no_worse:
+            fit = job.task.fit(table, job.context, snapshot.for_silos.state, previous)
+            if fit.promotable:
                 fits[name] = fit
             fitted += 1
             progress(len(history) + fitted, work, "personal models")
@@ -157,7 +157,7 @@ def private_steps(job: Job, tables: Sequence[Any]) -> Iterator[tuple[Step, Snaps
     snapshot = job.start()
     for step in job.spec.steps:
         request = job.request(step, snapshot, len(silos))
-        words = RunningSum(request.terms.size, bits=request.terms.bits)
+        words = RunningSum(request.params.size, bits=request.params.bits)
         for population, masks in silos:
             words.add(make_release(request, population, masks))
         snapshot, record = advance(job, step, snapshot, Summed(request, words))
@@ -172,5 +172,5 @@ def train_without_privacy(job: Job, tables: Sequence[Any]) -> State:
         summed = np.sum(
             [each.clipped_sum(step, state, query, clipping=False) for each in populations], axis=0
         )
-        state = job.track.absorb(step, state, read_total(query, summed, step.stage.clip, deviation=0.0))
+        state = job.track.apply_update(step, state, read_total(query, summed, step.stage.clip, deviation=0.0))
     return state

@@ -1,7 +1,7 @@
 """Populations of units that a test lists itself."""
 
 from fedkg.privacy.population import Population
-from fedkg.unit import Units
+from fedkg.task.units import Units
 
 
 def population_of(track, units, **options):

@@ -7,15 +7,15 @@ from dataclasses import replace
 from datetime import timedelta
 
 from federations import write_town
-from fedkg.channels.client import Client
-from fedkg.channels.credentials import Credentials
-from fedkg.channels.messages import terms_to_wire
+from fedkg.engine.job import Job
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import FedkgError
-from fedkg.job import Job
 from fedkg.privacy.accounting import cost_of
-from fedkg.spec import JobRequest
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
+from fedkg.transport.client import Client
+from fedkg.transport.credentials import Credentials
+from fedkg.transport.messages import params_to_wire
 from fedkg_crypto.certificates import Authority, Role, Subject, TlsKey
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import IdentityKey
@@ -64,7 +64,7 @@ class StandInCoordinator:
             Home.create(folder / name, Policy(), IdentityKey.generate(), credentials)
             self.homes[name] = Home(folder / name)
         settle_in(self.homes, self.data)
-        self.public = Task("poi").data.pack_public(self.data / "catalog.csv")
+        self.public = get_task("poi").pack_public(self.data / "catalog.csv")
         self.blobs = {sha256(self.public): self.public}
         self.silos, self.workers = {}, {}
         for name in names:
@@ -108,8 +108,8 @@ class StandInCoordinator:
         offers = [self.propose(name, self.keys(names)).offer for name in names]
         assert all(self.ask(name, cohort=wire.Cohort(offers=offers)).HasField("accepted") for name in names)
 
-    def terms(self, index):
-        return self.job.request(self.job.spec.steps[index], self.snapshot, len(self.cohort)).terms
+    def params(self, index):
+        return self.job.request(self.job.spec.steps[index], self.snapshot, len(self.cohort)).params
 
     def model(self, state=None):
         parts = (self.snapshot.followed_by(state) if state else self.snapshot).parts
@@ -117,16 +117,16 @@ class StandInCoordinator:
         return wire.Model(parts={name: part.digest for name, part in parts.items()})
 
     def step(self, name, index, state=None, **changes):
-        terms = terms_to_wire(replace(self.terms(index), **changes))
-        return self.ask(name, step=wire.Step(job=self.hash, terms=terms, model=self.model(state)))
+        params = params_to_wire(replace(self.params(index), **changes))
+        return self.ask(name, step=wire.Step(job=self.hash, params=params, model=self.model(state)))
 
     def total(self, index, reports):
-        terms = self.terms(index)
-        words = RunningSum(terms.size, bits=terms.bits)
+        params = self.params(index)
+        words = RunningSum(params.size, bits=params.bits)
         for report in reports:
             assert report.HasField("release"), report
             words.add(report.release.data)
-        return words.total(grid=terms.grid)
+        return words.total(grid=params.grid)
 
     def end(self, name):
         return self.ask(name, outcome=wire.Outcome(job=self.hash))

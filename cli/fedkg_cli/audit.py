@@ -27,10 +27,10 @@ def audit(
 ) -> None:
     """Attack this installation's releases, and check that its epsilon stands. It spends no budget."""
     from fedkg.audit import audit
-    from fedkg.tasks import Task
+    from fedkg.task.registry import get_task
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
-        settings = {} if data else Task(task).example.write_example(Path(scratch))
+        settings = {} if data else get_task(task).write_demo_data(Path(scratch))
         found = audit(
             task,
             data or Path(scratch),

@@ -45,7 +45,7 @@ def init(
 @app.command()
 def run(metrics: MetricsAddress = "127.0.0.1:9464", home: HomeFolder = DEFAULT_HOME) -> None:
     """Serve silos and admins, and run the jobs."""
-    from fedkg.logs import start_logging
+    from fedkg.service.logs import start_logging
     from fedkg_coordinator.home import Home
 
     with then_exit_at_once():

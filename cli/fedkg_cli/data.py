@@ -25,9 +25,9 @@ def check(
     options: "ReadOptions",
 ) -> None:
     """Say what was understood in a table, and what was set aside."""
-    from fedkg.tasks import Task
+    from fedkg.task.registry import get_task
 
-    reader = Task(task).data
+    reader = get_task(task)
     table = reader.read(file, options)
     public = reader.open_public(reader.pack_public(catalog, options)) if catalog else None
     facts = reader.describe(table, public)

@@ -11,14 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedkg import models
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
-from fedkg.files import replacing
-from fedkg.folder import public_file, silo_files
-from fedkg.settings import toml_value
-from fedkg.spec import JobRequest
+from fedkg.service.settings import toml_value
+from fedkg.storage.files import replacing
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task
+from fedkg.task.base import Task
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.registry import get_task, load
 from fedkg_cli.admin.connection import connect
 from fedkg_cli.admin.jobs import follow
 from fedkg_cli.display import note, print_section
@@ -33,13 +33,13 @@ def run_demo(
 ) -> None:
     for number in signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    task, synthetic = Task(task_name), data is None
+    task, synthetic = get_task(task_name), data is None
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="fedkg-demo-") as scratch:
         if data is None:
             data = out / f"synthetic-{task.name}"
             with replacing(data) as draft:
-                choices["settings"] = task.example.write_example(draft) | choices["settings"]
+                choices["settings"] = task.write_demo_data(draft) | choices["settings"]
             note(f"No --data was given, so this runs on synthetic data, written to {data}")
         files = silo_files(data)
         if len(files) < 2:
@@ -48,8 +48,8 @@ def run_demo(
             Path(scratch), threads=max(1, (os.cpu_count() or 1) // len(files))
         ) as federation:
             federation.start_coordinator()
-            tables = {name: task.data.read(path, options) for name, path in files.items()}
-            settings = task.data.suggest_settings(tables.values(), choices["settings"])
+            tables = {name: task.read(path, options) for name, path in files.items()}
+            settings = task.suggest_settings(tables.values(), choices["settings"])
             request = JobRequest.parse(choices | {"task": task.name, "settings": settings}, "the job")
             request.task_settings()
             _train(federation, request, files, public_file(task, data), options)
@@ -113,14 +113,14 @@ def _conclude(
     run = replace(
         released_run(jobs, jobs.get(1)),
         tables=tables,
-        models={name: models.load(folder) for name, folder in folders.items()},
-        cards={name: models.read_card(folder) for name, folder in folders.items()},
+        models={name: load(folder) for name, folder in folders.items()},
         synthetic=synthetic,
     )
     write_report(out / "report.html", run)
     print_section(scores_section(run.cards))
     first = next(iter(tables))
-    print_section(task.report.sample(tables[first], run.models[first]))
+    for section in task.sample_sections(tables[first], run.models[first]):
+        print_section(section)
     if synthetic:
         print("\nAll of this data is synthetic.")
     note(f"\nModels are in {out / 'models'}, and the report is {out / 'report.html'}")

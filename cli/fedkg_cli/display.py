@@ -12,7 +12,7 @@ import typer
 from fedkg.reports.section import Section, cell_text, numeric_columns
 
 if TYPE_CHECKING:
-    from fedkg.journal import Entry
+    from fedkg.storage.journal import Entry
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 EarlierHeads = Annotated[
@@ -106,7 +106,7 @@ def moment_text(seconds: float) -> str:
 
 
 def print_audit(entries: Iterable["Entry"], heads: Sequence[str], as_json: bool) -> None:
-    from fedkg.journal import BEGINNING, verified
+    from fedkg.storage.journal import BEGINNING, verified
 
     last = BEGINNING
     for last in verified(entries, earlier_heads=heads):

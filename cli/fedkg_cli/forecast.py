@@ -23,7 +23,7 @@ def forecast(
     options: "ReadOptions",
 ) -> None:
     """Forecast sales with an 80% interval, as CSV."""
-    from fedkg.models import load
     from fedkg.tables.write import write_csv
+    from fedkg.task.registry import load
 
     write_csv(load(model, "sales").forecast(history, future, options).columns(), sys.stdout)

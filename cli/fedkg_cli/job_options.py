@@ -44,7 +44,7 @@ def assignments(texts: list[str] | None, flag: str) -> dict[str, Any]:
 
 
 def _read(given: dict[str, Any]) -> dict[str, Any]:
-    from fedkg.settings import read_toml
+    from fedkg.service.settings import read_toml
 
     file = given.pop("settings_file")
     settings = (read_toml(file) if file else {}) | assignments(given.pop("overrides"), "--set")

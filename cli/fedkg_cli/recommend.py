@@ -23,7 +23,7 @@ def recommend(
     options: "ReadOptions",
 ) -> None:
     """Recommend each user's next places, as CSV."""
-    from fedkg.models import load
     from fedkg.tables.write import write_csv
+    from fedkg.task.registry import load
 
     write_csv(load(model, "poi").recommend(history, requests, k, options).columns(reasons), sys.stdout)

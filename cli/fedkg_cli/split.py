@@ -39,14 +39,14 @@ def split(
     """Deal one table's users or series into silos, as a data folder for `simulate` and `demo`."""
     from fedkg.tables import split as splitter
     from fedkg.tables.folder import require_vacant
-    from fedkg.tasks import Task
+    from fedkg.task.registry import get_task
 
     if not 0.001 <= alpha <= 1e6:
         raise InputError("--alpha must be between 0.001 and 1,000,000")
-    module = Task(task).split
+    chosen = get_task(task)
     require_vacant(out)
-    people = module.splittable(file, options)
-    result = splitter.split(people, out, by or module.DEFAULT_BY, silos, alpha, seed)
+    people = chosen.splittable(file, options)
+    result = splitter.split(people, out, by or chosen.default_split, silos, alpha, seed)
     for name in people.public:
         note(f"{name} was made from these rows, yet counts as public: use it for research only.")
     if as_json:

@@ -15,9 +15,10 @@ def synthesize(
     seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same check-ins.")] = 0,
 ) -> None:
     """Print synthetic check-ins from the shared generator, as CSV."""
-    from fedkg.models import load, read_card
     from fedkg.tables.write import write_csv
-    from fedkg.tasks.poi.stgan import sampling
+    from fedkg.task.card import read_card
+    from fedkg.task.registry import load
+    from fedkg.tasks.poi.personal import sampling
 
     loaded = load(model, "poi")
     sampling.check_generator(loaded.generator, loaded.catalog, model)

@@ -11,9 +11,9 @@ import grpc
 from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
-from fedkg import logs
-from fedkg.channels.options import ERROR_OF_STATUS, MOST_CALLS_EACH, PROTOCOL_HEADER
 from fedkg.errors import FedkgError, InputError, RefusedError, UnreachableError
+from fedkg.service import logs
+from fedkg.transport.options import ERROR_OF_STATUS, MAX_CALLS_EACH, PROTOCOL_HEADER
 from fedkg_coordinator.roster import Roster
 from fedkg_crypto.certificates import Certificate, Role, Subject
 from fedkg_crypto.errors import SecurityError
@@ -83,7 +83,7 @@ class Gate(grpc.aio.ServerInterceptor):
     @contextmanager
     def _counted(self, caller: Subject) -> Iterator[None]:
         """gRPC's limit on all calls together would let one caller shut the others out."""
-        if (under_way := self._under_way.get(caller.name, 0)) >= MOST_CALLS_EACH:
+        if (under_way := self._under_way.get(caller.name, 0)) >= MAX_CALLS_EACH:
             raise UnreachableError(f"{caller.name} already has {under_way} calls under way")
         self._under_way[caller.name] = under_way + 1
         try:

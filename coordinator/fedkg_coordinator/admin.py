@@ -3,9 +3,9 @@
 from datetime import timedelta
 from pathlib import Path
 
-from fedkg.channels.client import Client, enrol
-from fedkg.channels.credentials import Credentials
 from fedkg.errors import StateError
+from fedkg.transport.client import Client, enrol
+from fedkg.transport.credentials import Credentials
 from fedkg_coordinator.home import Home
 from fedkg_crypto.certificates import Role, Subject, TlsKey
 from fedkg_proto import fedkg_pb2 as wire

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from fedkg.errors import FedkgError, InputError
-from fedkg.files import replacing
+from fedkg.storage.files import replacing
 from fedkg_coordinator.home import AUTHORITY, AUTHORITY_KEY, SETTINGS, STORE, Home, check_unused
 from fedkg_coordinator.roster import Standing
 from fedkg_coordinator.states import RUNNABLE, State

@@ -1,13 +1,13 @@
 """Public tables and models' parts, by digest. Uploads and reports pass through memory only."""
 
-from fedkg.channels.options import PIECE_BYTES
-from fedkg.channels.pieces import data_of, make_piece, piece_of
-from fedkg.database import Database
 from fedkg.errors import InputError, StateError
+from fedkg.storage.database import Database
+from fedkg.transport.options import PIECE_BYTES
+from fedkg.transport.pieces import data_of, make_piece, piece_of
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import fedkg_pb2 as wire
 
-_MOST_PASSING = 4
+_MAX_PASSING = 4
 
 
 class Blobs:
@@ -44,7 +44,7 @@ class Blobs:
 
     def pass_through(self, data: bytes, digest: bytes | None = None) -> bytes:
         digest = digest or sha256(data)
-        newest = [item for item in self._passing.items() if item[0] != digest][1 - _MOST_PASSING :]
+        newest = [item for item in self._passing.items() if item[0] != digest][1 - _MAX_PASSING :]
         self._passing = dict([*newest, (digest, bytearray(data))])
         return digest
 

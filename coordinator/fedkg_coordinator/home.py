@@ -3,10 +3,10 @@
 from functools import cached_property
 from pathlib import Path
 
-from fedkg import journal
-from fedkg.database import Database, Format
 from fedkg.errors import StateError
-from fedkg.files import replacing, write_private
+from fedkg.storage import journal
+from fedkg.storage.database import Database, Format
+from fedkg.storage.files import replacing, write_private
 from fedkg_coordinator.settings import CoordinatorSettings
 from fedkg_crypto.certificates import Authority, Certificate, TlsKey
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fedkg import logs
+from fedkg.engine.history import StepRecord
+from fedkg.engine.snapshot import Part, Snapshot
+from fedkg.engine.spec import JobSpec
 from fedkg.errors import InputError, StateError
-from fedkg.guarantee import Guarantee
-from fedkg.history import StepRecord
 from fedkg.privacy.accounting import guarantee_of
-from fedkg.snapshot import Part, Snapshot
-from fedkg.spec import JobSpec
+from fedkg.privacy.guarantee import Guarantee
+from fedkg.service import logs
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.states import REACHED_FROM, UNENDED, State

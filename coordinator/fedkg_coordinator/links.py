@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fedkg.channels.options import POLL_S
-from fedkg.channels.reasons import reason_in_words
+from fedkg.transport.options import POLL_S
+from fedkg.transport.reasons import reason_in_words
 from fedkg_proto import fedkg_pb2 as wire
 
 # A silo is between calls for a moment after each one.

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 
 from prometheus_client import Counter, Gauge, Histogram, Metric
 
-from fedkg.history import StepRecord
-from fedkg.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
-from fedkg.plan import Step
+from fedkg.engine.history import StepRecord
+from fedkg.engine.plan import Step
+from fedkg.service.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.links import Links
 from fedkg_coordinator.reading_metrics import reading_metrics

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
-from fedkg.channels.messages import offer_from_wire
+from fedkg.transport.messages import offer_from_wire
 from fedkg_coordinator.jobs import JobRecord
 from fedkg_coordinator.links import Absence, Declined, Links
 from fedkg_coordinator.roster import Roster

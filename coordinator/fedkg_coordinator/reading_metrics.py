@@ -8,8 +8,8 @@ from statistics import fmean
 
 from prometheus_client import Metric
 
-from fedkg.history import StepRecord, summarise
-from fedkg.metrics import Sample, gauge
+from fedkg.engine.history import StepRecord, summarise
+from fedkg.service.metrics import Sample, gauge
 
 _ENGINE_READINGS = {
     "loss": ("released_loss", "The released loss per unit, in the stage's last finished round."),

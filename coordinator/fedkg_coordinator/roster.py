@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
 
-from fedkg.channels.client import enrolment_statement
+from fedkg.engine.spec import MAX_SILOS
 from fedkg.errors import InputError, RefusedError, UnreachableError
-from fedkg.names import checked_name
-from fedkg.spec import MOST_SILOS
+from fedkg.service.names import checked_name
+from fedkg.transport.client import enrolment_statement
 from fedkg_coordinator.admin import OWNER
 from fedkg_coordinator.home import Home
 from fedkg_crypto.certificates import Certificate, Role, Subject
 from fedkg_crypto.identity import Identity
 
-_MOST_ATTEMPTS = 5
+_MAX_ATTEMPTS = 5
 _LONGEST_INVITATION = timedelta(days=7)
 
 
@@ -58,7 +58,7 @@ class Roster:
             attempts = self._db.value(
                 "SELECT attempts FROM invitations WHERE enrolment = ?", caller.enrolment
             )
-            if attempts is None or attempts >= _MOST_ATTEMPTS:
+            if attempts is None or attempts >= _MAX_ATTEMPTS:
                 raise RefusedError("this invitation has been used or withdrawn; ask an admin for another")
             return
         member = self._member(caller.name)
@@ -115,8 +115,8 @@ class Roster:
         others = {key: other for other, key in self.silos().items() if other != name}
         if identity in others:
             raise RefusedError(f"this silo's key is already enrolled as {others[identity]}")
-        if len(others) >= MOST_SILOS:
-            raise RefusedError(f"a federation holds at most {MOST_SILOS} silos")
+        if len(others) >= MAX_SILOS:
+            raise RefusedError(f"a federation holds at most {MAX_SILOS} silos")
 
     def renew(self, subject: Subject, signing_request: str) -> Certificate:
         lifetime = self._home.settings.certificate_lifetime

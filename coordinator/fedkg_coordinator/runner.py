@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from fedkg import logs
 from fedkg.errors import FedkgError, StateError
+from fedkg.service import logs
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.links import Links
 from fedkg_coordinator.metrics import Meters

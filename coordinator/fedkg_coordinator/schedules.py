@@ -10,10 +10,10 @@ from datetime import datetime
 
 from cronsim import CronSim, CronSimError
 
-from fedkg import logs
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
-from fedkg.names import checked_zone
-from fedkg.spec import JobRequest
+from fedkg.service import logs
+from fedkg.service.names import checked_zone
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.states import UNENDED

@@ -7,16 +7,16 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from fedkg.channels.options import MOST_CALLS, SERVER_OPTIONS  # isort: skip  # before gRPC loads
+from fedkg.transport.options import MAX_CALLS, SERVER_OPTIONS  # isort: skip  # before gRPC loads
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from prometheus_client import Gauge
 
-from fedkg import logs
 from fedkg.errors import InputError
-from fedkg.files import locked
-from fedkg.metrics import serving_metrics
+from fedkg.service import logs
+from fedkg.service.metrics import serving_metrics
+from fedkg.storage.files import locked
 from fedkg_coordinator.access import Gate
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
@@ -63,7 +63,7 @@ async def _serve(home: Home, metrics_address: str) -> None:
     schedules, runner = service.schedules, service.runner
     certificate = _ServerCertificate(home, meters.server_expiry)
 
-    server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=MOST_CALLS)
+    server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
     add_CoordinatorServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
     try:

@@ -5,9 +5,9 @@ import time
 from dataclasses import asdict, dataclass
 from itertools import islice
 
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
-from fedkg.journal import PAGE
-from fedkg.spec import JobRequest
+from fedkg.storage.journal import PAGE
 from fedkg_coordinator import views
 from fedkg_coordinator.access import CALLER
 from fedkg_coordinator.home import Home

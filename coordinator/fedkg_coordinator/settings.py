@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedkg.channels.address import Address, host_and_port
-from fedkg.settings import Settings
+from fedkg.service.settings import Settings
+from fedkg.transport.address import Address, host_and_port
 
 _ANY_HOST = ("0.0.0.0", "::")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -2,9 +2,9 @@
 
 import math
 
-from fedkg.job import Job, StepRequest
+from fedkg.engine.job import Job, StepRequest
+from fedkg.engine.spec import JobRequest, JobSpec
 from fedkg.privacy.accounting import cost_of, guarantee_of
-from fedkg.spec import JobRequest, JobSpec
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.links import Links
 from fedkg_coordinator.roster import Roster
@@ -64,12 +64,12 @@ class Submissions:
 
 
 def _stage_plan(first: StepRequest, groups: int) -> wire.StagePlan:
-    stage, terms = first.step.stage, first.terms
+    stage, params = first.step.stage, first.params
     return wire.StagePlan(
         name=stage.name,
         rounds=stage.rounds,
         steps=stage.rounds * stage.steps,
         budget_share=first.step.share * stage.rounds * stage.steps / groups,
-        noise_multiplier=terms.noise_multiplier,
-        release_bytes=(terms.size + CHECK_WORDS) * terms.bits // 8,
+        noise_multiplier=params.noise_multiplier,
+        release_bytes=(params.size + CHECK_WORDS) * params.bits // 8,
     )

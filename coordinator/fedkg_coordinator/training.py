@@ -5,14 +5,14 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from fedkg import logs
-from fedkg.channels.messages import terms_to_wire
-from fedkg.channels.options import PIECE_BYTES
-from fedkg.channels.pieces import data_of
+from fedkg.engine.job import Job, Summed, advance
+from fedkg.engine.plan import Step
+from fedkg.engine.snapshot import Snapshot
 from fedkg.errors import InputError
-from fedkg.job import Job, Summed, advance
-from fedkg.plan import Step
-from fedkg.snapshot import Snapshot
+from fedkg.service import logs
+from fedkg.transport.messages import params_to_wire
+from fedkg.transport.options import PIECE_BYTES
+from fedkg.transport.pieces import data_of
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.links import Absence, Links
 from fedkg_coordinator.metrics import Meters
@@ -63,9 +63,9 @@ class Training:
     async def _take(self, step: Step) -> None:
         cohort = self._muster.cohort
         request = self._job.request(step, self._snapshot, len(cohort))
-        words = RunningSum(request.terms.size, bits=request.terms.bits)
+        words = RunningSum(request.params.size, bits=request.params.bits)
         instruction = wire.Instruction(
-            step=wire.Step(job=self._hash, terms=terms_to_wire(request.terms), model=self._model())
+            step=wire.Step(job=self._hash, params=params_to_wire(request.params), model=self._model())
         )
         with self._meters.phase("collect"):
             answered = await self._muster.from_each(

@@ -4,9 +4,9 @@ import time
 from datetime import UTC, datetime
 from itertools import islice
 
+from fedkg.engine.job import Job
 from fedkg.errors import InputError
-from fedkg.job import Job
-from fedkg.run import Run
+from fedkg.reports.run import Run
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.schedules import Schedule, runs
 from fedkg_coordinator.states import State

@@ -5,9 +5,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from fedkg.tasks.poi.example import write_example
+from fedkg.tasks.poi.demo_data import write_demo_data
 
 file, destination = sys.argv[1:]
 with tempfile.TemporaryDirectory() as scratch:
-    write_example(Path(scratch))
+    write_demo_data(Path(scratch))
     shutil.copyfile(Path(scratch, file), destination)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fedkg.audit import canaries, neighbours
-from fedkg.folder import public_file, silo_files
-from fedkg.guarantee import Guarantee
 from fedkg.privacy.accounting import epsilon_of, guarantee_of
+from fedkg.privacy.guarantee import Guarantee
 from fedkg.simulation import Progress, plan_job
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.registry import get_task
 
 # In units of the clip. Sums of the same vectors in another order differ by far less.
 _ROUNDING = 1e-4
@@ -42,8 +42,8 @@ def audit(
     progress: Progress = lambda *_: None,
 ) -> Audit:
     """Attack the job that `simulate` would run on the first silo of a data folder, in a cohort of four."""
-    kind = Task(task)
-    table = kind.data.read(next(iter(silo_files(data).values())), options)
+    kind = get_task(task)
+    table = kind.read(next(iter(silo_files(data).values())), options)
     tables, public = [table] * canaries.MEMBERS, public_file(kind, data)
     job = plan_job(kind, tables, public, options, settings=settings or {}, epsilon=epsilon)
     guesses = []

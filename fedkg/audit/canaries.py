@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv, ndtri
 from torch import nn
 
-from fedkg.job import Job, StepRequest
-from fedkg.plan import Step
+from fedkg.engine.job import Job, StepRequest
+from fedkg.engine.plan import Step
+from fedkg.engine.snapshot import Snapshot
 from fedkg.privacy.release import make_release
 from fedkg.simulation import form_cohort
-from fedkg.snapshot import Snapshot
-from fedkg.track import Gradient, Inputs, Query, State, Statistic, Total
-from fedkg.unit import Unit, Units
+from fedkg.task.stage import Gradient, Inputs, Query, State, Statistic, Total
+from fedkg.task.units import Unit, Units
 
 MEMBERS = 4
 CANARIES = 1_000
@@ -54,7 +54,7 @@ class _CanaryTrack:
         sign, layer = self.sign(step), nn.Linear(CANARIES, 1, bias=False)
         return Gradient(layer, lambda module, batch: sign * module(batch["vector"])[:, 0], largest_loss=1.0)
 
-    def absorb(self, step: Step, state: State, total: Total | None) -> State:
+    def apply_update(self, step: Step, state: State, total: Total | None) -> State:
         return state
 
     def sign(self, step: Step) -> int:
@@ -62,7 +62,7 @@ class _CanaryTrack:
 
 
 def attack(real: Job) -> Guesses:
-    """One whole job with the real plan and terms, in which each canary is planted on a coin's toss."""
+    """One whole job with the real plan and params, in which each canary is planted on a coin's toss."""
     job, track = copy.copy(real), _CanaryTrack(real)
     job.track = track
     requests = [job.request(step, Snapshot(), MEMBERS) for step in job.spec.steps]
@@ -70,8 +70,8 @@ def attack(real: Job) -> Guesses:
     honest, colluder, alone = np.stack(list(_observe(job, requests, planted)), axis=1)
     replayed, _, _ = np.stack(list(_observe(job, requests, np.zeros(CANARIES, bool))), axis=1)
 
-    signal = np.array([track.sign(r.step) * r.step.stage.clip / r.terms.grid for r in requests])
-    matched = signal / np.square([request.terms.share_deviation for request in requests])
+    signal = np.array([track.sign(r.step) * r.step.stage.clip / r.params.grid for r in requests])
+    matched = signal / np.square([request.params.share_deviation for request in requests])
     in_pairs = np.zeros(len(requests))
     for first in np.flatnonzero((signal[:-1] > 0) & (signal[1:] < 0)):
         in_pairs[first : first + 2] = matched[first : first + 2]
@@ -94,15 +94,15 @@ def _observe(job: Job, requests: Sequence[StepRequest], planted: NDArray[np.bool
     populations = [job.population(Units(ids, lambda number: {}), group_key=b"") for ids in holdings]
     cohort = form_cohort(MEMBERS)
     for request in requests:
-        terms = request.terms
+        params = request.params
         words = [
-            np.frombuffer(make_release(request, population, masks), f"<u{terms.bits // 8}")
+            np.frombuffer(make_release(request, population, masks), f"<u{params.bits // 8}")
             for population, masks in zip(populations, cohort, strict=True)
         ]
         colluders_masks = np.zeros_like(words[-1])
-        cohort[-1].apply(colluders_masks, terms.request(request.model.digest))
+        cohort[-1].apply(colluders_masks, params.request(request.model.digest))
         views = np.array([sum(words[:-1], colluders_masks), words[-1] - colluders_masks, words[0]])
-        yield views[:, :CANARIES].view(f"<i{terms.bits // 8}").astype(np.float64)
+        yield views[:, :CANARIES].view(f"<i{params.bits // 8}").astype(np.float64)
 
 
 def least_costs(runs: Sequence[Guesses]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedkg.audit.canaries import MEMBERS
-from fedkg.job import Job
+from fedkg.engine.job import Job
 from fedkg.privacy.population import Population
 from fedkg.simulation import private_steps
 
@@ -30,14 +30,16 @@ def compare(job: Job, table: Any) -> tuple[float, float]:
     costs, coupling, snapshot = np.zeros(len(pairs)), 0.0, job.start()
     for step, following, _ in private_steps(job, [table, *[_only(job, table, set())] * (MEMBERS - 1)]):
         request, snapshot = job.request(step, snapshot, MEMBERS), following
-        asked, terms = (step, request.model.state, request.query), request.terms
+        asked, params = (step, request.model.state, request.query), request.params
         with_all = whole.clipped_sum(*asked)
         for number, (others, alone) in enumerate(pairs):
-            moved = (with_all - others.clipped_sum(*asked)) / terms.clip
-            costs[number] += terms.cost * moved @ moved * (terms.clip / terms.grid / terms.sensitivity) ** 2
-            coupling = max(coupling, float(np.linalg.norm(moved - alone.clipped_sum(*asked) / terms.clip)))
+            moved = (with_all - others.clipped_sum(*asked)) / params.clip
+            costs[number] += (
+                params.cost * moved @ moved * (params.clip / params.grid / params.sensitivity) ** 2
+            )
+            coupling = max(coupling, float(np.linalg.norm(moved - alone.clipped_sum(*asked) / params.clip)))
     return float(costs.max(initial=0)), coupling
 
 
 def _only(job: Job, table: Any, ids: set[str]) -> Any:
-    return job.task.data.without(table, lambda unit: unit not in ids)
+    return job.task.without(table, lambda unit: unit not in ids)

@@ -9,9 +9,9 @@ from functools import cache
 from opacus.accountants.analysis.gdp import delta_eps_mu, eps_from_mu
 from scipy.optimize import brentq
 
-from fedkg.guarantee import Guarantee
-from fedkg.spec import JobSpec
-from fedkg.tasks import Task
+from fedkg.engine.spec import JobSpec
+from fedkg.privacy.guarantee import Guarantee
+from fedkg.task.registry import get_task
 
 
 def epsilon_of(cost: float, delta: float) -> float:
@@ -31,5 +31,5 @@ def cost_of(epsilon: float, delta: float) -> float:
 def guarantee_of(spec: JobSpec, cost: float, delta: float | None = None) -> Guarantee:
     """What `cost` of this job amounts to, at the job's delta or a silo's own."""
     delta = delta or spec.delta
-    unit = Task(spec.task).spec.UNIT
+    unit = get_task(spec.task).unit
     return Guarantee(epsilon=epsilon_of(cost, delta), delta=delta, unit=unit, colluders=spec.colluders)

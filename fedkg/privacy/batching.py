@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedkg.track import Inputs
+from fedkg.task.stage import Inputs
 
 _MULTIPLE = 16
-_MOST_UNITS = 1024
-_MOST_BYTES = 32 << 20
+_MAX_UNITS = 1024
+_MAX_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +100,7 @@ def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
         form = tuple((name, array.shape, array.dtype) for name, array in unit.inputs.items())
         waiting[form].append(unit)
         count = len(waiting[form])
-        if count % _MULTIPLE == 0 and (count == _MOST_UNITS or count * unit.nbytes > _MOST_BYTES):
+        if count % _MULTIPLE == 0 and (count == _MAX_UNITS or count * unit.nbytes > _MAX_BYTES):
             yield UnitBatch.of(waiting.pop(form))
     while waiting:
         yield UnitBatch.of(waiting.popitem()[1])

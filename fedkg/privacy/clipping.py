@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fedkg.privacy.batching import Encoded, UnitBatch
 from fedkg.privacy.gradients import trainable, unit_gradients
-from fedkg.track import Gradient, Inputs, Query, Statistic, Total
+from fedkg.task.stage import Gradient, Inputs, Query, Statistic, Total
 
 _METERS = 3
 # Relative to the stage's clip. Together the meters add 3% to the noise.

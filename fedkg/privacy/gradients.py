@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedkg.errors import RefusedError
 from fedkg.privacy.batching import UnitBatch
 from fedkg.privacy.device import copy_to, gradient_device
-from fedkg.track import Gradient
+from fedkg.task.stage import Gradient
 
 log = logging.getLogger(__name__)
 

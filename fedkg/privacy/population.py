@@ -8,11 +8,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fedkg.plan import Step
+from fedkg.engine.plan import Step
 from fedkg.privacy.batching import Encoded, UnitBatch, batched, draws
 from fedkg.privacy.clipping import sum_gradients, sum_statistics
-from fedkg.track import Query, SharedTrack, State, Statistic
-from fedkg.unit import Units
+from fedkg.task.stage import Query, SharedTrack, State, Statistic
+from fedkg.task.units import Units
 from fedkg_crypto.hashing import keyed_hash
 
 log = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from fedkg.files import write_private
+from fedkg.reports.run import Run
 from fedkg.reports.section import Section, cell_text, numeric_columns
 from fedkg.reports.sections import learning_section, privacy_section, scores_section
-from fedkg.run import Run
-from fedkg.tasks import Task
+from fedkg.storage.files import write_private
+from fedkg.task.registry import get_task
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -34,15 +34,15 @@ tr:nth-child(even) { background: #f2f5f8 }
 
 
 def sections_of(run: Run) -> list[Section]:
-    report = Task(run.task).report
+    task = get_task(run.task)
     sections = []
     if run.cards:
         silos = {name: (run.tables[name], run.models[name]) for name in run.cards}
-        sections += [scores_section(run.cards), *report.silo_sections(run.context, silos)]
+        sections += [scores_section(run.cards), *task.silo_sections(run.context, silos)]
     if run.history:
         sections.append(learning_section(run.history))
     if run.state is not None:
-        sections += report.released_sections(run.context, run.state)
+        sections += task.released_sections(run.context, run.state)
     return [*sections, privacy_section(run.guarantee, holds_silo_data=bool(run.cards))]
 
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
-from fedkg.guarantee import Guarantee
-from fedkg.history import StepRecord, summarise
-from fedkg.models import ModelCard
+from fedkg.engine.history import StepRecord, summarise
+from fedkg.privacy.guarantee import Guarantee
 from fedkg.reports.section import Section
+from fedkg.task.card import ModelCard
 
 NO_PRIVACY = "This method trains without privacy, for comparison only: epsilon does not apply."
 

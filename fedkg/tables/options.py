@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedkg.settings import Settings
+from fedkg.service.settings import Settings
 
 Kind = Literal["number", "text"]
 Frequency = Literal["daily", "weekly", "monthly"]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.names import find_zone
+from fedkg.service.names import find_zone
 from fedkg.tables.dates import EPOCH
 
 # Clocks change only on the quarter hour, so one look-up serves every time within it.

@@ -42,7 +42,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     NO_COHORT: _Reason.ValueType  # 12
     BAD_KEYS: _Reason.ValueType  # 13
     STEP_REPEATED: _Reason.ValueType  # 14
-    BAD_TERMS: _Reason.ValueType  # 15
+    BAD_PARAMS: _Reason.ValueType  # 15
     BAD_MODEL: _Reason.ValueType  # 16
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
@@ -62,7 +62,7 @@ JOB_ENDED: Reason.ValueType  # 11
 NO_COHORT: Reason.ValueType  # 12
 BAD_KEYS: Reason.ValueType  # 13
 STEP_REPEATED: Reason.ValueType  # 14
-BAD_TERMS: Reason.ValueType  # 15
+BAD_PARAMS: Reason.ValueType  # 15
 BAD_MODEL: Reason.ValueType  # 16
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
@@ -698,7 +698,7 @@ class Model(_message.Message):
 Global___Model: _TypeAlias = Model  # noqa: Y015
 
 @_typing.final
-class Terms(_message.Message):
+class ReleaseParams(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STEP_FIELD_NUMBER: _builtins.int
@@ -738,30 +738,30 @@ class Terms(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Terms: _TypeAlias = Terms  # noqa: Y015
+Global___ReleaseParams: _TypeAlias = ReleaseParams  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOB_FIELD_NUMBER: _builtins.int
-    TERMS_FIELD_NUMBER: _builtins.int
+    PARAMS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     job: _builtins.bytes
     @_builtins.property
-    def terms(self) -> Global___Terms: ...
+    def params(self) -> Global___ReleaseParams: ...
     @_builtins.property
     def model(self) -> Global___Model: ...
     def __init__(
         self,
         *,
         job: _builtins.bytes = ...,
-        terms: Global___Terms | None = ...,
+        params: Global___ReleaseParams | None = ...,
         model: Global___Model | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "terms", b"terms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "params", b"params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "model", b"model", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "model", b"model", "params", b"params"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from fedkg.engine.spec import MAX_SILOS, JobSpec, cohort_is_safe
 from fedkg.privacy.accounting import cost_of, guarantee_of
-from fedkg.spec import MOST_SILOS, JobSpec, cohort_is_safe
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
@@ -58,7 +58,7 @@ def admit(home: Home, text: bytes) -> JobSpec:
 def check_cohort(home: Home, spec: JobSpec, members: Sequence[Identity]) -> None:
     """Checked when a cohort forms and again at each step, so that a change of mind holds at once."""
     policy, size = home.policy, len(set(members))
-    if size > MOST_SILOS or size != len(members):
+    if size > MAX_SILOS or size != len(members):
         raise Refusal(wire.BAD_KEYS, "the member list is too long, or names a key twice")
     safe = cohort_is_safe(size, spec.colluders, pairs=policy.least_cohort == 2)
     if not safe or size < max(policy.least_cohort, spec.least_cohort):

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from fedkg import logs
-from fedkg.channels.client import Client
 from fedkg.errors import FedkgError, UnreachableError
-from fedkg.files import locked
-from fedkg.metrics import serving_metrics
+from fedkg.service import logs
+from fedkg.service.metrics import serving_metrics
+from fedkg.storage.files import locked
+from fedkg.transport.client import Client
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets
 from fedkg_silo.home import Home

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fedkg.privacy.accounting import cost_of, epsilon_of
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
 from fedkg_silo.home import Home
 
 
@@ -37,7 +37,7 @@ def budgets(home: Home) -> list[Budget]:
                 epsilon_left=epsilon_of(cap - committed, policy.delta),
                 share_left=max(1 - committed / cap, 0.0),
                 delta=policy.delta,
-                unit=Task(dataset.task).spec.UNIT,
+                unit=get_task(dataset.task).unit,
                 c=min((a.colluders for a in ledger.accounts().values() if a.dataset == name), default=None),
             )
         )
@@ -68,7 +68,7 @@ def job_costs(home: Home) -> list[JobCost]:
             epsilon_spent=epsilon_of(account.spent, delta),
             epsilon_reserved=epsilon_of(account.committed, delta),
             delta=delta,
-            unit=Task(decisions.dataset(account.dataset).task).spec.UNIT,
+            unit=get_task(decisions.dataset(account.dataset).task).unit,
             c=account.colluders,
         )
         for account in home.ledger.accounts().values()

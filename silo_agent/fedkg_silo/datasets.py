@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from fedkg.errors import InputError, RefusedError
-from fedkg.names import checked_name
+from fedkg.service.names import checked_name
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task, task_names
+from fedkg.task.registry import get_task, task_names
 from fedkg_silo.home import Home
 from fedkg_silo.registry import Dataset, Decisions
 
@@ -17,7 +17,7 @@ def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | N
     faults: dict[str, str] = {}
     for candidate in [task] if task else task_names():
         try:
-            tables[candidate] = Task(candidate).data.read(path, options)
+            tables[candidate] = get_task(candidate).read(path, options)
         except InputError as error:
             faults.setdefault(str(error), candidate)
     if not tables:
@@ -55,12 +55,10 @@ def register(home: Home, dataset: Dataset) -> None:
 def read(home: Home, dataset: Dataset, *, strict: bool) -> Any:
     """For a job, never `strict`: one unit's bad row must not decide whether the silo answers."""
     options = ReadOptions.parse(dataset.options)
-    return without_forgotten(
-        home, dataset, Task(dataset.task).data.read(dataset.path, options, strict=strict)
-    )
+    return without_forgotten(home, dataset, get_task(dataset.task).read(dataset.path, options, strict=strict))
 
 
 def without_forgotten(home: Home, dataset: Dataset, table: Any) -> Any:
     if not dataset.forgotten:
         return table
-    return Task(dataset.task).data.without(table, lambda unit: home.unit_hash(unit) in dataset.forgotten)
+    return get_task(dataset.task).without(table, lambda unit: home.unit_hash(unit) in dataset.forgotten)

@@ -9,10 +9,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
-from fedkg.channels.address import host_and_port
-from fedkg.channels.client import Client
-from fedkg.channels.credentials import Credentials
 from fedkg.errors import FedkgError, RefusedError
+from fedkg.transport.address import host_and_port
+from fedkg.transport.client import Client
+from fedkg.transport.credentials import Credentials
 from fedkg_crypto.certificates import CLOCK_TOLERANCE
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire

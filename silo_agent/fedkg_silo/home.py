@@ -4,11 +4,11 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from fedkg import journal
-from fedkg.channels.credentials import Credentials
-from fedkg.database import Database, Format
 from fedkg.errors import StateError
-from fedkg.files import replacing, write_private
+from fedkg.storage import journal
+from fedkg.storage.database import Database, Format
+from fedkg.storage.files import replacing, write_private
+from fedkg.transport.credentials import Credentials
 from fedkg_crypto.hashing import keyed_hash
 from fedkg_crypto.identity import IdentityKey
 from fedkg_silo.ledger import Ledger

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedkg.channels.client import enrol
-from fedkg.channels.credentials import Credentials
 from fedkg.errors import InputError
-from fedkg.files import write_private
+from fedkg.storage.files import write_private
+from fedkg.transport.client import enrol
+from fedkg.transport.credentials import Credentials
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.identity import IdentityKey, parse_fingerprint
 from fedkg_silo.home import Home

@@ -9,13 +9,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fedkg.journal import BEGINNING, Journal, verified
+from fedkg.storage.journal import BEGINNING, Journal, verified
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.refusal import Refusal
 
 if TYPE_CHECKING:
-    from fedkg.privacy.terms import Terms
+    from fedkg.privacy.params import ReleaseParams
 
 RELEASE = "release"
 # The steps' costs, added one at a time, may round to a little more than the plan's sum.
@@ -104,24 +104,24 @@ class Ledger:
             raise Refusal(wire.JOB_ENDED)
         return account
 
-    def check_affordable(self, job: bytes, terms: "Terms") -> None:
+    def check_affordable(self, job: bytes, params: "ReleaseParams") -> None:
         account = self.open_account(job)
-        if terms.step < account.next_step:
+        if params.step < account.next_step:
             raise Refusal(wire.STEP_REPEATED)
-        if not account.drawn.get(terms.group, 0.0) + terms.cost <= account.reserved:
+        if not account.drawn.get(params.group, 0.0) + params.cost <= account.reserved:
             raise Refusal(wire.OVER_JOB_CAP)
 
-    def draw(self, job: bytes, terms: "Terms", release: memoryview) -> None:
+    def draw(self, job: bytes, params: "ReleaseParams", release: memoryview) -> None:
         """When this returns, the release is on disk and may leave."""
         with self._journal.database.transaction():
-            self.check_affordable(job, terms)
+            self.check_affordable(job, params)
             self._journal.append(
                 RELEASE,
                 job=job.hex(),
-                step=terms.step,
-                group=terms.group,
-                cost=terms.cost,
-                members=terms.members,
+                step=params.step,
+                group=params.group,
+                cost=params.cost,
+                members=params.members,
                 bytes=len(release),
                 digest=sha256(release).hex(),
             )

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 
-from fedkg.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
-from fedkg.models import read_card
+from fedkg.service.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
+from fedkg.task.card import read_card
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
@@ -104,7 +104,7 @@ class SiloMetrics:
             "fedkg_silo_fit_reading",
             "The PKD loss and other readings from fitting the model in use.",
             ["dataset", "reading"],
-            [([name, k], v) for name, card in cards.items() for k, v in card.readings.items()],
+            [([name, k], v) for name, card in cards.items() for k, v in card.metrics.items()],
         )
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from fedkg import logs
-from fedkg.job import Job
+from fedkg.engine.job import Job
+from fedkg.engine.snapshot import Snapshot
+from fedkg.engine.spec import JobSpec
+from fedkg.privacy.params import ReleaseParams
 from fedkg.privacy.release import make_release
-from fedkg.privacy.terms import Terms
-from fedkg.snapshot import Snapshot
-from fedkg.spec import JobSpec
+from fedkg.service import logs
 from fedkg_crypto.cohort import Handshake, Offer
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
@@ -56,7 +56,7 @@ class Participation:
             logs.warning("more units than the job's bound; sums may overflow", bound=self.job.spec.max_units)
 
     def propose(self, members: Sequence[Identity]) -> Offer:
-        with refusing(wire.BAD_TERMS):
+        with refusing(wire.BAD_PARAMS):
             self.job.first_requests(self.snapshot, len(members))
         with refusing(wire.BAD_KEYS):
             self._handshake = Handshake(self._home.identity_key, self.job_hash, members)
@@ -69,26 +69,26 @@ class Participation:
         with refusing(wire.BAD_KEYS):
             self._masks = self._handshake.complete(offers)
 
-    def release(self, terms: Terms, model: wire.Model) -> None:
+    def release(self, params: ReleaseParams, model: wire.Model) -> None:
         """Make `last_release` this step's, and pay for it. A repeated request leaves it as it is."""
         if self._masks is None:
             raise Refusal(wire.NO_COHORT)
         spec = self.job.spec
         check_cohort(self._home, spec, self._members)
         snapshot = receive_model(self.snapshot, model, self._fetch)
-        asked = terms.request(snapshot.digest)
+        asked = params.request(snapshot.digest)
         if asked == self._answered:
             return
-        if terms.step >= len(spec.steps):
-            raise Refusal(wire.BAD_TERMS, "the step is not in the job's plan")
-        with refusing(wire.BAD_TERMS):
-            request = self.job.request(spec.steps[terms.step], snapshot, len(self._members))
-        if terms != request.terms:
-            raise Refusal(wire.BAD_TERMS)
-        self._home.ledger.check_affordable(self.job_hash, terms)
+        if params.step >= len(spec.steps):
+            raise Refusal(wire.BAD_PARAMS, "the step is not in the job's plan")
+        with refusing(wire.BAD_PARAMS):
+            request = self.job.request(spec.steps[params.step], snapshot, len(self._members))
+        if params != request.params:
+            raise Refusal(wire.BAD_PARAMS)
+        self._home.ledger.check_affordable(self.job_hash, params)
         self._drop_forgotten()
         release = make_release(request, self._population, self._masks)
-        self._home.ledger.draw(self.job_hash, terms, release)
+        self._home.ledger.draw(self.job_hash, params, release)
         self.snapshot, self._answered, self.last_release = snapshot, asked, release
 
     def _drop_forgotten(self) -> None:

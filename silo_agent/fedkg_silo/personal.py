@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fedkg import models
 from fedkg.errors import InputError
 from fedkg.privacy.accounting import guarantee_of
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task, load
 from fedkg_silo import datasets
 from fedkg_silo.home import Home
 from fedkg_silo.shared_model import SharedModel, stored_job
@@ -20,14 +19,14 @@ def refit(home: Home, shared: SharedModel, table: Any, *, force: bool = False) -
     with versions.changing():
         table = datasets.without_forgotten(home, versions.dataset, table)
         in_use = versions.in_use()
-        fit = job.task.personal.fit(table, job.context, shared.state, models.load(in_use) if in_use else None)
+        fit = job.task.fit(table, job.context, shared.state, load(in_use) if in_use else None)
         version = None
-        if fit.no_worse or force or not in_use:
+        if fit.promotable or force:
             account = home.ledger.accounts().get(shared.job_hash)
             guarantee = guarantee_of(job.spec, account.committed if account else 0.0, home.policy.delta)
-            card = models.ModelCard.of(fit, task=job.task.name, method="private", guarantee=guarantee)
+            newest_row = job.task.describe(table)["last"]
             version = versions.promote(
-                fit, card.model_copy(update={"newest_row": job.task.data.describe(table)["last"]})
+                fit.carded(task=job.task.name, method="private", guarantee=guarantee, newest_row=newest_row)
             )
         if shared.final:
             home.journal.append("fitted", dataset=job.spec.dataset, job=shared.job_hash.hex())
@@ -50,7 +49,7 @@ def forget(home: Home, name: str | None, units: Sequence[str], *, absent: bool =
         unknown.discard(unit)
         return False
 
-    Task(dataset.task).data.without(table, note_present)
+    get_task(dataset.task).without(table, note_present)
     if unknown and not absent:
         raise InputError(
             f"{dataset.path} has no unit {min(unknown)!r}; if its rows are already deleted, add --absent"

@@ -6,10 +6,10 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, Field
 
-from fedkg.channels.credentials import Proxy
-from fedkg.names import find_zone
-from fedkg.settings import Settings
-from fedkg.spec import MOST_SILOS, Delta, Epsilon, Name
+from fedkg.engine.spec import MAX_SILOS, Delta, Epsilon, Name
+from fedkg.service.names import find_zone
+from fedkg.service.settings import Settings
+from fedkg.transport.credentials import Proxy
 
 _TIME = "([01][0-9]|2[0-3]):[0-5][0-9]"
 Hours = Annotated[str, Field(pattern=f"^{_TIME}-({_TIME}|24:00)$")]
@@ -34,7 +34,7 @@ class Policy(Settings):
     least_cohort: int = Field(
         default=3,
         ge=2,
-        le=MOST_SILOS,
+        le=MAX_SILOS,
         description="With 2, epsilon holds, but the other silo can work out this one's noised vector.",
     )
     least_colluders: int = Field(

@@ -18,20 +18,20 @@ import torch
 from numpy.typing import NDArray
 from torch import distributed
 
-from fedkg.job import Job
-from fedkg.plan import Step
+from fedkg.engine.job import Job
+from fedkg.engine.plan import Step
+from fedkg.engine.snapshot import Part
+from fedkg.engine.spec import JobSpec
 from fedkg.privacy.population import Summing
-from fedkg.snapshot import Part
-from fedkg.spec import JobSpec
 from fedkg.tables.options import ReadOptions
-from fedkg.track import Query, State
-from fedkg.unit import Units
+from fedkg.task.stage import Query, State
+from fedkg.task.units import Units
 from fedkg_silo.registry import Dataset
 
 Item = TypeVar("Item")
 
 _JOB, _STEP, _STOP = b"job", b"step", b"stop"
-_MOST_FIELDS = 8
+_MAX_FIELDS = 8
 # The other ranks wait in a broadcast for as long as there is no job.
 _FOREVER = timedelta(days=36_500)
 
@@ -76,8 +76,8 @@ def _follow_job(spec: bytes, public: bytes, group_key: bytes, source: bytes) -> 
     job, (path, options, ids) = Job(JobSpec.from_bytes(spec), public), json.loads(source)
     # By rank 0's list, so that none is counted twice or after being forgotten, even if the file has changed.
     own = set(_share_of(ids))
-    table = job.task.data.read(Path(path), ReadOptions.parse(options), strict=False)
-    table = job.task.data.without(table, lambda unit: unit not in own)
+    table = job.task.read(Path(path), ReadOptions.parse(options), strict=False)
+    table = job.task.without(table, lambda unit: unit not in own)
     share = job.population(job.units(table), group_key=group_key)
     state: State = {}
     while (message := _broadcast())[0] == _STEP:
@@ -109,7 +109,7 @@ def _over_all_ranks(summed: NDArray[np.float64]) -> NDArray[np.float64]:
 
 def _broadcast(fields: Sequence[bytes] = ()) -> list[bytes]:
     """Rank 0's fields, on every rank. Torch's own way to send objects would pickle them."""
-    lengths = torch.tensor([*map(len, fields), *[0] * (_MOST_FIELDS - len(fields))])
+    lengths = torch.tensor([*map(len, fields), *[0] * (_MAX_FIELDS - len(fields))])
     distributed.broadcast(lengths, 0)
     whole = bytearray(b"".join(fields) or int(lengths.sum()))
     distributed.broadcast(torch.frombuffer(whole, dtype=torch.uint8), 0)

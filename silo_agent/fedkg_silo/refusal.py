@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedkg.channels.reasons import reason_in_words
 from fedkg.errors import StateError, UnreachableError
+from fedkg.transport.reasons import reason_in_words
 from fedkg_proto import fedkg_pb2 as wire
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkg.errors import InputError
-from fedkg.journal import Entry, Journal
+from fedkg.storage.journal import Entry, Journal
 from fedkg_silo.ledger import RELEASE
 
 

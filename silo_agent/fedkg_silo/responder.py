@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime, timedelta
 
-from fedkg import logs
-from fedkg.channels.messages import offer_from_wire, offer_to_wire, terms_from_wire
-from fedkg.channels.pieces import piece_of
 from fedkg.privacy.accounting import cost_of
+from fedkg.service import logs
+from fedkg.transport.messages import offer_from_wire, offer_to_wire, params_from_wire
+from fedkg.transport.pieces import piece_of
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
@@ -92,10 +92,10 @@ class Responder:
         return offer_to_wire(self._current.propose(members))
 
     def _step(self, step: wire.Step) -> wire.Piece:
-        current, terms = self._participation(step.job), terms_from_wire(step.terms)
-        current.release(terms, step.model)
+        current, params = self._participation(step.job), params_from_wire(step.params)
+        current.release(params, step.model)
         spec = current.job.spec
-        if terms.step and spec.personalises_after(spec.steps[terms.step - 1]):
+        if params.step and spec.personalises_after(spec.steps[params.step - 1]):
             shared = SharedModel(current.job_hash, current.job, current.snapshot.state, final=False)
             self._worker.refit(spec.dataset, shared, current.table)
         return piece_of(current.last_release, 0)

@@ -16,11 +16,12 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, Histogram, generate_latest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fedkg import logs, models
-from fedkg.channels.address import host_and_port
 from fedkg.errors import InputError, RefusedError
-from fedkg.metrics import new_registry
-from fedkg.tasks import Task
+from fedkg.service import logs
+from fedkg.service.metrics import new_registry
+from fedkg.task.base import Task
+from fedkg.task.registry import get_task, load
+from fedkg.transport.address import host_and_port
 from fedkg_silo import datasets
 from fedkg_silo.home import Home
 from fedkg_silo.versions import Versions
@@ -56,7 +57,7 @@ class ModelInUse:
         dataset = self._versions.dataset
         if dataset.version != self._tried and dataset.version >= dataset.oldest_clean_version:
             self._tried = dataset.version
-            model = models.load(self._versions.path(dataset.version))
+            model = load(self._versions.path(dataset.version))
             self._loaded = _Loaded(dataset.version, model, datasets.read(self._home, dataset, strict=False))
             logs.info("serving", dataset=dataset.name, version=dataset.version)
 
@@ -107,7 +108,7 @@ def build_app(task: Task, in_use: ModelInUse, token: bytes | None) -> FastAPI:
     # The interactive pages would load scripts from outside the firewall.
     app = FastAPI(title=f"fedkg {task.name}", version=version("fedkg"), docs_url=None, redoc_url=None)
     app.add_middleware(_Guard, token=token)
-    registry, serving = new_registry(), task.serving
+    registry, serving = new_registry(), task.endpoint()
     seconds = Histogram(
         "fedkg_serve_request_duration_seconds",
         "Time to answer a request.",
@@ -121,8 +122,8 @@ def build_app(task: Task, in_use: ModelInUse, token: bytes | None) -> FastAPI:
         with seconds.time():
             return serving.answer(loaded.model, loaded.table, request)
 
-    answer.__annotations__ |= {"request": serving.Request, "return": serving.Response}
-    app.post(serving.ROUTE)(answer)
+    answer.__annotations__ |= {"request": serving.request, "return": serving.response}
+    app.post(serving.route)(answer)
 
     @app.get("/health")
     def health() -> dict[str, int]:
@@ -162,6 +163,6 @@ def run(home: Home, name: str | None, address: str, token: bytes | None) -> None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     in_use = ModelInUse(home, dataset.name)
     threading.Thread(target=in_use.follow, daemon=True).start()
-    app = build_app(Task(dataset.task), in_use, token)
+    app = build_app(get_task(dataset.task), in_use, token)
     logs.info("listening", url=f"http://{address}/openapi.json")
     uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])

@@ -6,14 +6,14 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from fedkg.checksums import check_checksums, write_checksums
+from fedkg.engine.job import Job
+from fedkg.engine.snapshot import Part
+from fedkg.engine.spec import JobSpec
 from fedkg.errors import InputError
-from fedkg.files import replacing
-from fedkg.job import Job
-from fedkg.settings import Settings
-from fedkg.snapshot import Part
-from fedkg.spec import JobSpec
-from fedkg.track import State
+from fedkg.service.settings import Settings
+from fedkg.storage.checksums import check_checksums, write_checksums
+from fedkg.storage.files import replacing
+from fedkg.task.stage import State
 from fedkg_silo.home import Home
 
 _LABEL, _PUBLIC, _STATE = "job.json", "public.bin", "state.safetensors"

@@ -4,10 +4,9 @@ import shutil
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from fedkg import models
 from fedkg.errors import InputError
-from fedkg.files import locked
-from fedkg.tasks.interface import Fit
+from fedkg.storage.files import locked
+from fedkg.task.model import Model
 from fedkg_silo.home import Home
 from fedkg_silo.registry import Dataset
 
@@ -39,9 +38,9 @@ class Versions:
         dataset = self.dataset
         return self.path(dataset.version) if dataset.version >= dataset.oldest_clean_version else None
 
-    def promote(self, fit: Fit, card: models.ModelCard) -> int:
+    def promote(self, model: Model) -> int:
         version = self.dataset.newest_version + 1
-        models.save(self.path(version), fit, card)
+        model.save(self.path(version))
         self._home.journal.append("promote", dataset=self._name, version=version)
         self.prune()
         return version

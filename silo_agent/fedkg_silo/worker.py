@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from fedkg import logs
+from fedkg.service import logs
 from fedkg_silo import datasets, personal
 from fedkg_silo.home import Home
 from fedkg_silo.shared_model import SharedModel, stored_job

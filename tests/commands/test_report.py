@@ -1,7 +1,7 @@
-from fedkg.history import StepRecord, summarise
+from fedkg.engine.history import StepRecord, summarise
 from fedkg.reports import page
+from fedkg.reports.run import Run
 from fedkg.reports.section import Section
-from fedkg.run import Run
 
 
 def test_users_text_stays_text_in_the_page(monkeypatch):

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from fedkg.privacy.terms import Terms
+from fedkg.privacy.params import ReleaseParams
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
 
@@ -29,11 +29,11 @@ def test_the_product_gives_the_published_masks(step):
     keys = [IdentityKey(key) for key in SIGNING]
     members = [key.identity for key in keys]
     handshakes = [Handshake(k, JOB, members, known_answer_key=x) for k, x in zip(keys, AGREEING, strict=True)]
-    request = Terms(**step["terms"]).request(MODEL)
+    request = ReleaseParams(**step["params"]).request(MODEL)
     assert request.hex() == step["request"]
     assert [member.fingerprint for member in members] == [m["fingerprint"] for m in VECTORS["members"]]
     for handshake, expected in zip(handshakes, step["masked_zeros"], strict=True):
-        words = np.zeros(6, f"<u{step['terms']['bits'] // 8}")
+        words = np.zeros(6, f"<u{step['params']['bits'] // 8}")
         handshake.complete([other.offer for other in handshakes]).apply(words, request)
         assert words.tobytes().hex() == expected
 
@@ -53,7 +53,7 @@ def test_the_documented_recipe_gives_the_published_masks(step):
     offers = sorted(zip(names, publics, signatures, strict=True))
     transcript = hashlib.sha256(frame(JOB, *(frame(*offer) for offer in offers))).digest()
     assert transcript.hex() == VECTORS["transcript"]
-    request, width = struct.pack(">6Q3d", *step["terms"].values()) + MODEL, step["terms"]["bits"] // 8
+    request, width = struct.pack(">6Q3d", *step["params"].values()) + MODEL, step["params"]["bits"] // 8
     for own, expected in enumerate(step["masked_zeros"]):
         words = [0] * 6
         for other in {0, 1, 2} - {own}:

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import fedkg
 from federations import Federation, wait_for
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
 from fedkg_cli.federation import COORDINATOR
 
 
@@ -35,7 +35,7 @@ def make(folder, kept):
     for method in "private", "published":
         fedkg.simulate("poi", kept / "poi-data", folder / method, method=method, settings={"rounds": 1})
         shutil.copytree(folder / method / "models/a", kept / f"poi-{method}")
-    settings = Task("sales").example.write_example(folder / "sales-data") | {"rounds": 1}
+    settings = get_task("sales").write_demo_data(folder / "sales-data") | {"rounds": 1}
     name = min(fedkg.simulate("sales", folder / "sales-data", folder / "sales", settings=settings).models)
     shutil.copytree(folder / "sales/models" / name, kept / "sales-private")
 

@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 
 import fedkg
-from fedkg.channels.credentials import Credentials
-from fedkg.journal import verified
+from fedkg.storage.journal import verified
+from fedkg.task.registry import get_task
+from fedkg.transport.credentials import Credentials
 from fedkg_coordinator import backup, views
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home as CoordinatorHome
@@ -39,9 +40,7 @@ def test_a_silo_opens_with_its_keys_ledger_and_models(stored):
     [cost] = job_costs(silo)
     assert cost.releases > 2 and 1 < cost.epsilon_spent < 4 and not cost.open
     assert fedkg.load(Versions(silo, "poi").in_use())
-    table = fedkg.tasks.Task("poi").data.read(
-        stored / "poi-data/silos/a.csv", fedkg.ReadOptions.parse(dataset.options)
-    )
+    table = get_task("poi").read(stored / "poi-data/silos/a.csv", fedkg.ReadOptions.parse(dataset.options))
     assert len(datasets.without_forgotten(silo, dataset, table).users) == 5
     assert personal.refit(silo, SharedModel.stored(silo, "poi"), table, force=True) == dataset.version + 1
 

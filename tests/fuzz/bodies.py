@@ -5,7 +5,7 @@ import json
 from types import SimpleNamespace
 
 import fedkg
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
 from fedkg_silo.serving import build_app
 from fuzz.cases import as_bytes, building, edit
 from fuzz.samples import POI_REQUEST, sales_request, sales_rows, unpack_stored_formats
@@ -20,8 +20,8 @@ class Target:
         tables = {"poi": stored / "poi-data/silos/a.csv", "sales": folder / "sales.csv"}
         self.apps = {}
         for name in "poi-private", "poi-published", "sales-private":
-            task, model = Task(name.split("-")[0]), fedkg.load(stored / name)
-            loaded = SimpleNamespace(version=1, model=model, table=task.data.read(tables[task.name]))
+            task, model = get_task(name.split("-")[0]), fedkg.load(stored / name)
+            loaded = SimpleNamespace(version=1, model=model, table=task.read(tables[task.name]))
             token = TOKEN.encode() if name == "poi-published" else None
             self.apps[name] = task, build_app(task, SimpleNamespace(get=lambda same=loaded: same), token)
         self.sales_request = sales_request(model)
@@ -58,7 +58,7 @@ class Target:
             headers |= {"content-type": "application/json", **case.get("headers", {})}
             headers["content-length"] = str(len(body))
             pairs = [(name.encode(), as_bytes(value, {})) for name, value in headers.items()]
-        scope = {"type": "http", "method": "POST", "path": task.serving.ROUTE, "query_string": b""}
+        scope = {"type": "http", "method": "POST", "path": task.endpoint().route, "query_string": b""}
         sent = []
 
         async def receive():
@@ -70,6 +70,6 @@ class Target:
         asyncio.run(app(scope | {"headers": pairs}, receive, send))
         status, answer = sent[0]["status"], json.loads(sent[1]["body"])
         if status == 200:
-            task.serving.Response.model_validate(answer)
+            task.endpoint().response.model_validate(answer)
         else:
             assert 400 <= status < 500 and isinstance(answer["detail"], str)

@@ -17,11 +17,11 @@ import grpc
 from prometheus_client import generate_latest
 
 from federations import write_town
-from fedkg.channels.client import enrolment_statement
-from fedkg.channels.messages import offer_to_wire
-from fedkg.channels.options import PROTOCOL_HEADER
-from fedkg.channels.pieces import piece_of
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
+from fedkg.transport.client import enrolment_statement
+from fedkg.transport.messages import offer_to_wire
+from fedkg.transport.options import PROTOCOL_HEADER
+from fedkg.transport.pieces import piece_of
 from fedkg_coordinator.admin import OWNER
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.roster import Roster
@@ -85,7 +85,7 @@ class Target:
         self.keys = {name: IdentityKey.generate() for name in "abcd"}
         self.known = {
             "$request": request.encode(),
-            "$catalog": Task("poi").data.pack_public(write_town(folder / "data", "") / "catalog.csv"),
+            "$catalog": get_task("poi").pack_public(write_town(folder / "data", "") / "catalog.csv"),
         }
         self.callers = {"owner": Caller(home.authority.issue_client(request, OWNER, timedelta(days=1)))}
         for name, key in self.keys.items():
@@ -221,6 +221,6 @@ class Target:
             handshake = Handshake(self.keys[name], sha256(asked.proposal.spec), members)
             report.offer.CopyFrom(offer_to_wire(handshake.offer))
         elif asked.HasField("step"):
-            zeros = bytes((asked.step.terms.size + CHECK_WORDS) * asked.step.terms.bits // 8)
+            zeros = bytes((asked.step.params.size + CHECK_WORDS) * asked.step.params.bits // 8)
             report.release.CopyFrom(piece_of(as_bytes(words, {"$zeros": zeros}), 0))
         return filled(report, change, self.known)

@@ -11,11 +11,11 @@ import numpy as np
 
 import fedkg
 from fedkg.errors import FedkgError
-from fedkg.journal import verified
-from fedkg.tasks import Task
+from fedkg.storage.journal import verified
+from fedkg.task.registry import get_task
 from fedkg.tasks.poi import serving as poi
-from fedkg.tasks.poi.catalog import Catalog
-from fedkg.tasks.poi.stgan import sampling
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.personal import sampling
 from fedkg.tasks.sales import serving as sales
 from fedkg_coordinator import backup, views
 from fedkg_coordinator.home import Home as CoordinatorHome
@@ -36,7 +36,7 @@ class Target:
         shutil.copy(self.stored / "poi-private/catalog.bin", self.stored)
         CoordinatorHome(self.stored / "coordinator").database.close()  # Empties its write-ahead log.
         self.sound = Home(shutil.copytree(self.stored / "silo", folder / "sound"))
-        self.check_ins = Task("poi").data.read(self.stored / "poi-data/silos/a.csv")
+        self.check_ins = get_task("poi").read(self.stored / "poi-data/silos/a.csv")
         self.sales_request = sales.Request.parse(sales_request(fedkg.load(self.stored / "sales-private")))
         self.uses = {
             "catalog.bin": self._match,

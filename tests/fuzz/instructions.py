@@ -1,4 +1,4 @@
-"""Instructions into a real silo: job specs, cohorts, terms, pieces and models' parts.
+"""Instructions into a real silo: job specs, cohorts, params, pieces and models' parts.
 
 The silo may only answer or refuse, and its ledger must hold exactly the releases that left it.
 """
@@ -8,15 +8,15 @@ import shutil
 from contextlib import closing
 from functools import lru_cache
 
-from fedkg.channels.client import Client
-from fedkg.channels.messages import terms_to_wire
-from fedkg.channels.pieces import piece_of
+from fedkg.engine.job import Job
+from fedkg.engine.spec import JobRequest, JobSpec
 from fedkg.errors import InputError
-from fedkg.job import Job
 from fedkg.privacy.accounting import cost_of
-from fedkg.spec import JobRequest, JobSpec
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
+from fedkg.transport.client import Client
+from fedkg.transport.messages import params_to_wire
+from fedkg.transport.pieces import piece_of
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import fedkg_pb2 as wire
@@ -51,7 +51,7 @@ class Target:
         (sales := folder / "sales.csv").write_text(sales_rows())
         datasets.register(self.template, datasets.examine(sales, ReadOptions(), task="sales", name=None))
         self.keys = {name: home.identity_key for name, home in hub.homes.items()}
-        self.publics = {"poi": hub.public, "sales": Task("sales").data.pack_public(None)}
+        self.publics = {"poi": hub.public, "sales": get_task("sales").pack_public(None)}
         self.downloads = Downloads(self.template.credentials())
         self.template.database.close()
 
@@ -68,7 +68,7 @@ class Target:
             {"cohort": {"offers": offers}},
         ]
         end = {"outcome": {"job": "$job", "spec": "$spec"}}
-        terms = {"step": 1, "group": 0, "size": 9, "members": 3, "bits": 32, "clip": 1.0, "grid": 0.5}
+        params = {"step": 1, "group": 0, "size": 9, "members": 3, "bits": 32, "clip": 1.0, "grid": 0.5}
         damage = [
             edit("$part", [20, 1, "1"]),
             edit_tensors("$part", fill=3e38, every=2),
@@ -78,10 +78,10 @@ class Target:
         seeds = []
         for spec in self._spec("poi", {"rounds": 1, "steps": 2}), self._spec("sales", SALES_SETTINGS):
             steps = JobSpec.parse(spec).steps
-            firsts = [{"step": {"terms": {"step": step.index}}} for step in steps if step.in_stage == 0]
+            firsts = [{"step": {"params": {"step": step.index}}} for step in steps if step.in_stage == 0]
             scripts = [
                 [invitation, {"ticket": 7}, {"outcome": {"job": "$job"}}, invitation],
-                [*form, firsts[0], firsts[0], {"more": {"offset": 8}}, {"step": {"terms": terms}}, end],
+                [*form, firsts[0], firsts[0], {"more": {"offset": 8}}, {"step": {"params": params}}, end],
                 [end | {"parts": [[0, damage[0]]], "piece": {"offset": 0, "whole_length": 0, "data": ""}}],
                 [{"outcome": {"job": "", "model": {"parts": {"x": "y"}, "enclosed": ["z"]}}}],
                 *([*form, first | {"parts": [[n, damage[n % 4]]]}] for n, first in enumerate(firsts * 2)),
@@ -142,9 +142,9 @@ class Target:
             self.downloads.blobs |= {sha256(data): data for data in parts.values()}
             model = wire.Model(parts={name: sha256(data) for name, data in parts.items()})
             if "step" in entry:
-                step = job.spec.steps[entry["step"]["terms"]["step"] % len(job.spec.steps)]
-                terms = terms_to_wire(job.request(step, snapshot, 3).terms)
-                instruction.step.CopyFrom(wire.Step(job=known["$job"], terms=terms, model=model))
+                step = job.spec.steps[entry["step"]["params"]["step"] % len(job.spec.steps)]
+                params = params_to_wire(job.request(step, snapshot, 3).params)
+                instruction.step.CopyFrom(wire.Step(job=known["$job"], params=params, model=model))
             else:
                 instruction.outcome.model.CopyFrom(model)
         return filled(instruction, entry, known)

@@ -26,7 +26,7 @@ from fuzz.cases import Unusable
 from fuzz.mutator import Mutator
 
 PACKAGES = ["fedkg", "fedkg_crypto", "fedkg_coordinator", "fedkg_silo"]
-HANG_S, RUNAWAY_KIB, MOST_MEMORY = 20, 500 << 10, 4 << 30
+HANG_S, RUNAWAY_KIB, MAX_MEMORY = 20, 500 << 10, 4 << 30
 
 
 class Hang(BaseException):
@@ -87,7 +87,7 @@ def main(name, folder, seconds=600):
     for each in corpus, findings:
         each.mkdir(parents=True, exist_ok=True)
     logging.disable(logging.WARNING)
-    resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
     signal.signal(signal.SIGPROF, _hang)
     # Tasks load their modules late, so the hook stays in place for the whole run.
     with atheris.instrument_imports(include=PACKAGES):

@@ -7,12 +7,12 @@ import time
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
-from fedkg.channels.credentials import Credentials
+from fedkg.engine.spec import JobRequest, JobSpec
 from fedkg.errors import FedkgError
-from fedkg.files import write_private
 from fedkg.privacy.accounting import cost_of, guarantee_of
-from fedkg.settings import toml_value
-from fedkg.spec import JobRequest, JobSpec
+from fedkg.service.settings import toml_value
+from fedkg.storage.files import write_private
+from fedkg.transport.credentials import Credentials
 from fedkg_cli.job_options import assignments
 from fedkg_coordinator.schedules import first_run
 from fedkg_coordinator.settings import CoordinatorSettings

@@ -13,10 +13,10 @@ import polars
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task
-from fedkg.tasks.poi.catalog import Catalog
-from fedkg.tasks.poi.check_ins import read_requests
-from fedkg.tasks.sales.table import read_future
+from fedkg.task.registry import get_task
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.data.check_ins import read_requests
+from fedkg.tasks.sales.data.table import read_future
 from fuzz.cases import as_bytes, building, spliced
 
 CHECK_IN = ["user_id", "poi_id", "timestamp", "latitude", "longitude", "category", "tz_offset_min"]
@@ -118,7 +118,7 @@ class Target:
             assert "\n" not in str(error)
             return
         if case["read"] in ("poi", "sales"):
-            data = Task(case["read"]).data
+            data = get_task(case["read"])
             json.dumps(data.describe(table), allow_nan=False)
             registered = ReadOptions.parse(table.options.model_dump(mode="json"))
             assert len(data.read(self.path, registered, strict=False)) == len(table)
@@ -126,13 +126,13 @@ class Target:
             data.read(self.path, registered, strict=False)
 
     def _read_poi(self, options):
-        return Task("poi").data.read(self.path, options)
+        return get_task("poi").read(self.path, options)
 
     def _read_sales(self, options):
-        return Task("sales").data.read(self.path, options)
+        return get_task("sales").read(self.path, options)
 
     def _read_catalog(self, options):
-        packed = Task("poi").data.pack_public(self.path, options)
+        packed = get_task("poi").pack_public(self.path, options)
         try:
             return Catalog.unpack(packed)
         except InputError as error:

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from federations import QUICK, write_town
-from fedkg.history import summarise
+from fedkg.engine.history import summarise
 from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home

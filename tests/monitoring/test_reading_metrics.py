@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 
-from fedkg.history import StepRecord
+from fedkg.engine.history import StepRecord
 from fedkg_coordinator.reading_metrics import reading_metrics
 
 pytestmark = pytest.mark.monitoring

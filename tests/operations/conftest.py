@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from federations import wait_for
-from fedkg.channels.address import host_and_port
+from fedkg.transport.address import host_and_port
 
 
 def accepts(address):

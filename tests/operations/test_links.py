@@ -9,9 +9,9 @@ from socket import create_server
 import pytest
 
 from federations import QUICK, wait_for
-from fedkg.channels import client
-from fedkg.channels.address import host_and_port
 from fedkg.errors import FedkgError
+from fedkg.transport import client
+from fedkg.transport.address import host_and_port
 from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator.home import Home
 from fedkg_crypto.certificates import Authority, TlsKey

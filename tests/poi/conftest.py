@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from fedkg import simulate
-from fedkg.tasks.poi import data
+from fedkg.tasks.poi.data import tables as data
 
 HOUR = 3600
 MONDAY = 1_704_067_200

@@ -4,12 +4,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedkg.tasks.poi import evaluation, examples, statistics
-from fedkg.tasks.poi.history import REMEMBERED, STRIDE, History, windows
-from fedkg.tasks.poi.places import Places, Retriever, position_km
-from fedkg.tasks.poi.ranker import PERSONAL
-from fedkg.tasks.poi.scene import Scene, World
-from fedkg.tasks.poi.scorer import SHARED, first_guess
+from fedkg.tasks.poi.common import examples, statistics
+from fedkg.tasks.poi.common.history import REMEMBERED, STRIDE, History, windows
+from fedkg.tasks.poi.common.places import Places, Retriever, position_km
+from fedkg.tasks.poi.common.scene import Scene, World
+from fedkg.tasks.poi.common.scorer import SHARED, first_guess
+from fedkg.tasks.poi.personal import evaluation
+from fedkg.tasks.poi.personal.ranker import PERSONAL
 
 PLACES = 400
 

@@ -9,7 +9,9 @@ from typer.testing import CliRunner
 
 from fedkg import load
 from fedkg.errors import InputError
-from fedkg.tasks.poi import data, personal, spec
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.personal import fitting as personal
 from fedkg_cli.main import make_app
 
 MORNING, EVENING = "2024-01-09T08:30:00Z", "2024-01-09T20:30:00Z"

@@ -3,7 +3,7 @@ import pytest
 
 from fedkg.errors import InputError
 from fedkg.tasks.poi import serving
-from fedkg.tasks.poi.places import position_km
+from fedkg.tasks.poi.common.places import position_km
 
 NOW = "2024-01-09T08:30:00Z"
 CENTRE = {"latitude": 48.04, "longitude": 2.06}

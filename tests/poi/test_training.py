@@ -6,13 +6,18 @@ import pytest
 import torch
 
 from fedkg import simulate
-from fedkg.plan import lay_out
-from fedkg.tasks.poi import data, descent, gkd, lessons, personal, released, spec
-from fedkg.tasks.poi.examples import likeliest
-from fedkg.tasks.poi.knowledge import Knowledge
-from fedkg.tasks.poi.ranker import PersonalRanker
-from fedkg.tasks.poi.scorer import SHARED, divergence, first_guess
-from fedkg.tasks.poi.shared import SharedTrack
+from fedkg.engine.plan import lay_out
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi.common import released
+from fedkg.tasks.poi.common.examples import likeliest
+from fedkg.tasks.poi.common.scorer import SHARED, divergence, first_guess
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.personal import fitting as personal
+from fedkg.tasks.poi.personal import lessons
+from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.ranker import PersonalRanker
+from fedkg.tasks.poi.shared import descent, gkd
+from fedkg.tasks.poi.shared.stages import SharedTrack
 
 LATER = "2024-01-09T08:30:00Z"
 
@@ -26,7 +31,7 @@ def plain(run):
 def test_the_shared_and_the_personal_model_beat_most_visited(run):
     for fit in run.fits.values():
         assert min(fit.scores["shared"], fit.scores["personal"]) > fit.scores["most visited"] + 0.15
-        assert {"pkd_loss", "distillation_weight", "synthetic_weight", "shared_weight"} <= set(fit.readings)
+        assert {"pkd_loss", "distillation_weight", "synthetic_weight", "shared_weight"} <= set(fit.metrics)
 
 
 def test_the_released_popularity_finds_the_landmarks(run):
@@ -65,16 +70,16 @@ def test_a_user_is_left_out_of_their_own_crowd_features(frames, catalog):
 def test_a_spoilt_shared_scorer_gets_no_weight(run, plain):
     spoilt = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) * 30
     fit = personal.fit(run.tables["east"], plain, {**run.state, released.WEIGHTS: spoilt}, None)
-    assert fit.readings["shared_weight"] < 0.01
+    assert fit.metrics["shared_weight"] < 0.01
     assert fit.scores["personal"] > fit.scores["most visited"] + 0.15 > fit.scores["shared"]
 
 
 def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
     table = run.tables["east"]
     useless = PersonalRanker(shared=run.state[released.WEIGHTS], blend=torch.tensor([-9.0, 0, 0, 0]))
-    assert personal.fit(table, plain, run.state, replace(model, ranker=useless)).no_worse
+    assert personal.fit(table, plain, run.state, replace(model, ranker=useless)).promotable
     monkeypatch.setattr(personal.pkd, "train", lambda *_, **__: (useless, {}))
-    assert not personal.fit(table, plain, run.state, model).no_worse
+    assert not personal.fit(table, plain, run.state, model).promotable
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 5])
@@ -89,7 +94,7 @@ def test_lost_steps_leave_a_usable_state(plain):
     track = SharedTrack(plain)
     state = first = track.start()
     for step in lay_out(spec.stages(plain.settings)):
-        state = track.absorb(step, state, None)
+        state = track.apply_update(step, state, None)
     assert all(state[name].shape == first[name].shape and state[name].isfinite().all() for name in first)
 
 
@@ -115,7 +120,7 @@ def test_the_switches_take_their_components_out(commuters, catalog_frame):
     settings = {"stgan": False, "pkd": False, "rounds": 1}
     run = simulate("poi", frames, public=catalog_frame, settings=settings)
     assert not any("generator" in name or "gkd" in name for name in run.state)
-    assert run.fits["a"].readings["distillation_weight"] == 0 and not run.models["a"].generator
+    assert run.fits["a"].metrics["distillation_weight"] == 0 and not run.models["a"].generator
 
 
 def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
@@ -127,7 +132,7 @@ def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
 
 def test_a_fit_stops_looking_for_examples_after_so_many_check_ins(run, model, monkeypatch):
     table = next(iter(run.tables.values()))
-    monkeypatch.setattr(lessons, "MOST_MOMENTS", 1)
+    monkeypatch.setattr(lessons, "MAX_MOMENTS", 1)
     assert (
         len(lessons.prepare(table, model.knowledge, np.random.default_rng(0)).exams) == 1 < len(table.users)
     )

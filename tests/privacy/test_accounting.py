@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from federations import write_town
+from fedkg.engine.plan import LARGEST_SHARE, Stage, lay_out
 from fedkg.errors import RefusedError
-from fedkg.plan import LARGEST_SHARE, Stage, lay_out
 from fedkg.privacy.accounting import cost_of, epsilon_of
+from fedkg.privacy.params import choose_params
 from fedkg.privacy.release import make_release
-from fedkg.privacy.terms import settle
 from fedkg.simulation import form_cohort, plan_job
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
 from fedkg_crypto.noise import LARGEST_DEVIATE
 from fedkg_crypto.secure_sum import CHECK_WORDS
 from populations import population_of
@@ -37,15 +37,15 @@ def test_nothing_spent_is_epsilon_zero():
 
 def job_for(folder, silos, **choices):
     write_town(folder, ["a"])
-    table = Task("poi").data.read(folder / "silos/a.csv")
-    return plan_job(Task("poi"), [table] * silos, folder / "catalog.csv", settings={}, **choices)
+    table = get_task("poi").read(folder / "silos/a.csv")
+    return plan_job(get_task("poi"), [table] * silos, folder / "catalog.csv", settings={}, **choices)
 
 
 def test_a_whole_job_composes_to_its_epsilon_in_dp_accounting(tmp_path):
     job, accountant = job_for(tmp_path, 5), PLDAccountant(value_discretization_interval=1e-3)
     for request in job.first_requests(job.start(), 5):
         count = request.step.stage.rounds * request.step.stage.steps
-        accountant.compose(dp_accounting.GaussianDpEvent(request.terms.noise_multiplier), count)
+        accountant.compose(dp_accounting.GaussianDpEvent(request.params.noise_multiplier), count)
     assert accountant.get_epsilon(1e-6) == pytest.approx(4, abs=0.01)
 
 
@@ -53,22 +53,22 @@ def test_a_whole_job_composes_to_its_epsilon_in_dp_accounting(tmp_path):
 def test_the_shares_of_those_who_do_not_collude_have_the_variance_charged_for(tmp_path, members, colluders):
     job = job_for(tmp_path, members, colluders=colluders)
     snapshot, nobody = job.start().for_silos, population_of(job.track, [])
-    request = max(job.first_requests(snapshot, members), key=lambda each: each.terms.size)
-    step, terms = request.step, request.terms
+    request = max(job.first_requests(snapshot, members), key=lambda each: each.params.size)
+    step, params = request.step, request.params
     with pytest.raises(RefusedError, match="another cohort"):
         make_release(request, nobody, form_cohort(members + 1)[0])
     shares = []
     for masks in form_cohort(members):
-        mask = np.zeros(terms.size + CHECK_WORDS, f"<u{terms.bits // 8}")
-        masks.apply(mask, terms.request(snapshot.digest))
-        releases = (make_release(request, nobody, masks) for _ in range(100_000 // terms.size + 1))
-        unmasked = [(np.frombuffer(release, mask.dtype) - mask)[: terms.size] for release in releases]
-        shares.append(np.concatenate(unmasked).view(f"<i{terms.bits // 8}") * terms.grid)
-    sensitivity = terms.clip + math.sqrt(terms.size) * terms.grid
-    assert terms.cost == pytest.approx(job.spec.cost * step.share)
+        mask = np.zeros(params.size + CHECK_WORDS, f"<u{params.bits // 8}")
+        masks.apply(mask, params.request(snapshot.digest))
+        releases = (make_release(request, nobody, masks) for _ in range(100_000 // params.size + 1))
+        unmasked = [(np.frombuffer(release, mask.dtype) - mask)[: params.size] for release in releases]
+        shares.append(np.concatenate(unmasked).view(f"<i{params.bits // 8}") * params.grid)
+    sensitivity = params.clip + math.sqrt(params.size) * params.grid
+    assert params.cost == pytest.approx(job.spec.cost * step.share)
     for honest in combinations(shares, members - colluders):
-        assert np.var(sum(honest)) == pytest.approx(sensitivity**2 / terms.cost, rel=0.03)
-    assert np.std(sum(shares)) == pytest.approx(terms.total_deviation, rel=0.02)
+        assert np.var(sum(honest)) == pytest.approx(sensitivity**2 / params.cost, rel=0.03)
+    assert np.std(sum(shares)) == pytest.approx(params.total_deviation, rel=0.02)
 
 
 @given(
@@ -80,7 +80,7 @@ def test_the_shares_of_those_who_do_not_collude_have_the_variance_charged_for(tm
 )
 def test_settled_terms_keep_every_bound(size, members, cost, max_units, clip):
     try:
-        terms = settle(
+        params = choose_params(
             step=0,
             group=0,
             size=size,
@@ -93,21 +93,23 @@ def test_settled_terms_keep_every_bound(size, members, cost, max_units, clip):
     except RefusedError:
         assert 101 * math.sqrt(size / cost / (members - 1)) > 2**24 * 0.99
         return
-    span = clip / terms.grid
+    span = clip / params.grid
     assert span >= 100 * math.sqrt(size) * (1 - 1e-9)
-    assert terms.sensitivity - span == pytest.approx(math.sqrt(size))
-    assert 2**8 <= terms.share_deviation <= 2**24 * (1 + 1e-9)
-    assert max_units * span + members * (LARGEST_DEVIATE * terms.share_deviation + 1) < 2 ** (terms.bits - 1)
+    assert params.sensitivity - span == pytest.approx(math.sqrt(size))
+    assert 2**8 <= params.share_deviation <= 2**24 * (1 + 1e-9)
+    assert max_units * span + members * (LARGEST_DEVIATE * params.share_deviation + 1) < 2 ** (
+        params.bits - 1
+    )
 
 
 def test_words_are_narrow_where_the_bound_on_units_leaves_headroom():
     common = {"step": 0, "group": 0, "size": 10**7, "members": 10, "colluders": 3, "clip": 1, "cost": 0.007}
-    assert settle(max_units=5_000, **common).bits == 32
-    assert settle(max_units=10**8, **common).bits == 64
+    assert choose_params(max_units=5_000, **common).bits == 32
+    assert choose_params(max_units=10**8, **common).bits == 64
     with pytest.raises(RefusedError, match="no grid"):
-        settle(max_units=5_000, **common | {"cost": 1e-9})
+        choose_params(max_units=5_000, **common | {"cost": 1e-9})
     with pytest.raises(RefusedError, match="colluding"):
-        settle(max_units=5_000, **common | {"members": 3})
+        choose_params(max_units=5_000, **common | {"members": 3})
 
 
 @given(

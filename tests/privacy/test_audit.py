@@ -11,9 +11,9 @@ import pytest
 from federations import write_town
 from fedkg.audit import audit, canaries
 from fedkg.privacy import clipping, release
-from fedkg.tasks import Task
-from fedkg.tasks.poi.knowledge import Knowledge
-from fedkg.unit import Units
+from fedkg.task.registry import get_task
+from fedkg.task.units import Units
+from fedkg.tasks.poi.personal.knowledge import Knowledge
 from fedkg_crypto.masks import Masks
 
 pytestmark = pytest.mark.promises
@@ -80,14 +80,14 @@ def no_masks(patch):
 
 def a_personal_statistic_in_a_release(patch):
     """Each user's check-ins are read as visits to the places that rank so in the silo's own popularity."""
-    honest = Task("poi").data.units
+    honest = get_task("poi").units
 
     def units(table, context):
         popularity = Knowledge.of(table, context.public, None, 0).profile.popularity
         rank, found = popularity.argsort().argsort().astype(np.int32), honest(table, context)
         return Units(found.ids, lambda n: {**found.rows_of(n), "place": rank[found.rows_of(n)["place"]]})
 
-    patch.setattr(Task("poi").data, "units", units)
+    patch.setattr(get_task("poi"), "units", units)
 
 
 @pytest.mark.parametrize("epsilon", [1, 4])
@@ -114,11 +114,11 @@ def test_the_audit_catches_missing_masks(town, monkeypatch):
 
 
 def test_the_audit_catches_a_scaler_fitted_on_the_silo_however_little_it_leaks(town, monkeypatch):
-    honest = Task("poi").data.units
+    honest = get_task("poi").units
 
     def units(table, context):
         start = int(table.time.mean()) if len(table) else 0
         return honest(replace(table, time=table.time - start), context)
 
-    monkeypatch.setattr(Task("poi").data, "units", units)
+    monkeypatch.setattr(get_task("poi"), "units", units)
     assert "units depend on each other" in audit("poi", town, runs=1, settings=SHORT).faults

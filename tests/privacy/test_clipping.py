@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from fedkg.engine.plan import Stage, lay_out
 from fedkg.errors import RefusedError
-from fedkg.padding import padded, rung
-from fedkg.plan import Stage, lay_out
 from fedkg.privacy import batching, population
 from fedkg.privacy.batching import Encoded, batched
 from fedkg.privacy.clipping import read_total, sum_gradients, sum_statistics, whole_clip
-from fedkg.track import Gradient, Statistic
-from fedkg.unit import Unit
+from fedkg.task.padding import bucket_length, padded
+from fedkg.task.stage import Gradient, Statistic
+from fedkg.task.units import Unit
 from populations import population_of
 
 pytestmark = pytest.mark.promises
@@ -151,7 +151,7 @@ def test_whether_a_unit_is_in_a_stages_sample_depends_on_its_id_alone(query):
 def test_keeping_encoded_units_changes_nothing(monkeypatch, room, encoded):
     steps, track = lay_out([STEPS[0].stage]), Counting()
     monkeypatch.setattr(population, "_KEPT_BYTES", room)
-    monkeypatch.setattr(batching, "_MOST_UNITS", 16)
+    monkeypatch.setattr(batching, "_MAX_UNITS", 16)
     assert np.array_equal(
         counts(steps, range(200), track, BINS_AS_GRADIENT), counts(steps, range(200), Counting())
     )
@@ -160,6 +160,6 @@ def test_keeping_encoded_units_changes_nothing(monkeypatch, room, encoded):
 
 @given(st.integers(1, 10_000))
 def test_padding_to_a_rung_adds_zeros_and_less_than_half(length):
-    longer = padded(np.ones((2, length)), rung(length), axis=-1)
-    assert length <= longer.shape[1] == rung(longer.shape[1]) < 1.5 * length
+    longer = padded(np.ones((2, length)), bucket_length(length), axis=-1)
+    assert length <= longer.shape[1] == bucket_length(longer.shape[1]) < 1.5 * length
     assert longer[:, :length].all() and longer.sum() == 2 * length

@@ -11,13 +11,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedkg.folder import public_file, silo_files
 from fedkg.privacy import gradients
 from fedkg.privacy.batching import Encoded, UnitBatch
 from fedkg.privacy.clipping import read_total, vector_size, whole_clip
 from fedkg.simulation import plan_job
-from fedkg.tasks import Task, task_names
-from fedkg.track import Statistic
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.registry import get_task, task_names
+from fedkg.task.stage import Statistic
 from populations import population_of
 
 pytestmark = pytest.mark.promises
@@ -26,7 +26,7 @@ UNITS = 40
 STAGES = [
     (name, stage.name)
     for name in task_names()
-    for stage in Task(name).spec.stages(Task(name).spec.Settings())
+    for stage in get_task(name).stages(get_task(name).settings_class())
 ]
 
 
@@ -36,19 +36,19 @@ def trained(tmp_path_factory):
 
     @cache
     def train(name):
-        task, folder = Task(name), tmp_path_factory.mktemp(name)
-        settings = task.example.write_example(folder) | {"rounds": 2, "steps": 2}
-        tables = [task.data.read(path) for path in silo_files(folder).values()]
+        task, folder = get_task(name), tmp_path_factory.mktemp(name)
+        settings = task.write_demo_data(folder) | {"rounds": 2, "steps": 2}
+        tables = [task.read(path) for path in silo_files(folder).values()]
         job = plan_job(task, tables, public_file(task, folder), settings=settings)
         # From every silo, so that their sizes differ.
-        units = [
-            u for table in tables for u in islice(task.data.units(table, job.context), UNITS // len(tables))
-        ]
+        units = [u for table in tables for u in islice(task.units(table, job.context), UNITS // len(tables))]
         population, state, last = population_of(job.track, units), job.track.start(), {}
         for step in job.spec.steps:
             last[step.stage.name], query = (step, state), job.track.query(step, state)
             summed = population.clipped_sum(step, state, query)
-            state = job.track.absorb(step, state, read_total(query, summed, step.stage.clip, deviation=0.01))
+            state = job.track.apply_update(
+                step, state, read_total(query, summed, step.stage.clip, deviation=0.01)
+            )
         return job, units, last
 
     return train
@@ -156,7 +156,7 @@ def test_a_silo_without_units_sums_to_zero_and_a_lost_step_keeps_the_shapes(case
     assert not unnoised(job, [], step, state).any()
     before, after = (
         job.start().for_silos,
-        job.start().followed_by(job.track.absorb(step, state, None)).for_silos,
+        job.start().followed_by(job.track.apply_update(step, state, None)).for_silos,
     )
     assert {n: p.layout for n, p in after.parts.items()} == {n: p.layout for n, p in before.parts.items()}
 

@@ -1,7 +1,7 @@
 import tomllib
 
 from fedkg.tasks.sales import serving
-from fedkg.tasks.sales.spec import Settings
+from fedkg.tasks.sales.config import Settings
 
 
 def test_the_manuals_examples_work(run_manual):

@@ -7,16 +7,19 @@ import torch
 from fedkg import simulate
 from fedkg.errors import InputError
 from fedkg.simulation import plan_job, train_without_privacy
-from fedkg.tasks import Task
-from fedkg.tasks.sales import data, network, personal, student
-from fedkg.tasks.sales.choices import Choices
-from fedkg.tasks.sales.profile import NO_PRIOR
-from fedkg.tasks.sales.samples import Split
-from fedkg.tasks.sales.scores import wape
-from fedkg.tasks.sales.series import Layout
-from fedkg.tasks.sales.spec import Settings
-from fedkg.tasks.sales.teacher import MEAN, SPREAD
-from fedkg.track import Total
+from fedkg.task.registry import get_task
+from fedkg.task.stage import Total
+from fedkg.tasks.sales.common import network
+from fedkg.tasks.sales.common.profile import NO_PRIOR
+from fedkg.tasks.sales.common.series import Layout
+from fedkg.tasks.sales.common.teacher import MEAN, SPREAD
+from fedkg.tasks.sales.config import Settings
+from fedkg.tasks.sales.data import tables as data
+from fedkg.tasks.sales.personal import fitting as personal
+from fedkg.tasks.sales.personal import student
+from fedkg.tasks.sales.personal.choices import Choices
+from fedkg.tasks.sales.personal.samples import Split
+from fedkg.tasks.sales.personal.scores import wape
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +29,7 @@ def tables(shop):
 
 @pytest.fixture(scope="module")
 def job(tables, quick):
-    return plan_job(Task("sales"), tables, None, settings=quick)
+    return plan_job(get_task("sales"), tables, None, settings=quick)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +49,7 @@ def test_the_shared_track_gives_a_newcomer_what_it_has_not_seen(job, learnt, sho
 
 def run_on(job, total_of, state):
     for step in job.spec.steps:
-        state = job.track.absorb(step, state, total_of(step, state))
+        state = job.track.apply_update(step, state, total_of(step, state))
     return state
 
 
@@ -73,7 +76,7 @@ def test_pure_noise_hardly_moves_the_state(job, learnt):
 
 
 def test_an_earlier_job_with_other_columns_is_refused(tables, learnt):
-    other = plan_job(Task("sales"), tables, None, settings={"known_ahead": []})
+    other = plan_job(get_task("sales"), tables, None, settings={"known_ahead": []})
     with pytest.raises(InputError, match="other shared columns"):
         other.track.start(learnt)
 
@@ -109,9 +112,9 @@ def test_validation_turns_to_whichever_labels_were_right(sales, weight):
 def test_a_spoilt_shared_track_is_not_promoted(job, learnt, shop):
     table = data.read(shop(3, series=1, days=70))
     good = personal.fit(table, job.context, learnt, None)
-    assert personal.fit(table, job.context, learnt, good.model).no_worse
+    assert personal.fit(table, job.context, learnt, good.model).promotable
     spoilt = {**learnt, MEAN: -3 * learnt[MEAN], "teacher.output.bias": torch.tensor([9.0])}
-    assert not personal.fit(table, job.context, spoilt, good.model).no_worse
+    assert not personal.fit(table, job.context, spoilt, good.model).promotable
 
 
 @pytest.mark.parametrize("method", ["alone", "pooled", "fedavg", "published"])

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from fedkg.tasks.sales import network
-from fedkg.tasks.sales.periods import CLOCKS, calendar
-from fedkg.tasks.sales.profile import NO_PRIOR
-from fedkg.tasks.sales.series import Column, Layout
-from fedkg.tasks.sales.tcn import TCN
-from fedkg.tasks.sales.windows import windows
+from fedkg.tasks.sales.common import network
+from fedkg.tasks.sales.common.periods import CLOCKS, calendar
+from fedkg.tasks.sales.common.profile import NO_PRIOR
+from fedkg.tasks.sales.common.series import Column, Layout
+from fedkg.tasks.sales.common.tcn import TCN
+from fedkg.tasks.sales.common.windows import windows
 
 COLUMNS = (
     Column(name="price", kind="number", ahead=True),

@@ -5,30 +5,32 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkg.folder import public_file, silo_files
 from fedkg.privacy.clipping import read_total
 from fedkg.simulation import plan_job
-from fedkg.tasks import Task, task_names
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.registry import get_task, task_names
 from fedkg_silo import ranks
 from fedkg_silo.registry import Dataset
 
 
 def sums(task, folder):
-    settings = task.example.write_example(folder) | {"rounds": 1, "steps": 2}
+    settings = task.write_demo_data(folder) | {"rounds": 1, "steps": 2}
     path = next(iter(silo_files(folder).values()))
-    table = task.data.read(path)
+    table = task.read(path)
     job = plan_job(task, [table] * 3, public_file(task, folder), settings=settings, groups=2)
     dataset = Dataset(task.name, task.name, path, table.options.model_dump(mode="json"))
     # The other rank reads the whole file, and must leave the forgotten out too.
     forgotten = job.units(table).ids[::7]
-    units = job.units(task.data.without(table, forgotten.__contains__))
+    units = job.units(task.without(table, forgotten.__contains__))
     sharded = ranks.population(job, dataset, units, group_key=b"key")
     single, state = job.population(units, group_key=b"key"), job.track.start()
     for step in job.spec.steps:
         query = job.track.query(step, state)
         pair = [each.clipped_sum(step, state, query) for each in (single, sharded)]
         yield f"{task.name}-{step.index}", np.array(pair) / step.stage.clip
-        state = job.track.absorb(step, state, read_total(query, pair[0], step.stage.clip, deviation=0.01))
+        state = job.track.apply_update(
+            step, state, read_total(query, pair[0], step.stage.clip, deviation=0.01)
+        )
 
 
 if __name__ == "__main__":
@@ -37,4 +39,6 @@ if __name__ == "__main__":
         if rank:
             ranks.follow()
         else:
-            np.savez(out / "sums", **{k: v for name in task_names() for k, v in sums(Task(name), out / name)})
+            np.savez(
+                out / "sums", **{k: v for name in task_names() for k, v in sums(get_task(name), out / name)}
+            )

@@ -7,9 +7,9 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedkg.channels.client import Client, enrol, open_channel
-from fedkg.channels.options import PIECE_BYTES, PROTOCOL_HEADER
 from fedkg.errors import FedkgError, InputError, RefusedError
+from fedkg.transport.client import Client, enrol, open_channel
+from fedkg.transport.options import PIECE_BYTES, PROTOCOL_HEADER
 from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator import admin
 from fedkg_coordinator.home import Home

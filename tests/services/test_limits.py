@@ -11,9 +11,9 @@ from pathlib import Path
 import grpc
 import pytest
 
-from fedkg.channels.client import Client, enrol
-from fedkg.channels.options import MOST_CALLS, MOST_CALLS_EACH, MOST_STREAMS, PIECE_BYTES, PROTOCOL_HEADER
 from fedkg.errors import RefusedError
+from fedkg.transport.client import Client, enrol
+from fedkg.transport.options import MAX_CALLS, MAX_CALLS_EACH, MAX_STREAMS, PIECE_BYTES, PROTOCOL_HEADER
 from fedkg_cli.admin.connection import connect
 from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator import admin
@@ -78,10 +78,10 @@ def stall(channel, method="Describe"):
 
 
 async def stall_many(credentials, count, method="Describe"):
-    channels = [connection(credentials) for _ in range(0, count, MOST_STREAMS)]
+    channels = [connection(credentials) for _ in range(0, count, MAX_STREAMS)]
     for channel in channels:
         await channel.channel_ready()
-    return channels, [stall(channels[number // MOST_STREAMS], method) for number in range(count)]
+    return channels, [stall(channels[number // MAX_STREAMS], method) for number in range(count)]
 
 
 async def outcomes(calls, count=None):
@@ -108,24 +108,24 @@ def test_a_connection_holds_only_so_many_calls(hub):
     async def flood(credentials):
         async with connection(credentials) as channel:
             await send(channel, "Describe")
-            held = [stall(channel) for _ in range(MOST_STREAMS)]
+            held = [stall(channel) for _ in range(MAX_STREAMS)]
             await asyncio.sleep(0.2)
             assert await send(channel, "Describe", timeout=1).code() == grpc.StatusCode.DEADLINE_EXCEEDED
             hub.check_serving()
             for call in held:
                 await call.write(b"")
-            assert await outcomes(held) == {"OK": MOST_STREAMS}
+            assert await outcomes(held) == {"OK": MAX_STREAMS}
 
     asyncio.run(flood(hub.member("greedy")))
 
 
 def test_one_caller_cannot_take_the_calls_of_the_others(hub):
     async def flood(member, spent):
-        _channels, calls = await stall_many(member, MOST_CALLS + 200)
-        refused = await outcomes(calls, len(calls) - MOST_CALLS_EACH)
+        _channels, calls = await stall_many(member, MAX_CALLS + 200)
+        refused = await outcomes(calls, len(calls) - MAX_CALLS_EACH)
         assert refused["UNAVAILABLE"] and not refused["DEADLINE_EXCEEDED"]
         hub.check_serving()
-        assert sum(not call.done() for call in calls) == MOST_CALLS_EACH
+        assert sum(not call.done() for call in calls) == MAX_CALLS_EACH
         _others, calls = await stall_many(spent, 40, "Enrol")
         assert await outcomes(calls) == {"PERMISSION_DENIED": 40}
 
@@ -135,7 +135,7 @@ def test_one_caller_cannot_take_the_calls_of_the_others(hub):
 
 def test_a_call_that_was_held_open_does_not_outlive_a_revocation(hub):
     async def outwait(credentials):
-        _channels, calls = await stall_many(credentials, MOST_CALLS_EACH + 1)
+        _channels, calls = await stall_many(credentials, MAX_CALLS_EACH + 1)
         await outcomes(calls, 1)
         hub.owner.call(hub.owner.stub.SetStanding, wire.StandingRequest(name="patient"))
         held = next(call for call in calls if not call.done())
@@ -147,9 +147,9 @@ def test_a_call_that_was_held_open_does_not_outlive_a_revocation(hub):
 
 def test_calls_in_all_are_bounded_and_come_back_when_a_flood_ends(hub):
     async def flood(members):
-        opened = [await stall_many(member, MOST_CALLS_EACH) for member in members]
+        opened = [await stall_many(member, MAX_CALLS_EACH) for member in members]
         calls = [call for _, some in opened for call in some]
-        beyond = len(calls) - MOST_CALLS
+        beyond = len(calls) - MAX_CALLS
         assert await outcomes(calls, beyond) == {"RESOURCE_EXHAUSTED": beyond}
         for call in calls:
             call.cancel()
@@ -157,7 +157,7 @@ def test_calls_in_all_are_bounded_and_come_back_when_a_flood_ends(hub):
             while await send(channel := connection(member), "Describe").code() != grpc.StatusCode.OK:
                 await channel.close()
 
-    members = [hub.member(f"m{number}") for number in range(MOST_CALLS // MOST_CALLS_EACH + 2)]
+    members = [hub.member(f"m{number}") for number in range(MAX_CALLS // MAX_CALLS_EACH + 2)]
     asyncio.run(asyncio.wait_for(flood(members), PATIENCE_S))
 
 

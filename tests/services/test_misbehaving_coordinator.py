@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
+from fedkg.engine.snapshot import Part
 from fedkg.errors import FedkgError, StateError
 from fedkg.privacy.accounting import cost_of, epsilon_of
-from fedkg.snapshot import Part
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.hashing import sha256
@@ -52,7 +52,7 @@ def weights(hub):
 def test_an_honest_step_adds_up_and_is_charged(hub):
     hub.form()
     assert np.isfinite(hub.total(0, [hub.step(name, 0) for name in "abc"])).all()
-    assert hub.homes["a"].ledger.spent("poi") == hub.terms(0).cost
+    assert hub.homes["a"].ledger.spent("poi") == hub.params(0).cost
 
 
 @pytest.mark.parametrize(
@@ -116,9 +116,9 @@ def test_a_pair_needs_the_silos_consent_and_each_adds_all_the_noise(hub):
     for name in "ab":
         set_policy(hub.homes[name], least_cohort=2)
     hub.form("ab")
-    terms = hub.terms(0)
+    params = hub.params(0)
     assert hub.total(0, [hub.step(name, 0) for name in "ab"]).any()
-    assert terms.share_deviation == terms.noise_multiplier * terms.sensitivity
+    assert params.share_deviation == params.noise_multiplier * params.sensitivity
 
 
 def test_a_swapped_key_is_refused_and_nothing_is_released(hub):
@@ -147,7 +147,7 @@ def test_a_swapped_key_is_refused_and_nothing_is_released(hub):
 )
 def test_other_terms_than_the_jobs_are_refused(hub, changes):
     hub.form()
-    assert hub.step("a", 0, **changes).refused == wire.BAD_TERMS
+    assert hub.step("a", 0, **changes).refused == wire.BAD_PARAMS
 
 
 def test_a_model_that_is_not_finite_huge_or_junk_is_refused(hub):
@@ -190,9 +190,9 @@ def test_a_repeated_step_gets_the_same_bytes_or_a_refusal(hub):
 def test_one_group_cannot_be_asked_again_and_groups_are_charged_apart(hub):
     hub.plan(groups=2)
     hub.form()
-    assert hub.step("a", 1, group=0).refused == wire.BAD_TERMS
+    assert hub.step("a", 1, group=0).refused == wire.BAD_PARAMS
     assert all(hub.step("a", index).HasField("release") for index in range(3))
-    assert hub.homes["a"].ledger.spent("poi") == pytest.approx(hub.terms(0).cost + hub.terms(2).cost)
+    assert hub.homes["a"].ledger.spent("poi") == pytest.approx(hub.params(0).cost + hub.params(2).cost)
     assert hub.homes["a"].group_key(hub.hash) == Home(hub.homes["a"].folder).group_key(hub.hash)
 
 
@@ -201,7 +201,7 @@ def test_two_jobs_cannot_share_what_is_left_and_an_end_returns_only_the_unsent(h
     set_policy(home, epsilon_total=5)
     hub.form()
     hub.step("a", 0)
-    spent, first = hub.terms(0).cost, (hub.text, hub.hash)
+    spent, first = hub.params(0).cost, (hub.text, hub.hash)
     hub.plan()
     assert hub.invite("a").refused == wire.OVER_TOTAL_CAP
     hub.ask("a", outcome=wire.Outcome(job=first[1]))
@@ -214,7 +214,7 @@ def test_two_jobs_cannot_share_what_is_left_and_an_end_returns_only_the_unsent(h
 def test_the_ledger_itself_refuses_to_draw_more_than_a_job_reserved(hub):
     hub.form()
     with pytest.raises(Refusal) as refusal:
-        hub.homes["a"].ledger.draw(hub.hash, replace(hub.terms(0), noise_multiplier=1.0), memoryview(b""))
+        hub.homes["a"].ledger.draw(hub.hash, replace(hub.params(0), noise_multiplier=1.0), memoryview(b""))
     assert refusal.value.reason == wire.OVER_JOB_CAP
 
 
@@ -291,7 +291,7 @@ def test_the_ledger_forgets_nothing_when_its_write_ahead_log_is_lost(hub, tmp_pa
     hub.form()
     hub.step("a", 0)
     copy = shutil.copytree(hub.homes["a"].folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*-wal"))
-    assert Home(copy).ledger.spent("poi") == hub.terms(0).cost
+    assert Home(copy).ledger.spent("poi") == hub.params(0).cost
 
 
 def test_a_release_that_cannot_be_flushed_does_not_leave(hub):

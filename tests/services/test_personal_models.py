@@ -12,7 +12,8 @@ import fedkg
 from federations import Federation, wait_for
 from fedkg.errors import FedkgError, InputError
 from fedkg.simulation import private_steps
-from fedkg.tasks import Task
+from fedkg.task.model import Comparison
+from fedkg.task.registry import get_task
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets, personal
 from fedkg_silo.versions import Versions
@@ -26,7 +27,7 @@ SECRET = "a-token-of-some-length"
 def hub(tmp_path):
     """Silo `silo` took no part in the job, and has just fetched its model."""
     hub = StandInCoordinator(tmp_path, ["silo", "b", "c"])
-    tables = [Task("poi").data.read(hub.data / f"silos/{name}.csv") for name in "bc"]
+    tables = [get_task("poi").read(hub.data / f"silos/{name}.csv") for name in "bc"]
     *_, (_, snapshot, _) = private_steps(hub.job, tables)
     outcome = wire.Outcome(job=hub.hash, spec=hub.text, model=hub.model(snapshot.for_silos.state))
     assert hub.ask("silo", outcome=outcome).HasField("accepted")
@@ -72,8 +73,9 @@ def test_refresh_learns_new_places_for_free_and_versions_never_change(hub, opera
 
 @pytest.mark.promises
 def test_a_model_that_validates_worse_is_not_promoted(hub, monkeypatch):
-    fit = Task("poi").personal.fit
-    monkeypatch.setattr(Task("poi").personal, "fit", lambda *given: replace(fit(*given), no_worse=False))
+    fit = get_task("poi").fit
+    worse = Comparison(metric="NDCG@10", new=0.1, previous=0.2, margin=0.05, higher_is_better=True)
+    monkeypatch.setattr(get_task("poi"), "fit", lambda *given: replace(fit(*given), comparison=worse))
     assert personal.refresh(hub.home, None) is None
     assert hub.versions.usable() == [1]
 

@@ -7,10 +7,10 @@ from datetime import timedelta
 import pytest
 
 from federations import wait_for
-from fedkg.channels.pieces import make_piece
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import FedkgError, InputError
-from fedkg.spec import JobRequest
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
+from fedkg.transport.pieces import make_piece
 from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator import admin
 from fedkg_coordinator.home import Home
@@ -50,7 +50,7 @@ def silos(running_silos):
 
 @pytest.fixture
 def submit(hub_process, owner):
-    public = Task("poi").data.pack_public(hub_process.data / "catalog.csv")
+    public = get_task("poi").pack_public(hub_process.data / "catalog.csv")
 
     def submit(not_before=0, **choices):
         request = JobRequest(task="poi", settings={"stgan": False, "rounds": 4, "steps": 3}, **choices)
@@ -170,7 +170,7 @@ def test_a_silo_joins_a_running_job_once_it_is_trusted(hub_process, silos, submi
     joining.change_trust(silos["b"].home, newcomer, remove=True)
 
     def trust_half_way(instruction, report):
-        if instruction.step.terms.step == 8:
+        if instruction.step.params.step == 8:
             for name in "ab":
                 joining.change_trust(silos[name].home, newcomer, remove=False)
         return report
@@ -188,7 +188,7 @@ def test_pause_resume_and_cancel_act_at_a_steps_boundary(hub_process, owner, sil
     ledger, numbers = silos["a"].home.ledger, []
 
     def steer_mid_step(instruction, report):
-        if action := {2: "pause", 5: "cancel"}.get(instruction.step.terms.step):
+        if action := {2: "pause", 5: "cancel"}.get(instruction.step.params.step):
             steer(owner, wait_for(lambda: numbers)[0], action)
         return report
 

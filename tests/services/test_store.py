@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 import pytest
 
 from federations import write_town
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError, StateError
-from fedkg.spec import JobRequest
-from fedkg.tasks import Task
+from fedkg.task.registry import get_task
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
@@ -30,7 +30,7 @@ class Store:
         self.jobs = Jobs(self.home, Blobs(self.home.database))
         self.submissions = Submissions(self.jobs, Roster(self.home), Links(lambda _: [], wait_s=1))
         self.schedules = Schedules(self.home, self.jobs, self.submissions)
-        self.public = Task("poi").data.pack_public(write_town(folder / "data", []) / "catalog.csv")
+        self.public = get_task("poi").pack_public(write_town(folder / "data", []) / "catalog.csv")
 
     def ended(self, state):
         number = self.submissions.queue(REQUEST, self.public, by="test")

@@ -10,10 +10,10 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
 from federations import QUICK, wait_for
+from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError, RefusedError
 from fedkg.privacy import release
 from fedkg.privacy.accounting import cost_of
-from fedkg.spec import JobRequest
 from fedkg.tables.options import ReadOptions
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets, joining, personal
@@ -29,22 +29,22 @@ def hub(tmp_path):
 
 
 def last_step(hub, names="abc"):
-    """A new job with the same seed. Gives its largest step's terms and the silos' reports."""
+    """A new job with the same seed. Gives its largest step's params and the silos' reports."""
     hub.plan()
     hub.form(names)
     index = len(hub.job.spec.steps) - 1
     reports = [hub.step(name, index) for name in names]
     for name in names:
         hub.end(name)
-    return hub.terms(index), reports
+    return hub.params(index), reports
 
 
 def test_an_agents_release_is_masked_and_has_fresh_noise_whatever_the_jobs_seed(hub):
-    (terms, first), (_, second) = last_step(hub), last_step(hub)
-    difference = hub.total(terms.step, first) - hub.total(terms.step, second)
-    assert difference.std() == pytest.approx(2**0.5 * terms.total_deviation, rel=0.15)
-    alone = np.frombuffer(first[0].release.data, f"<i{terms.bits // 8}")
-    assert np.median(np.abs(alone)) > 2 ** (terms.bits - 3)
+    (params, first), (_, second) = last_step(hub), last_step(hub)
+    difference = hub.total(params.step, first) - hub.total(params.step, second)
+    assert difference.std() == pytest.approx(2**0.5 * params.total_deviation, rel=0.15)
+    alone = np.frombuffer(first[0].release.data, f"<i{params.bits // 8}")
+    assert np.median(np.abs(alone)) > 2 ** (params.bits - 3)
 
 
 def test_no_setting_turns_noise_masks_or_tls_off_and_the_defaults_are_the_promised_ones():
@@ -66,20 +66,22 @@ def test_no_setting_turns_noise_masks_or_tls_off_and_the_defaults_are_the_promis
 
 def test_a_personal_model_changes_no_release(hub, monkeypatch):
     monkeypatch.setattr(release, "rounded_gaussian", lambda count, deviation: np.zeros(count, np.int64))
-    terms, reports = last_step(hub)
-    before = hub.total(terms.step, reports)
+    params, reports = last_step(hub)
+    before = hub.total(params.step, reports)
     hub.ask("a", outcome=wire.Outcome(job=hub.hash, spec=hub.text, model=hub.model()))
     assert personal.refresh(hub.homes["a"], None) == 1
-    assert before.any() and np.array_equal(hub.total(terms.step, last_step(hub)[1]), before)
+    assert before.any() and np.array_equal(hub.total(params.step, last_step(hub)[1]), before)
 
 
 def test_every_term_of_a_step_and_its_model_go_into_the_masks_key(hub):
     hub.form()
-    terms = hub.terms(0)
-    changed = [replace(terms, **{f.name: v + 1}) for f, v in zip(fields(terms), astuple(terms), strict=True)]
+    params = hub.params(0)
+    changed = [
+        replace(params, **{f.name: v + 1}) for f, v in zip(fields(params), astuple(params), strict=True)
+    ]
     requests = {
-        terms.request(b"model"),
-        terms.request(b"other"),
+        params.request(b"model"),
+        params.request(b"other"),
         *(each.request(b"model") for each in changed),
     }
     assert len(requests) == len(changed) + 2
@@ -87,12 +89,12 @@ def test_every_term_of_a_step_and_its_model_go_into_the_masks_key(hub):
 
 def test_c_stays_and_the_shares_grow_when_a_cohort_shrinks(hub):
     hub.form("abcd")
-    four = hub.terms(0)
+    four = hub.params(0)
     assert hub.step("a", 0).HasField("release")
     hub.form("abc")
-    assert hub.step("a", 1, members=4).refused == wire.BAD_TERMS
+    assert hub.step("a", 1, members=4).refused == wire.BAD_PARAMS
     assert hub.step("a", 1).HasField("release")
-    three = hub.terms(1)
+    three = hub.params(1)
     assert three.colluders == four.colluders
     assert three.share_deviation * three.grid == pytest.approx(
         four.share_deviation * four.grid * (3 / 2) ** 0.5, rel=1e-3

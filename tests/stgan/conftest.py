@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi import data
-from fedkg.tasks.poi.catalog import Catalog
-from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.task.context import Context
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.data.check_ins import CheckIns
 
 HOUR = 3600
 

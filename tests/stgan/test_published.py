@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from fedkg.errors import InputError
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi import personal, published, spec
-from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.tasks.poi.published import procedure, ranker, training
-from fedkg.tasks.poi.published.sasrec import WINDOW, SasRec
-from fedkg.tasks.poi.search import Wish
+from fedkg.task.context import Context
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi import published
+from fedkg.tasks.poi.baselines import procedure, ranker, training
+from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal import fitting as personal
+from fedkg.tasks.poi.personal.search import Wish
 
 
 @pytest.fixture(scope="module")
@@ -84,13 +86,13 @@ def test_both_methods_learn_the_users_places(fits):
         assert list(fit.scores) == ["most visited", "shared", "personal"]
         assert fit.model.validation["personal"]["all"].acc10 > 0.8
         # Half of what guessing costs. Negatives are unvisited, so the loss says little of Acc@1.
-        assert fit.readings["loss"] < np.log(2)
+        assert fit.metrics["loss"] < np.log(2)
 
 
 def test_only_the_published_method_personalises_and_has_a_generator(fits):
     west, east = fits.values()
-    distilled = "pkd_loss" in west.readings
-    assert ("gkd_loss" in west.readings) == bool(west.model.generator) == distilled
+    distilled = "pkd_loss" in west.metrics
+    assert ("gkd_loss" in west.metrics) == bool(west.model.generator) == distilled
     assert (west.model.ranker.network is not east.model.ranker.network) == distilled
 
 

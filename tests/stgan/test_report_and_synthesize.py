@@ -6,15 +6,18 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from fedkg import models
 from fedkg.errors import InputError
-from fedkg.tasks.interface import Context, Fit
-from fedkg.tasks.poi import data, evaluation, report, spec
-from fedkg.tasks.poi.knowledge import Knowledge
-from fedkg.tasks.poi.model import PlaceModel
-from fedkg.tasks.poi.ranker import PersonalRanker
-from fedkg.tasks.poi.shared import SharedTrack
-from fedkg.tasks.poi.stgan.sampling import generator_state
+from fedkg.task.context import Context
+from fedkg.task.model import Fit
+from fedkg.tasks.poi import config as spec
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.personal import evaluation
+from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.model import PlaceModel
+from fedkg.tasks.poi.personal.ranker import PersonalRanker
+from fedkg.tasks.poi.personal.sampling import generator_state
+from fedkg.tasks.poi.report import sections as report
+from fedkg.tasks.poi.shared.stages import SharedTrack
 from fedkg_cli.synthesize import synthesize
 
 
@@ -46,7 +49,7 @@ def drawn(sections):
 
 def run_synthesize(model, folder, *arguments):
     fit = Fit(model=model, metric="Acc@1", scores={})
-    models.save(folder, fit, models.ModelCard.of(fit, task="poi", method="alone", guarantee=None))
+    fit.carded(task="poi", method="alone", guarantee=None).save(folder)
     app = typer.Typer()
     app.command()(synthesize)
     return CliRunner().invoke(app, [str(folder), *arguments])

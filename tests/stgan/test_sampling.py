@@ -6,8 +6,11 @@ from hypothesis import strategies as st
 
 from fedkg.errors import InputError
 from fedkg.tables.write import write_csv
-from fedkg.tasks.poi import data
-from fedkg.tasks.poi.stgan import fidelity, homes, sampling, shared, walk
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.personal import sampling
+from fedkg.tasks.poi.report import fidelity
+from fedkg.tasks.poi.stgan import homes, walk
+from fedkg.tasks.poi.stgan import stages as shared
 from fedkg.tasks.poi.stgan.atlas import Neighbourhoods, atlas_of, hilbert_index
 from fedkg.tasks.poi.stgan.trails import Trails
 
@@ -110,7 +113,7 @@ def test_jensen_shannon_agrees_with_scipy():
 
 
 def test_a_profile_of_a_known_history(town, units_of):
-    from fedkg.tasks.poi.check_ins import CheckIns
+    from fedkg.tasks.poi.data.check_ins import CheckIns
 
     # There and back along 0.1 degrees of the equator, far from the catalogue: 11.1 km each way.
     table = CheckIns.from_rows("uuuu", "abab", np.arange(4) * 7200, np.zeros(4), [50, 50.1, 50, 50.1])

@@ -4,26 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from fedkg.plan import lay_out
+from fedkg.engine.plan import lay_out
 from fedkg.privacy.accounting import cost_of
 from fedkg.privacy.clipping import read_total
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.tasks.poi.stgan import (
-    adversarial,
-    discriminator,
-    fidelity,
-    homes,
-    local,
-    sampling,
-    shared,
-    spec,
-    walk,
-)
+from fedkg.task.context import Context
+from fedkg.task.optimisers import with_weights
+from fedkg.task.stage import COORDINATOR_ONLY, READING
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal import local, sampling
+from fedkg.tasks.poi.report import fidelity
+from fedkg.tasks.poi.stgan import adversarial, discriminator, homes, spec, walk
+from fedkg.tasks.poi.stgan import stages as shared
 from fedkg.tasks.poi.stgan.atlas import atlas_of
 from fedkg.tasks.poi.stgan.trails import Trails
-from fedkg.track import COORDINATOR_ONLY, READING
-from fedkg.weights import with_weights
 from populations import population_of
 
 STEPS = lay_out(spec.stages(rounds=6, weight=1.0))
@@ -43,7 +36,7 @@ def train(track, units, steps):
         deviation = clip / (cost_of(4.0, 1e-6) * step.share) ** 0.5
         total = read_total(query, population.clipped_sum(step, state, query), clip, deviation=deviation)
         noise = deviation * torch.randn(len(total.vector), generator=draws)
-        after[step.stage.name] = state = track.absorb(
+        after[step.stage.name] = state = track.apply_update(
             step, state, replace(total, vector=total.vector + noise)
         )
     return after
@@ -127,7 +120,7 @@ def test_what_silos_get_keeps_its_shapes_and_the_losses_are_published(states, tr
 def test_a_job_survives_losing_every_step(track):
     state = {**track.start(), "other.weights": torch.ones(2)}
     for step in lay_out(spec.stages(1, 1.0)):
-        state = track.absorb(step, state, None)
+        state = track.apply_update(step, state, None)
     assert "other.weights" in state
     assert state[shared.FAKES].any() and all(tensor.isfinite().all() for tensor in state.values())
 

@@ -6,7 +6,7 @@ import pytest
 from fedkg.tables.arrays import find_hashes, sort_rows
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.source import open_table
-from fedkg.tasks.sales.reading import SALES
+from fedkg.tasks.sales.data.reading import SALES
 
 
 @pytest.mark.parametrize("rows", [0, 1, 100_000])

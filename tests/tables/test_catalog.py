@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedkg.errors import InputError
-from fedkg.tasks.poi import data
-from fedkg.tasks.poi.catalog import Catalog
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.data import tables as data
 
 CATALOG = Catalog(
     np.array(["007", "7", "é"], object),

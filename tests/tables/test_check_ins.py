@@ -8,8 +8,8 @@ import pytest
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks.poi import data
-from fedkg.tasks.poi.check_ins import CheckIns, read_requests
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.data.check_ins import CheckIns, read_requests
 
 HEADER = "user_id,poi_id,timestamp,latitude,longitude"
 INSTANT = int(datetime.datetime(2024, 3, 25, 18, 5, tzinfo=datetime.UTC).timestamp())

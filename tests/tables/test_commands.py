@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 from fedkg.errors import InputError
 from fedkg.tables.split import silo_names
 from fedkg.tables.write import write_csv
-from fedkg.tasks import Task
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi.check_ins import CheckIns
+from fedkg.task.context import Context
+from fedkg.task.registry import get_task
+from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg_cli.main import make_app
 
 
@@ -23,12 +23,12 @@ def run(*arguments):
 
 
 def silos(task, folder):
-    return {file.stem: Task(task).data.read(file) for file in sorted(folder.glob("silos/*"))}
+    return {file.stem: get_task(task).read(file) for file in sorted(folder.glob("silos/*"))}
 
 
 @pytest.fixture(scope="module")
 def city(tmp_path_factory):
-    Task("poi").example.write_example(folder := tmp_path_factory.mktemp("city"))
+    get_task("poi").write_demo_data(folder := tmp_path_factory.mktemp("city"))
     return folder
 
 
@@ -53,7 +53,7 @@ def test_the_synthetic_city(city):
 
 
 def test_silos_whose_place_ids_all_differ_give_the_same_units(city):
-    reader = Task("poi").data
+    reader = get_task("poi")
     context = Context(
         settings=None, public=reader.open_public(reader.pack_public(city / "catalog.csv")), seed=0
     )
@@ -64,7 +64,7 @@ def test_silos_whose_place_ids_all_differ_give_the_same_units(city):
 
 
 def test_the_synthetic_retailers(tmp_path):
-    Task("sales").example.write_example(tmp_path)
+    get_task("sales").write_demo_data(tmp_path)
     tables = silos("sales", tmp_path).values()
     assert sum(len(table.series) for table in tables) == 200
     assert len({tuple(table.kinds) for table in tables}) == 4
@@ -82,7 +82,7 @@ def test_a_split_keeps_every_row_and_divides_no_user(pooled, tmp_path, by):
     assert sum(len(part.users) for part in parts.values()) == len(whole.users)
     for name, cells in CheckIns.concatenate(parts.values()).columns().items():
         assert np.array_equal(cells, whole.columns()[name])
-    catalog = Task("poi").data.open_public(Task("poi").data.pack_public(tmp_path / "catalog.csv"))
+    catalog = get_task("poi").open_public(get_task("poi").pack_public(tmp_path / "catalog.csv"))
     assert (whole.match(catalog) >= 0).all()
     if by in ("region", "column:home_district"):
         assert said["heterogeneity"] > said["random_heterogeneity"] + 0.2

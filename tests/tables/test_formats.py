@@ -14,7 +14,7 @@ import pytest
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks.sales import data
+from fedkg.tasks.sales.data import tables as data
 
 CLEAN = """series_id,date,sales,price,shop_type
 007,2024-01-13,1234.5,2.5,café

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks import Task
-from fedkg.tasks.interface import Context
-from fedkg.tasks.poi.catalog import Catalog
+from fedkg.task.context import Context
+from fedkg.task.registry import get_task
+from fedkg.tasks.poi.common.catalog import Catalog
 
 pytestmark = pytest.mark.promises
 
@@ -81,7 +81,7 @@ def units_at_a_job(save):
     registered = {}
 
     def read(task, rows):
-        reader, text = Task(task).data, CASES[task][0]
+        reader, text = get_task(task), CASES[task][0]
         if task not in registered:
             registered[task] = reader.read(save(text)).options
         file = save("".join([text.splitlines()[0], "\n", *rows]).encode(errors="surrogateescape"))
@@ -130,4 +130,4 @@ def test_repeats_are_resolved_within_their_series(units_at_a_job):
 
 def test_a_job_never_detects_formats(save):
     with pytest.raises(InputError, match="not settled"):
-        Task("sales").data.read(save(CASES["sales"][0]), ReadOptions(), strict=False)
+        get_task("sales").read(save(CASES["sales"][0]), ReadOptions(), strict=False)

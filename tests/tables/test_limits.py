@@ -10,8 +10,8 @@ from fedkg.errors import InputError
 from fedkg.tables import limits, workspace
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.source import open_table
-from fedkg.tasks.sales import data
-from fedkg.tasks.sales.reading import SALES
+from fedkg.tasks.sales.data import tables as data
+from fedkg.tasks.sales.data.reading import SALES
 
 HEADER = "series_id,date,sales"
 ROW = "a,2024-01-13,1\n"

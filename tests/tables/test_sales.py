@@ -5,9 +5,9 @@ import pytest
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
-from fedkg.tasks.interface import Context
-from fedkg.tasks.sales import data
-from fedkg.tasks.sales.table import read_future
+from fedkg.task.context import Context
+from fedkg.tasks.sales.data import tables as data
+from fedkg.tasks.sales.data.table import read_future
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedkg.tables.write import unguard, write_csv
-from fedkg.tasks.sales import data
+from fedkg.tasks.sales.data import tables as data
 
 
 def written(values):

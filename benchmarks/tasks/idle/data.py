@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from fedkg.tables.options import ReadOptions
-from fedkg.unit import Units
+from fedkg.task.units import Units
 
 
 def read(source, options=None, *, strict=True):

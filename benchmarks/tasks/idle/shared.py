@@ -1,6 +1,6 @@
 import torch
 
-from fedkg.track import Statistic
+from fedkg.task.stage import Statistic
 
 SIZE = 16
 
@@ -15,6 +15,6 @@ class SharedTrack:
     def query(self, step, state):
         return Statistic(SIZE)
 
-    def absorb(self, step, state, total):
+    def apply_update(self, step, state, total):
         """The model changes, so that every step stores and sends one."""
         return {"model": total.vector} if total else state

@@ -1,5 +1,5 @@
-from fedkg import settings
-from fedkg.plan import Stage
+from fedkg.engine.plan import Stage
+from fedkg.service import settings
 
 VERSION = 1
 UNIT = "one user"

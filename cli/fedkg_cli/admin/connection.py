@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fedkg.errors import InputError, UnreachableError
 
 if TYPE_CHECKING:
-    from fedkg.channels.client import Client
+    from fedkg.transport.client import Client
 
 # A coordinator that has just been started takes a few seconds to listen.
 _PATIENCE_S = "15"

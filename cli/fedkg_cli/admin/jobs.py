@@ -16,7 +16,7 @@ from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
-    from fedkg.channels.client import Client
+    from fedkg.transport.client import Client
     from fedkg_proto import fedkg_pb2 as wire
 
 app = typer.Typer()
@@ -32,7 +32,7 @@ def as_record(message: "Message") -> dict[str, Any]:
 
 
 def guarantee_text(planned: "wire.Guarantee", spent: float | None = None) -> str:
-    from fedkg.guarantee import Guarantee
+    from fedkg.privacy.guarantee import Guarantee
 
     text = str(Guarantee(**as_record(planned)))
     return text if spent is None else text.replace("epsilon ", f"epsilon {spent:.2f} of ", 1)
@@ -136,7 +136,7 @@ def report(
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
     """Write a job's HTML report. It holds only what was released."""
-    from fedkg.files import write_private
+    from fedkg.storage.files import write_private
     from fedkg_proto import fedkg_pb2 as wire
 
     with connect(home) as client:

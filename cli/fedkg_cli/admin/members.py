@@ -37,7 +37,7 @@ def invite(
 @app.command()
 def join(invitation: Path, home: HomeFolder = DEFAULT_HOME) -> None:
     """Enrol this machine as an admin or viewer."""
-    from fedkg.channels.credentials import Credentials
+    from fedkg.transport.credentials import Credentials
     from fedkg_coordinator import admin
 
     subject = admin.join(home / "admin", Credentials.read(invitation), proxy=proxy())
@@ -93,7 +93,7 @@ def revoke(names: list[str], home: HomeFolder = DEFAULT_HOME) -> None:
 @app.command()
 def audit(heads: EarlierHeads = None, as_json: AsJson = False, home: HomeFolder = DEFAULT_HOME) -> None:
     """Verify the coordinator's audit log and print its head; with --json, every entry."""
-    from fedkg.journal import Entry
+    from fedkg.storage.journal import Entry
     from fedkg_proto import fedkg_pb2 as wire
 
     def entries() -> Iterator[Entry]:

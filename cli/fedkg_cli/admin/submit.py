@@ -55,8 +55,8 @@ def submit(
     options: "ReadOptions",
 ) -> None:
     """Queue a job."""
-    from fedkg.spec import JobRequest
-    from fedkg.tasks import Task
+    from fedkg.engine.spec import JobRequest
+    from fedkg.task.registry import get_task
     from fedkg_proto import fedkg_pb2 as wire
 
     if cron and (at or watch):
@@ -79,9 +79,9 @@ def submit(
     }
     request = JobRequest.parse(choices, "the job")
     request.task_settings()
-    if (catalog is None) != (Task(task).spec.PUBLIC_FILE is None):
+    if (catalog is None) != (get_task(task).public_file is None):
         raise InputError(f"a {task} job {'takes no --catalog' if catalog else 'needs --catalog FILE'}")
-    public = Task(task).data.pack_public(catalog, options) if catalog else b""
+    public = get_task(task).pack_public(catalog, options) if catalog else b""
     message = wire.SubmitRequest(
         request=request.model_dump_json(),
         dry_run=dry_run,

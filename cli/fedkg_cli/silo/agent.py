@@ -38,7 +38,7 @@ def join(
     options: "ReadOptions",
 ) -> None:
     """Enrol with an invitation, and register data. Prints the silo's fingerprint."""
-    from fedkg.channels.credentials import Credentials
+    from fedkg.transport.credentials import Credentials
     from fedkg_silo import datasets, joining
     from fedkg_silo.home import Home
 
@@ -86,7 +86,7 @@ def trust(
 @app.command()
 def run(metrics: MetricsAddress = "127.0.0.1:9465", home: HomeFolder = DEFAULT_HOME) -> None:
     """Run the agent, alone or under torchrun. It only dials out."""
-    from fedkg.logs import start_logging
+    from fedkg.service.logs import start_logging
     from fedkg_silo.home import Home
 
     with then_exit_at_once():

@@ -27,7 +27,7 @@ def _versions(home: Path, dataset: str | None) -> "Versions":
 @app.command()
 def models(dataset: DatasetName = None, as_json: AsJson = False, home: HomeFolder = DEFAULT_HOME) -> None:
     """List the versions of the personal model."""
-    from fedkg.models import read_card
+    from fedkg.task.card import read_card
 
     versions = _versions(home, dataset)
     cards = {version: read_card(versions.path(version)) for version in versions.usable()}
@@ -110,7 +110,7 @@ def serve(
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
     """Answer over HTTP with the model in use, and swap in each new one."""
-    from fedkg.logs import start_logging
+    from fedkg.service.logs import start_logging
     from fedkg_silo import serving
     from fedkg_silo.home import Home
 

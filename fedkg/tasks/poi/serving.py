@@ -8,16 +8,14 @@ import numpy as np
 from pydantic import AfterValidator, AwareDatetime, Field, model_validator
 
 from fedkg.errors import InputError
-from fedkg.settings import Settings
+from fedkg.service.settings import Settings
 from fedkg.tables.dates import EARLIEST, LATEST
 from fedkg.tables.names import shown
-from fedkg.tasks.poi.check_ins import CheckIns
-from fedkg.tasks.poi.history import Array, History
-from fedkg.tasks.poi.model import PlaceModel
-from fedkg.tasks.poi.places import position_km
-from fedkg.tasks.poi.search import Wish
-
-ROUTE = "/recommend"
+from fedkg.tasks.poi.common.history import Array, History
+from fedkg.tasks.poi.common.places import position_km
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal.model import PlaceModel
+from fedkg.tasks.poi.personal.search import Wish
 
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
 

@@ -1,37 +1,24 @@
 """The methods without privacy. All use the student's network, windows and validation, as `private` does."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fedkg.tasks.interface import Context, Fit
-from fedkg.tasks.sales import personal, student
-from fedkg.tasks.sales.own_columns import student_layout
-from fedkg.tasks.sales.periods import Array
-from fedkg.tasks.sales.personal import Lessons
-from fedkg.tasks.sales.series import Layout
-from fedkg.tasks.sales.table import SalesTable
-from fedkg.tasks.sales.teacher import Teacher
-from fedkg.tasks.sales.windows import Windows, join
-from fedkg.track import State
+from fedkg.task.base import Experiment
+from fedkg.task.model import Fit
+from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.series import Layout
+from fedkg.tasks.sales.common.teacher import Teacher
+from fedkg.tasks.sales.common.windows import Windows, join
+from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.personal import student
+from fedkg.tasks.sales.personal.fitting import Lessons
+from fedkg.tasks.sales.personal.own_columns import student_layout
 
 
-def train(
-    method: str,
-    tables: Mapping[str, SalesTable],
-    context: Context,
-    train_shared: Callable[[Sequence[SalesTable]], State],
-) -> Mapping[str, Fit]:
-    if method == "fedavg":
-        return _fedavg(tables, context)
-    state = None if method == "alone" else train_shared(list(tables.values()))
-    if method == "pooled" and state is not None:
-        return _pooled(tables, context, state)
-    return {name: personal.fit(table, context, state, None) for name, table in tables.items()}
-
-
-def _pooled(tables: Mapping[str, SalesTable], context: Context, state: State) -> dict[str, Fit]:
+def pooled(experiment: Experiment) -> dict[str, Fit]:
     """One student on every silo's rows and columns. A column that a silo lacks is blank there."""
+    tables, context, state = experiment.tables, experiment.context, experiment.train_shared()
 
     def learn(silos: list[Windows]) -> dict[str, Array]:
         return student.train(join(silos), context.seed, effort=min(len(silos), 6))
@@ -40,8 +27,9 @@ def _pooled(tables: Mapping[str, SalesTable], context: Context, state: State) ->
     return _together(tables, layout, Teacher.of(Layout.shared(context.settings), state), context.seed, learn)
 
 
-def _fedavg(tables: Mapping[str, SalesTable], context: Context) -> dict[str, Fit]:
+def fedavg(experiment: Experiment) -> dict[str, Fit]:
     """One network on the shared columns: local training, then an average weighted by row counts."""
+    tables, context = experiment.tables, experiment.context
     rounds, rows = context.settings.rounds, [len(table) + 1 for table in tables.values()]
 
     def learn(silos: list[Windows]) -> dict[str, Array]:

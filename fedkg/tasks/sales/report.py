@@ -7,17 +7,17 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fedkg.reports.section import Section
-from fedkg.tasks.interface import Context
-from fedkg.tasks.sales import bound, scores
-from fedkg.tasks.sales.model import SalesModel
-from fedkg.tasks.sales.periods import Array, calendar
-from fedkg.tasks.sales.profile import PARTS
-from fedkg.tasks.sales.samples import Rows, Split
-from fedkg.tasks.sales.series import Layout
-from fedkg.tasks.sales.table import SalesTable
-from fedkg.tasks.sales.teacher import prior_in
-from fedkg.tasks.sales.windows import Windows, take
-from fedkg.track import State
+from fedkg.task.context import Context
+from fedkg.task.stage import State
+from fedkg.tasks.sales.common.periods import Array, calendar
+from fedkg.tasks.sales.common.profile import PARTS
+from fedkg.tasks.sales.common.series import Layout
+from fedkg.tasks.sales.common.teacher import prior_in
+from fedkg.tasks.sales.common.windows import Windows, take
+from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.personal import bound, scores
+from fedkg.tasks.sales.personal.model import SalesModel
+from fedkg.tasks.sales.personal.samples import Rows, Split
 
 _SERIES_SHOWN = 24
 _SILOS_DRAWN = 12

@@ -8,14 +8,12 @@ import numpy as np
 from pydantic import Field, StrictFloat
 
 from fedkg.errors import InputError
-from fedkg.settings import Settings
+from fedkg.service.settings import Settings
 from fedkg.tables.names import key, shown
 from fedkg.tables.options import Kind
-from fedkg.tasks.sales.model import SalesModel
-from fedkg.tasks.sales.periods import Array
-from fedkg.tasks.sales.table import SalesTable
-
-ROUTE = "/forecast"
+from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.personal.model import SalesModel
 
 Text = Annotated[str, Field(max_length=1000)]
 

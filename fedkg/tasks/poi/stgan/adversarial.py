@@ -5,13 +5,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedkg.tasks.poi.catalog import Catalog
+from fedkg.task.optimisers import weights_of, with_weights
+from fedkg.task.stage import State
+from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.stgan import discriminator, generator
 from fedkg.tasks.poi.stgan.atlas import atlas_of
 from fedkg.tasks.poi.stgan.trails import Trails
 from fedkg.tasks.poi.stgan.walk import sample_trails
-from fedkg.track import State
-from fedkg.weights import weights_of, with_weights
 
 _HORIZON = 4
 """An action is valued by the stretch of this many moves that it begins."""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fedkg.tasks.poi.catalog import Catalog, on_sphere
+from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
 
 Array: TypeAlias = NDArray[Any]
 

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkg.task.stage import State
+from fedkg.task.units import Unit
 from fedkg.tasks.poi.stgan.atlas import CELLS, Array, Atlas
 from fedkg.tasks.poi.stgan.generator import bin_of, draw_within
 from fedkg.tasks.poi.stgan.trails import LONGEST
-from fedkg.track import State
-from fedkg.unit import Unit
 
 POPULARITY = "popularity.places"
 CELL_SHARES = "homes.cells"

@@ -1,6 +1,6 @@
 """ST-GAN's part of a job's plan. Loads no torch."""
 
-from fedkg.plan import Stage
+from fedkg.engine.plan import Stage
 
 HOMES = "stgan_homes"
 LIKELIHOOD = "stgan_likelihood"

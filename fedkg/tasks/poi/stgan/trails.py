@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from fedkg.tasks.poi.catalog import Catalog, on_sphere
+from fedkg.task.units import Unit
+from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.stgan.atlas import Array
-from fedkg.unit import Unit
 
 LONGEST = 256
 """A longer history is cut to its latest check-ins."""

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkg.tasks.poi.catalog import Catalog
+from fedkg.task.optimisers import with_weights
+from fedkg.task.stage import State
+from fedkg.task.units import Unit
+from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.stgan import generator, homes
 from fedkg.tasks.poi.stgan.atlas import Array, Neighbourhoods, atlas_of
 from fedkg.tasks.poi.stgan.trails import DAY, LONGEST, Trails, distance, scaled_distance, sun_angle
-from fedkg.track import State
-from fedkg.unit import Unit
-from fedkg.weights import with_weights
 
 FIRST_DAY = 19_723
 """1 January 2024. The generator knows no calendar, so synthetic histories start in the weeks from here."""

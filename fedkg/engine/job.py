@@ -1,0 +1,112 @@
+"""A job made ready to run, and the coordinator's half of a step. Nothing here does I/O."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from fedkg.engine.history import StepRecord
+from fedkg.engine.plan import Step
+from fedkg.engine.snapshot import Snapshot
+from fedkg.engine.spec import JobSpec
+from fedkg.errors import RefusedError
+from fedkg.privacy.clipping import read_total, vector_size, whole_clip
+from fedkg.privacy.params import ReleaseParams, choose_params
+from fedkg.privacy.population import Population
+from fedkg.task.context import Context
+from fedkg.task.registry import get_task
+from fedkg.task.stage import READING, Gradient, Query, State, Total
+from fedkg.task.units import Units
+from fedkg_crypto.hashing import sha256
+from fedkg_crypto.secure_sum import RunningSum
+
+
+@dataclass(frozen=True)
+class StepRequest:
+    """What one step asks of every member. Each side works it out for itself, from public things alone."""
+
+    step: Step
+    model: Snapshot
+    query: Query
+    params: ReleaseParams
+
+
+class Job:
+    def __init__(self, spec: JobSpec, public: bytes) -> None:
+        spec.check_versions()
+        if sha256(public).hex() != spec.public:
+            raise RefusedError("the public table is not the one that the job pins")
+        self.spec, self.public = spec, public
+        self.task = get_task(spec.task)
+        self.context = Context(
+            settings=spec.task_settings(), public=self.task.open_public(public), seed=spec.seed
+        )
+        self.track = self.task.shared_track(self.context)
+
+    def start(self, earlier: State | None = None) -> Snapshot:
+        return Snapshot().followed_by(self.track.start(earlier))
+
+    def units(self, table: Any) -> Units:
+        return self.task.units(table, self.context)
+
+    def population(self, units: Units, *, group_key: bytes) -> Population:
+        return Population(
+            self.track, units, seed=self.spec.seed, groups=self.spec.groups, group_key=group_key
+        )
+
+    def request(self, step: Step, snapshot: Snapshot, members: int) -> StepRequest:
+        """Raises unless the sum has headroom."""
+        model = snapshot.for_silos
+        query = self.track.query(step, model.state)
+        params = choose_params(
+            step=step.index,
+            group=step.group,
+            size=vector_size(query),
+            members=members,
+            colluders=self.spec.colluders,
+            clip=whole_clip(step.stage.clip),
+            cost=self.spec.cost * step.share,
+            max_units=self.spec.max_units,
+        )
+        return StepRequest(step, model, query, params)
+
+    def first_requests(self, snapshot: Snapshot, members: int) -> list[StepRequest]:
+        """One for each stage."""
+        return [self.request(step, snapshot, members) for step in self.spec.steps if step.in_stage == 0]
+
+
+@dataclass(frozen=True)
+class Summed:
+    """All members' releases for one request, added up."""
+
+    request: StepRequest
+    words: RunningSum
+
+
+def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> tuple[Snapshot, StepRecord]:
+    """The state after a step, which was lost if `summed` is None. Raises if the masks did not cancel."""
+    total, readings = None, {}
+    if summed:
+        query, params = summed.request.query, summed.request.params
+        total = read_total(
+            query, summed.words.total(grid=params.grid), step.stage.clip, params.total_deviation
+        )
+        readings = _readings(query, total)
+    state = job.track.apply_update(step, snapshot.state, total)
+    readings |= {
+        name.removeprefix(READING): float(tensor)
+        for name, tensor in state.items()
+        if name.startswith(READING) and tensor is not snapshot.state.get(name) and tensor.isfinite()
+    }
+    record = StepRecord(step.index, step.stage.name, step.round, total is None, readings)
+    return snapshot.followed_by(state), record
+
+
+def _readings(query: Query, total: Total) -> dict[str, float]:
+    noise_power = total.deviation**2 * len(total.vector)
+    signal_power = max(float(total.vector.double().square().sum()) - noise_power, 0)
+    readings = {
+        "units": total.units,
+        "clipped": total.clipped,
+        "signal_to_noise": math.sqrt(signal_power / noise_power),
+    }
+    return readings | {"loss": total.loss} if isinstance(query, Gradient) else readings

@@ -1,0 +1,117 @@
+"""Jobs as data: what an admin asks for, and the fixed form that every silo is shown."""
+
+import math
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field
+
+from fedkg.engine.plan import Step, lay_out
+from fedkg.errors import InputError, RefusedError
+from fedkg.service.names import NAME
+from fedkg.service.settings import Settings
+from fedkg.task.registry import get_task
+from fedkg_crypto.hashing import sha256
+from fedkg_proto import PROTOCOL
+
+Name = Annotated[str, Field(pattern=f"^{NAME}$")]
+Epsilon = Annotated[float, Field(ge=0.01, le=100)]
+Delta = Annotated[float, Field(ge=1e-12, le=1e-3)]
+MAX_SILOS = 200
+
+
+class _Choices(Settings):
+    task: Name
+    epsilon: Epsilon = 4.0
+    delta: Delta = 1e-6
+    max_units: int = Field(default=100_000_000, ge=1, le=10**10)
+    """A bound on all silos' units together. It decides the width of a word."""
+    groups: int = Field(default=1, ge=1, le=1000)
+    deadline_s: float = Field(default=120, ge=0.1, le=86_400)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Fixes first weights and the units' draws. It never reaches noise or keys."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+
+    def task_settings(self) -> Any:
+        return get_task(self.task).settings_class.parse(self.settings, f"{self.task} settings")
+
+
+class JobRequest(_Choices):
+    dataset: Name | None = None
+    """The name under which silos registered their data. By default the task's."""
+    colluders: int | None = Field(default=None, ge=1, le=MAX_SILOS)
+    least_cohort: int | None = Field(default=None, ge=2, le=MAX_SILOS)
+    start_from: Annotated[int, Field(ge=0)] | Literal["latest"] | None = None
+
+    def fix(self, *, number: int, cost: float, public: bytes, roster_size: int) -> "JobSpec":
+        colluders = self.colluders or max(1, roster_size // 3)
+        least_cohort = self.least_cohort or colluders + 2
+        if not cohort_is_safe(least_cohort, colluders, pairs=True):
+            raise InputError(f"with c = {colluders} the least cohort must be at least {colluders + 2}")
+        return JobSpec.parse(
+            self.model_dump(exclude={"start_from"})
+            | {
+                "protocol": PROTOCOL,
+                "task_version": get_task(self.task).version,
+                "number": number,
+                "nonce": os.urandom(16).hex(),
+                "dataset": self.dataset or self.task,
+                # Just under, so that another machine's rounding cannot put it over an equal cap.
+                "cost": cost * (1 - 1e-8),
+                "colluders": colluders,
+                "least_cohort": least_cohort,
+                "public": sha256(public).hex(),
+                "settings": self.task_settings().model_dump(mode="json"),
+            }
+        )
+
+
+def cohort_is_safe(members: int, colluders: int, *, pairs: bool) -> bool:
+    """With fewer than two honest members, the colluders could work out one silo's noised vector."""
+    return members >= colluders + 2 or (pairs and members == 2 and colluders == 1)
+
+
+class JobSpec(_Choices):
+    protocol: int
+    task_version: int
+    number: int = Field(ge=0, lt=2**63)
+    nonce: str = Field(max_length=64)
+    """Keeps jobs apart even when a restored coordinator uses a number again."""
+    dataset: Name
+    cost: float = Field(gt=1e-9, le=1000)
+    """In mu². Silos go by this alone: `epsilon` and `delta` are only the admin's words for it."""
+    colluders: int = Field(ge=1, le=MAX_SILOS)
+    least_cohort: int = Field(ge=2, le=MAX_SILOS)
+    public: str = Field(pattern="^[0-9a-f]{64}$")
+    """The SHA-256 of the public table."""
+
+    @classmethod
+    def from_bytes(cls, text: bytes) -> Self:
+        return cls.parse(text, "the job")
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    def check_versions(self) -> None:
+        ours = get_task(self.task).version
+        if (self.protocol, self.task_version) != (PROTOCOL, ours):
+            raise RefusedError(
+                f"the job needs protocol {self.protocol} and {self.task} version {self.task_version}; "
+                f"this fedkg has protocol {PROTOCOL} and {self.task} version {ours}"
+            )
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        return lay_out(get_task(self.task).stages(self.task_settings()), self.groups)
+
+    def personalises_after(self, step: Step) -> bool:
+        return (step.ends_round and step.stage.personalise) or step.index == len(self.steps) - 1
+
+    def cost_of(self, steps: Iterable[Step]) -> float:
+        """What these steps cost the units of the group that they cost most."""
+        shares: dict[int, list[float]] = {}
+        for step in steps:
+            shares.setdefault(step.group, []).append(step.share)
+        return self.cost * max(map(math.fsum, shares.values()), default=0.0)

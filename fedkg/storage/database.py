@@ -1,0 +1,100 @@
+"""SQLite for state that must survive a crash: WAL mode, a flush at every commit, and a format version."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedkg.errors import StateError
+from fedkg.storage.files import replacing
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    name: str
+    application_id: int
+    version: int
+    schema: str
+
+    def create(self, path: Path) -> None:
+        with replacing(path) as draft, closing(sqlite3.connect(draft)) as connection:
+            connection.executescript(
+                f"PRAGMA application_id = {self.application_id}; PRAGMA user_version = {self.version};"
+                f"{self.schema} PRAGMA journal_mode = WAL;"
+            )
+
+
+class Database:
+    """Opens only what exists, so that a lost file is never replaced by an empty one. Threads may share it."""
+
+    def __init__(self, path: Path, form: Format) -> None:
+        self.description = f"the {form.name} {path}"
+        if not path.is_file():
+            raise StateError(f"{self.description} is missing")
+        self.lock = threading.RLock()
+        with self._guarded():
+            self._connection = sqlite3.connect(
+                f"{path.resolve().as_uri()}?mode=rw",
+                30,
+                uri=True,
+                isolation_level=None,
+                check_same_thread=False,
+            )
+        self._connection.row_factory = sqlite3.Row
+        self.run("PRAGMA synchronous = FULL")
+        # On macOS a plain fsync leaves the data in the drive's cache.
+        self.run("PRAGMA fullfsync = ON")
+        if self.value("PRAGMA application_id") != form.application_id:
+            raise StateError(f"{self.description} is damaged, or is another kind of file")
+        if (version := self.value("PRAGMA user_version")) != form.version:
+            raise StateError(f"{self.description} has format {version}, and this fedkg reads {form.version}")
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self.lock:
+            try:
+                yield
+            # SQLite's complaint about a damaged schema quotes it, and so may not be UTF-8.
+            except (sqlite3.Error, UnicodeDecodeError) as error:
+                raise StateError(f"cannot use {self.description}: {error}") from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Takes the write lock at once. Inside another transaction, joins it."""
+        with self._guarded():
+            if self._connection.in_transaction:
+                yield
+                return
+            with self._connection:
+                self._connection.execute("BEGIN IMMEDIATE")
+                yield
+
+    def run(self, sql: str, *parameters: Any) -> list[sqlite3.Row]:
+        with self._guarded():
+            return self._connection.execute(sql, parameters).fetchall()
+
+    def value(self, sql: str, *parameters: Any) -> Any:
+        rows = self.run(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def read_blob(self, table: str, column: str, row: int, offset: int, length: int) -> bytes:
+        """Reads a part without loading the whole."""
+        with self._guarded(), self._connection.blobopen(table, column, row, readonly=True) as blob:
+            blob.seek(offset)
+            return blob.read(length)
+
+    def check(self) -> None:
+        if (finding := self.value("PRAGMA quick_check(1)")) != "ok":
+            raise StateError(f"{self.description} is damaged: {finding}")
+
+    def copy_to(self, path: Path) -> None:
+        """A consistent copy, even while another process writes."""
+        with self._guarded(), closing(sqlite3.connect(path)) as copy:
+            self._connection.backup(copy)
+
+    def close(self) -> None:
+        with self._guarded():
+            self._connection.close()

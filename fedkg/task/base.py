@@ -1,0 +1,184 @@
+"""The `Task` base class. A task knows nothing of networks, keys or noise.
+
+A subclass's module should import little, since commands load it only to validate settings. Methods that
+need torch import it when they run.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Protocol
+
+from typing_extensions import TypeVar
+
+from fedkg.errors import InputError
+from fedkg.service.settings import Settings
+from fedkg.task.context import Context, PublicT
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from fedkg.engine.plan import Stage
+    from fedkg.reports.section import Section
+    from fedkg.tables.options import ReadOptions
+    from fedkg.tables.split import Splittable
+    from fedkg.task.card import ModelCard
+    from fedkg.task.model import Fit, Model
+    from fedkg.task.stage import SharedTrack, State
+    from fedkg.task.units import Units
+
+
+class Table(Protocol):
+    """All of one silo's rows."""
+
+    @property
+    def options(self) -> ReadOptions:
+        """The options that it was read with, and every format and type that reading settled."""
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings, default=Any)
+TableT = TypeVar("TableT", bound=Table, default=Any)
+ModelT = TypeVar("ModelT", bound="Model", default=Any)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint(Generic[TableT, ModelT]):
+    """A task's HTTP route."""
+
+    route: str
+    request: type[BaseModel]
+    response: type[BaseModel]
+    answer: Callable[[ModelT, TableT, Any], BaseModel]
+    """(model, the silo's table, request). The table serves a request that carries no history."""
+
+
+class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
+    """Register a subclass under the entry-point group `fedkg.tasks`. The entry's name is the task's."""
+
+    version = 1
+    """Raise it when an older release would compute something else from the same job."""
+    unit = "one user"
+    """The privacy unit in words."""
+    settings_class: type[SettingsT] = Settings  # type: ignore[assignment]
+    """Has a default and a bound for every setting."""
+    public_file: str | None = None
+    """The name of the public table in a data folder, if the task has one."""
+    default_split = "random"
+    """How `fedkg split` deals units into silos."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    # Data
+
+    @abstractmethod
+    def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> TableT:
+        """Read a file or data frame. Unless `strict`, no row's content can raise or affect another unit."""
+
+    @abstractmethod
+    def units(self, table: TableT, context: Context[SettingsT, PublicT]) -> Units:
+        """Cut a table into privacy units. A unit's rows must not depend on any other unit's."""
+
+    @abstractmethod
+    def without(self, table: TableT, forgotten: Callable[[str], bool]) -> TableT:
+        """The table less the units for whose id `forgotten` is true."""
+
+    def describe(self, table: TableT, public: PublicT | None = None) -> dict[str, Any]:
+        """What `data check` prints, as JSON values. `last` is the newest row's time in ISO 8601."""
+        return {"columns": table.options.columns, "last": None}
+
+    def pack_public(self, source: Any, options: ReadOptions | None = None) -> bytes:
+        """The public table in the form that a job pins by its hash."""
+        if source is not None:
+            raise self._lacks("public table")
+        return b""
+
+    def open_public(self, packed: bytes) -> PublicT:
+        """Parse what `pack_public` made. The bytes may come from anyone."""
+        if packed:
+            raise self._lacks("public table")
+        return None  # type: ignore[return-value]
+
+    def suggest_settings(self, tables: Iterable[TableT], given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`, completed from the tables' headers and formats, for `demo` and `simulate`."""
+        return dict(given)
+
+    # The shared track
+
+    @abstractmethod
+    def stages(self, settings: SettingsT) -> Sequence[Stage]:
+        """The job's stages, in order."""
+
+    @abstractmethod
+    def shared_track(self, context: Context[SettingsT, PublicT]) -> SharedTrack: ...
+
+    # The personal track
+
+    @abstractmethod
+    def fit(
+        self,
+        table: TableT,
+        context: Context[SettingsT, PublicT],
+        state: State | None,
+        previous: ModelT | None,
+    ) -> Fit:
+        """Train a personal model. `state` is the shared track's, or None for a silo on its own."""
+
+    @abstractmethod
+    def load(self, folder: Path, card: ModelCard) -> ModelT:
+        """Open what `Model.write` wrote."""
+
+    def endpoint(self) -> Endpoint[TableT, ModelT]:
+        raise self._lacks("HTTP endpoint")
+
+    # For `simulate`, `demo`, `audit` and `split`
+
+    def concatenate(self, tables: Iterable[TableT]) -> TableT:
+        """All silos' rows in one table, for the `pooled` baseline."""
+        raise self._lacks("way to pool its tables")
+
+    def baselines(self) -> Mapping[str, Baseline]:
+        """Methods without privacy that add to, or replace, those in `fedkg.task.baselines`."""
+        return {}
+
+    def write_demo_data(self, folder: Path) -> dict[str, Any]:
+        """Fill a data folder with seeded synthetic silos, and return the settings that go with them."""
+        raise self._lacks("synthetic example; give --data DIR")
+
+    def splittable(self, source: Any, options: ReadOptions) -> Splittable:
+        raise self._lacks("way to split a table")
+
+    def released_sections(self, context: Context[SettingsT, PublicT], state: State) -> list[Section]:
+        """The report's sections that need only the shared track."""
+        return []
+
+    def silo_sections(
+        self, context: Context[SettingsT, PublicT], silos: Mapping[str, tuple[TableT, ModelT]]
+    ) -> list[Section]:
+        """The report's sections that need each silo's table and model."""
+        return []
+
+    def sample_sections(self, table: TableT, model: ModelT) -> list[Section]:
+        """A few answers, for the end of the demo."""
+        return []
+
+    def _lacks(self, what: str) -> InputError:
+        return InputError(f"the task {self.name} has no {what}")
+
+
+@dataclass(frozen=True)
+class Experiment(Generic[SettingsT, PublicT, TableT]):
+    """What a baseline is given: every silo's table at once."""
+
+    task: Task[SettingsT, PublicT, TableT]
+    context: Context[SettingsT, PublicT]
+    tables: Mapping[str, TableT]
+    train_shared: Callable[[], State]
+    """Runs the job's plan over all the tables, with no clipping and no noise."""
+
+
+Baseline = Callable[[Experiment], Mapping[str, "Fit"]]
+"""Trains a model for each silo, without privacy. Only `simulate` runs one."""

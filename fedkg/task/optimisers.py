@@ -1,0 +1,47 @@
+"""Moves a module's weights in and out of a job's state, and takes optimiser steps on them there."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fedkg.task.stage import COORDINATOR_ONLY, State
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def weights_of(module: nn.Module, name: str) -> dict[str, Tensor]:
+    return {f"{name}.{key}": tensor.detach().clone() for key, tensor in module.state_dict().items()}
+
+
+def with_weights(module: Module, state: Mapping[str, Tensor], name: str) -> Module:
+    module.load_state_dict({key: state[f"{name}.{key}"] for key in module.state_dict()})
+    return module
+
+
+def adam_step(
+    state: State,
+    name: str,
+    module: nn.Module,
+    gradient: Tensor,
+    *,
+    rate: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+) -> State:
+    """Move the weights under `name` against a flat gradient. `module` only says which are trainable.
+
+    The moments live in the state, so committing the state is all that crash recovery needs.
+    """
+    prefix = f"{COORDINATOR_ONLY}adam.{name}."
+    zeros = torch.zeros_like(gradient)
+    count = state.get(prefix + "count", torch.tensor(0)) + 1
+    mean = state.get(prefix + "mean", zeros).lerp(gradient, 1 - betas[0])
+    square = state.get(prefix + "square", zeros).lerp(gradient.square(), 1 - betas[1])
+    move = rate * (mean / (1 - betas[0] ** count)) / ((square / (1 - betas[1] ** count)).sqrt() + 1e-8)
+    trainable = {f"{name}.{key}": p for key, p in module.named_parameters() if p.requires_grad}
+    pieces = move.split([p.numel() for p in trainable.values()])
+    moved = {
+        key: state[key] - piece.view_as(state[key]) for key, piece in zip(trainable, pieces, strict=True)
+    }
+    return {**state, **moved, prefix + "count": count, prefix + "mean": mean, prefix + "square": square}

@@ -1,0 +1,49 @@
+"""Finds the installed tasks by their entry points, and opens a saved model with the task that made it."""
+
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
+from typing import Any
+
+from fedkg.errors import InputError
+from fedkg.storage.checksums import check_checksums
+from fedkg.task.base import Task
+from fedkg.task.card import read_card
+from fedkg.task.model import Model
+
+GROUP = "fedkg.tasks"
+
+
+@cache
+def _installed() -> EntryPoints:
+    return entry_points(group=GROUP)
+
+
+def task_names() -> list[str]:
+    return sorted(_installed().names)
+
+
+@cache
+def get_task(name: str) -> Task:
+    """The name may come from the network, so it only ever selects among the installed entry points."""
+    if name not in _installed().names:
+        raise InputError(f"unknown task {name!r}; choose from {', '.join(task_names())}")
+    task_class = _installed()[name].load()
+    if not (isinstance(task_class, type) and issubclass(task_class, Task)):
+        raise InputError(f"the entry point {name} in {GROUP} does not name a subclass of fedkg.Task")
+    return task_class(name)
+
+
+def load(folder: str | Path, task: str | None = None) -> Any:
+    """Open a personal model.
+
+    Args:
+        folder: What `Model.save`, `simulate`, `demo` or a silo wrote.
+        task: If given, a model of any other task is refused.
+    """
+    card = read_card(folder)
+    if task not in (None, card.task):
+        raise InputError(f"{folder} holds a {card.task} model, not a {task} model")
+    check_checksums(Path(folder))
+    model: Model = get_task(card.task).load(Path(folder), card)
+    return model.with_card(card)

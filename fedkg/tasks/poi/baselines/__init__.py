@@ -1,0 +1,1 @@
+"""The published method and federated averaging: SASRec without privacy, which only `simulate` runs."""

@@ -1,0 +1,87 @@
+"""Runs a procedure, and turns its networks into personal models with their scores."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedkg.task.base import Experiment
+from fedkg.task.model import Fit
+from fedkg.tasks.poi.baselines import procedure
+from fedkg.tasks.poi.baselines.ranker import SasRecRanker
+from fedkg.tasks.poi.common.history import Array
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal import evaluation
+from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.model import PlaceModel
+
+# SASRec needs many more rounds than the small scorer, for which a job's `rounds` are chosen. A round of
+# fedavg costs a third as much, so it gets three times as many.
+_METHODS = {"published": (procedure.published, 4), "fedavg": (procedure.fedavg, 12)}
+_USERS_VALIDATED = 100
+_CHECK_INS_HELD_OUT = 3
+
+
+def train(method: str, experiment: Experiment) -> dict[str, Fit]:
+    """Run `published` or `fedavg`."""
+    tables, context = experiment.tables, experiment.context
+    run, rounds = _METHODS[method]
+    earlier = [table.select(~validation_rows(table, context.seed)) for table in tables.values()]
+    outcome = run(earlier, context.public, rounds * context.settings.rounds, context.seed)
+    fits = {}
+    for (name, table), network, readings in zip(
+        tables.items(), outcome.personal, outcome.readings, strict=True
+    ):
+        knowledge = Knowledge.of(table, context.public, None, context.seed)
+        model = PlaceModel(knowledge, SasRecRanker(network), outcome.generator)
+        validation = _validate(
+            model, SasRecRanker(outcome.shared), table, validation_rows(table, context.seed)
+        )
+        fits[name] = Fit(
+            model=replace(model, validation=validation),
+            metric="Acc@1",
+            scores={
+                who: parts["all"].acc1 if parts["all"].requests else np.nan
+                for who, parts in validation.items()
+            },
+            metrics=readings,
+        )
+    return fits
+
+
+def validation_rows(table: CheckIns, seed: int) -> Array:
+    """Marks some users' last check-ins. Few, since SASRec knows only the visits that it trains on."""
+    counts = np.minimum(np.diff(table.starts) // 5, _CHECK_INS_HELD_OUT)
+    counts[np.random.default_rng(seed).permutation(np.flatnonzero(counts))[_USERS_VALIDATED:]] = 0
+    marked: Array = np.arange(len(table)) >= (table.starts[1:] - counts)[table.user]
+    return marked
+
+
+def _validate(
+    model: PlaceModel, shared: SasRecRanker, table: CheckIns, held_out: Array
+) -> dict[str, dict[str, evaluation.Accuracy]]:
+    rows, user, ids = np.flatnonzero(held_out), table.user, table.place_ids[table.place]
+    pasts = [ids[table.starts[user[row]] : row][::-1].tolist() for row in rows]
+
+    def answers_of(answering: PlaceModel) -> Iterator[list[str]]:
+        for each in np.unique(user[rows]):
+            own = rows[user[rows] == each]
+            for found in answering.suggest(
+                table, table.users[each], table.time[own], table.utc_offset[own], 10
+            ):
+                yield [place.poi_id for place in found]
+
+    answers = {
+        "most visited": ([place for place, _ in Counter(past).most_common(10)] for past in pasts),
+        "shared": answers_of(replace(model, ranker=shared)),
+        "personal": answers_of(model),
+    }
+    new = [truth not in past for truth, past in zip(ids[rows], pasts, strict=True)]
+    return {
+        who: evaluation.score(list(map(rank_of, ids[rows], found)), new) for who, found in answers.items()
+    }
+
+
+def rank_of(truth: str, places: Sequence[str]) -> float:
+    return places.index(truth) + 1 if truth in places else np.inf

@@ -1,0 +1,108 @@
+"""One user's check-ins, and the moments at which their next place is asked for."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkg.tasks.poi.common.places import Places, position_km
+
+Array: TypeAlias = NDArray[Any]
+
+# A request reads at least the latest REMEMBERED check-ins. Windows start at multiples of STRIDE, so
+# that neighbouring requests can share one.
+REMEMBERED = 256
+STRIDE = 64
+HOUR = 3600.0
+EPOCH_WEEKDAY = 3
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each may read only the first `cut` check-ins of its history, and that is at least one."""
+
+    cut: Array
+    hours: Array
+    clock: Array
+
+    def __len__(self) -> int:
+        return len(self.cut)
+
+
+@dataclass(frozen=True)
+class History:
+    """Check-ins in order of time, and the distinct places among them in order of first visit."""
+
+    hours: Array
+    """Per check-in: hours since 1970 in UTC."""
+    clock: Array
+    """Per check-in: local hours since a Monday's midnight."""
+    visit: Array
+    """Per check-in: which of the distinct places."""
+    first: Array
+    """Per distinct place: the check-in that first visits it."""
+    own_place: Array
+    place: Array
+    """Per distinct place: its index in `Places`, or -1."""
+    position: Array
+    category: Array
+
+    @classmethod
+    def of(cls, rows: Mapping[str, Array], places: Places) -> Self:
+        """`rows` are those of a privacy unit. No row's reading depends on a later row."""
+        own_place, first, visit = np.unique(rows["own_place"], return_index=True, return_inverse=True)
+        order = np.argsort(first)
+        first = first[order]
+        place = rows["place"][first]
+        listed = place >= 0
+        position = position_km(rows["latitude"][first], rows["longitude"][first])
+        position = np.where(listed[:, None], places.position[place], position)
+        visit = np.argsort(order)[visit]
+        hours = rows["time"] / HOUR
+        return cls(
+            hours=hours,
+            clock=local_clock(hours, rows["utc_offset"], _solar_offset(position)[visit]),
+            visit=visit,
+            first=first,
+            own_place=own_place[order],
+            place=place,
+            position=position,
+            category=np.where(listed, places.category[place], -1),
+        )
+
+    def moments(self, time: Array, utc_offset: Array) -> Moments:
+        hours = time / HOUR
+        cut = np.searchsorted(self.hours, hours)
+        latest_offset = (self.clock - self.hours)[cut - 1] - 24 * EPOCH_WEEKDAY
+        return Moments(cut, hours, local_clock(hours, utc_offset, latest_offset))
+
+
+def local_clock(hours: Array, utc_offset: Array, otherwise: Array) -> Array:
+    clock: Array = hours + np.where(np.isnan(utc_offset), otherwise, utc_offset / HOUR) + 24 * EPOCH_WEEKDAY
+    return clock
+
+
+def _solar_offset(position: Array) -> Array:
+    offset: Array = np.arctan2(position[:, 1], position[:, 0]) * (12 / np.pi)
+    return offset
+
+
+def latest(rows: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: column[-REMEMBERED:] for name, column in rows.items()}
+
+
+def windows(rows: Mapping[str, Array], time: Array) -> Iterator[tuple[dict[str, Array], Array]]:
+    """Bounded slices of a user's rows, each with the indices of the times that it serves.
+
+    A time with no check-in before it is in none of them.
+    """
+    cut = np.searchsorted(rows["time"], time)
+    start = np.where(cut > 0, np.maximum(cut - REMEMBERED, 0) // STRIDE * STRIDE, -1)
+    for begin in np.unique(start[start >= 0]):
+        served = np.flatnonzero(start == begin)
+        for chunk in range(0, len(served), REMEMBERED):
+            some = served[chunk : chunk + REMEMBERED]
+            end = cut[some].max()
+            yield {name: column[begin:end] for name, column in rows.items()}, some

@@ -1,0 +1,88 @@
+"""The places that can be recommended, and how to find likely ones without looking at them all."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from fedkg.tasks.poi.common import catalog as public
+
+EARTH_RADIUS_KM = public.EARTH_RADIUS_METRES / 1000
+# People go far only for popular places. So each anchor takes its nearest few among all places, among
+# the most popular part of them, among the most popular part of those, and so on.
+LEVELS = 4
+NEAREST = 12
+SMALLEST_LEVEL = 96
+
+
+def position_km(latitude: NDArray[Any], longitude: NDArray[Any]) -> NDArray[np.float64]:
+    """Points in space. Unknown coordinates lie at the Earth's centre, equally far from everywhere."""
+    points = public.on_sphere(latitude, longitude) / 1000
+    return np.where(np.isnan(points[..., :1]), 0.0, points)
+
+
+@dataclass(frozen=True)
+class Places:
+    position: NDArray[np.float64]
+    category: NDArray[np.int32]
+    """-1 where unknown."""
+    categories: int
+
+    @classmethod
+    def of(cls, catalog: public.Catalog) -> Self:
+        return cls(
+            position_km(catalog.latitude, catalog.longitude), catalog.category, len(catalog.categories)
+        )
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    @cached_property
+    def grids(self) -> list[NDArray[np.intp]]:
+        """Each place's block, district and town, as cubes of a grid numbered from 0."""
+        return [self._cells(km) for km in (0.3, 2.0, 15.0)]
+
+    @cached_property
+    def density(self) -> NDArray[np.float32]:
+        """[2, places]: the logarithm of how many places share the block, and the district."""
+        return np.log([np.bincount(cell)[cell] for cell in self.grids[:2]], dtype=np.float32)
+
+    def _cells(self, km: float) -> NDArray[np.intp]:
+        corner = np.floor((self.position + EARTH_RADIUS_KM) / km).astype(np.int64)
+        side = int(2 * EARTH_RADIUS_KM / km) + 1
+        return np.unique(corner @ [side * side, side, 1], return_inverse=True)[1]
+
+
+class Retriever:
+    def __init__(self, places: Places, popularity: NDArray[Any]) -> None:
+        self.by_popularity = np.argsort(-popularity, kind="stable")
+        sizes = np.geomspace(len(places), min(SMALLEST_LEVEL, len(places)), LEVELS).round().astype(int)
+        self._entries = np.concatenate([self.by_popularity[:size] for size in sizes])
+        # One tree holds all levels, far apart along a fourth axis, so one query serves them all.
+        self._heights = 10 * EARTH_RADIUS_KM * np.arange(LEVELS)
+        points = np.column_stack([places.position[self._entries], np.repeat(self._heights, sizes)])
+        self._tree = KDTree(points, balanced_tree=False)
+        self._neighbours = np.zeros((len(places), LEVELS * min(NEAREST, len(places))), np.int32)
+        self._remembered = np.zeros(len(places), bool)
+
+    def around_places(self, place: NDArray[Any], position: NDArray[np.float64]) -> NDArray[np.int32]:
+        """`around(position)`. The answer for a listed place is kept, since many users share it."""
+        found: NDArray[np.int32] = self._neighbours[place]
+        missing = ~self._remembered[place] | (place < 0)
+        if missing.any():
+            found[missing] = self.around(position[missing])
+            fresh = missing & (place >= 0)
+            self._neighbours[place[fresh]] = found[fresh]
+            self._remembered[place[fresh]] = True
+        return found
+
+    def around(self, anchors: NDArray[np.float64], nearest: int = NEAREST) -> NDArray[np.intp]:
+        """[anchors, a fixed number] of places, with repeats."""
+        points = np.column_stack([np.repeat(anchors, LEVELS, axis=0), np.tile(self._heights, len(anchors))])
+        found: NDArray[np.intp] = self._entries[
+            self._tree.query(points, min(nearest, len(self.by_popularity)))[1]
+        ]
+        return found.reshape(len(anchors), -1)

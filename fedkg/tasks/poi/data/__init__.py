@@ -1,0 +1,1 @@
+"""Reading a silo's table, and cutting it into privacy units."""

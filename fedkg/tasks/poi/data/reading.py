@@ -1,0 +1,200 @@
+"""Reads check-ins, requests and catalogues."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkg.errors import InputError
+from fedkg.tables.arrays import Texts, commonest, computed, drop_unused, number_texts, sort_rows, taken
+from fedkg.tables.cells import Cells
+from fedkg.tables.dates import LATEST
+from fedkg.tables.layout import Field, Layout
+from fedkg.tables.names import key
+from fedkg.tables.numbers import read_numbers, settle_decimal
+from fedkg.tables.options import ReadOptions
+from fedkg.tables.shortcuts import POINT_NUMBER, UTC_TIME
+from fedkg.tables.source import open_table
+from fedkg.tasks.poi.common.catalog import MAX_CATEGORIES, MAX_PLACES, Catalog
+from fedkg.tasks.poi.data.check_ins import CheckIns, Requests
+from fedkg.tasks.poi.data.timestamps import read_times
+
+Floats = NDArray[np.float64]
+
+_USER = Field("user_id", "user uid customer_id customer member_id member visitor_id visitor person_id")
+_PLACE = Field("poi_id", "venue_id place_id location_id loc_id spot_id business_id poi venue place location")
+_TIME = Field(
+    "timestamp",
+    "utc_timestamp timestamp_utc utc_time time_utc datetime_utc checkin_time checkin_at visit_time visited_at"
+    " datetime event_time created_at ts date+time local_time local_timestamp time checkin_date date",
+    joiner=" ",
+    shortcut=UTC_TIME,
+)
+_OFFSET = Field(
+    "tz_offset_min", "timezone_offset tz_offset utc_offset_min utc_offset timezone tz", required=False
+)
+_POSITION = (
+    Field("latitude", "lat venue_lat poi_lat", shortcut=POINT_NUMBER),
+    Field("longitude", "lon lng long venue_lon venue_lng poi_lon", shortcut=POINT_NUMBER),
+)
+_CATEGORY = Field(
+    "category",
+    "venue_category venue_category_name category_name poi_category poi_catname place_category amenity",
+    required=False,
+)
+CHECK_INS = Layout(
+    fields=(_USER, _PLACE, _TIME, *_POSITION, _CATEGORY, _OFFSET),
+    presets={
+        "foursquare": ("user_id", "poi_id", "category_id", "category", "lat", "lon", "tz_offset", "utc_time"),
+        "snap": ("user_id", "utc_time", "latitude", "longitude", "poi_id"),
+    },
+)
+REQUESTS = Layout(fields=(_USER, replace(_TIME, shortcut=None), _OFFSET), companion=True)
+CATALOG = Layout(
+    fields=(replace(_PLACE, aliases=f"id osm_id {_PLACE.aliases}"), *_POSITION, _CATEGORY),
+    companion=True,
+    max_rows=MAX_PLACES,
+)
+
+
+def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckIns:
+    if options.preset == "m5":
+        raise InputError("--preset m5 is for sales")
+    with open_table(source, CHECK_INS, options, strict=strict) as cells:
+        cells.labels = ("user_id",)
+        users, user = _ids(cells, "user_id")
+        place_ids, place = _ids(cells, "poi_id")
+        categories, category = _categories(cells)
+        latitude, longitude = _positions(cells)
+        time, offset = read_times(cells)
+        cells.require(np.isnan(time), "timestamp")
+        cells.forget()
+        # One user at one place at one time is one check-in.
+        rank, first, span = _by_user_and_time(user, time, cells.keep)
+        del user, time
+        rows, rank = _first_of_each(
+            cells, rank, [place, latitude, longitude, offset, category], 1, "duplicate"
+        )
+        cells.note(np.isnan(latitude), "unknown coordinates")
+    starts = rank.searchsorted(np.arange(len(users) + 1) * span)
+    present = np.diff(starts) > 0
+    rank %= span
+    rank += first
+    # One at a time, so that only one column is ever held twice.
+    offset = taken(offset, rows)
+    place = taken(place, rows)
+    latitude = taken(latitude, rows)
+    longitude = taken(longitude, rows)
+    category = taken(category, rows)
+    table = CheckIns(
+        users=users[present],
+        starts=np.append(starts[:-1][present], len(rows)),
+        time=rank,
+        utc_offset=offset,
+        place=place,
+        latitude=latitude,
+        longitude=longitude,
+        category=category,
+        place_ids=place_ids,
+        categories=tuple(categories),
+        options=cells.options,
+        tally=cells.tally,
+    )
+    return table.compact() if cells.tally.set_aside else table
+
+
+def read_requests(source: Any, options: ReadOptions) -> Requests:
+    with open_table(source, REQUESTS, options) as cells:
+        users, user = cells.texts("user_id")
+        cells.refuse(user < 0, "user_id", "is blank")
+        time, offset = read_times(cells)
+        cells.refuse(np.isnan(time), "timestamp", "is blank")
+        return Requests(
+            user_id=users[user],
+            timestamp=np.array(cells.written("timestamp", cells.keep), object),
+            time=time.astype(np.int64),
+            utc_offset=offset,
+        )
+
+
+def read_catalog(source: Any, options: ReadOptions) -> Catalog:
+    with open_table(source, CATALOG, options) as cells:
+        ids, place = _ids(cells, "poi_id")
+        categories, category = _categories(cells)
+        latitude, longitude = _positions(cells)
+        cells.set_aside(np.isnan(latitude), "unknown coordinates")
+        details: list[NDArray[Any]] = [latitude, longitude, category]
+        rows, _ = _first_of_each(cells, place.astype(np.int64), details, 0, "place listed again")
+        if not len(rows):
+            raise InputError("the catalogue has no place with known coordinates")
+    categories, category = drop_unused(categories, category[rows])
+    return Catalog(ids[place[rows]], latitude[rows], longitude[rows], category, tuple(categories))
+
+
+def _ids(cells: Cells, name: str) -> tuple[Texts, NDArray[np.int32]]:
+    ids, codes = cells.texts(name)
+    cells.require(codes < 0, name)
+    return ids, codes
+
+
+def _categories(cells: Cells) -> tuple[Texts, NDArray[np.int32]]:
+    """Labels that differ only in letter case, accents or punctuation are one, spelt as most rows spell it."""
+    labels, codes = cells.texts("category")
+    if cells.strict and len(labels) > MAX_CATEGORIES:
+        raise InputError(f"more than {MAX_CATEGORIES:,} categories")
+    meanings, meaning = number_texts(key(label) or label for label in labels)
+    if len(meanings) == len(labels):
+        return labels, codes
+    named = codes[codes >= 0]
+    usual = np.append(commonest(meaning[named], named)[meaning], -1).astype(np.int32)[codes]
+    cells.note(usual != codes, "category spelt another way")
+    return drop_unused(labels, usual)
+
+
+def _positions(cells: Cells) -> tuple[Floats, Floats]:
+    settle_decimal(cells, ["latitude", "longitude"], grouped=False)
+    north, east = read_numbers(cells, "latitude"), read_numbers(cells, "longitude")
+    swapped = "is not within -90 to 90; are the coordinates swapped?"
+    cells.refuse((north < -90) | (north > 90), "latitude", swapped)
+    cells.refuse((east < -180) | (east > 180), "longitude", "is not within -180 to 180")
+    unknown = np.isnan(north) | np.isnan(east) | ((north == east) & ((north == 0) | (north == -1)))
+    north[unknown] = east[unknown] = np.nan
+    return north, east
+
+
+def _by_user_and_time(
+    user: NDArray[np.int32], time: Floats, keep: NDArray[np.bool_]
+) -> tuple[NDArray[np.int64], int, int]:
+    """Each row's `user * span + time - first`; then `first` and `span`."""
+    first = int(time.min(initial=LATEST, where=keep))
+    span = int(time.max(initial=first, where=keep)) - first + 1
+
+    def rank(batch: slice) -> Any:
+        return user[batch] * np.int64(span) + np.where(keep[batch], time[batch] - first, 0).astype(np.int64)
+
+    return computed(len(user), np.int64, rank), first, span
+
+
+def _first_of_each(
+    cells: Cells, rank: NDArray[np.int64], details: list[NDArray[Any]], identifying: int, reason: str
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The rows and their ranks, by rank and details, less those that repeat a rank and its first details.
+
+    Which repeat stays depends on the repeats' own content, and never on their order in the file.
+    `rank` is overwritten.
+    """
+    rank[~cells.keep] = rank.max(initial=0) + 1
+    rows = sort_rows(rank)[: np.count_nonzero(cells.keep)]
+    rank = rank[: len(rows)]
+    same = np.flatnonzero(rank[1:] == rank[:-1])
+    tied = np.union1d(same, same + 1)
+    rows[tied] = rows[tied][np.lexsort([*(each[rows[tied]] for each in details[::-1]), rank[tied]])]
+    for detail in details[:identifying]:
+        same = same[detail[rows[same]] == detail[rows[same + 1]]]
+    if not len(same):
+        return rows, rank
+    repeats = np.zeros(len(cells), bool)
+    repeats[rows[same + 1]] = True
+    cells.set_aside(repeats, reason)
+    return np.delete(rows, same + 1), np.delete(rank, same + 1)

@@ -1,0 +1,101 @@
+"""The catalogue as one silo sees it: under the silo's own ids, and with the silo's further places."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.common.history import Array
+from fedkg.tasks.poi.common.places import Places, position_km
+from fedkg.tasks.poi.data.check_ins import CheckIns
+
+
+@dataclass(frozen=True, eq=False)
+class OwnPlaces:
+    catalog: Catalog
+    ids: Sequence[str]
+    """With the next three: one entry for each of the silo's places."""
+    index: Array
+    """Its place in the catalogue, or beyond the catalogue's end. No two are the same."""
+    position: Array
+    category: Array
+    further_categories: Sequence[str]
+
+    @classmethod
+    def of(cls, table: CheckIns, catalog: Catalog) -> Self:
+        rows = _describing_rows(table)
+        ids = table.place_ids[table.place[rows]]
+        position = position_km(table.latitude[rows], table.longitude[rows])
+        by_id = catalog.find(ids) >= 0
+        index = catalog.match(ids, table.latitude[rows], table.longitude[rows])
+        apart = np.linalg.norm(
+            position - position_km(catalog.latitude[index], catalog.longitude[index]), axis=1
+        )
+        claims = np.lexsort((apart, ~by_id, index))
+        index[claims[1:][np.diff(index[claims]) == 0]] = -1
+        index[index < 0] = len(catalog) + np.arange(np.count_nonzero(index < 0))
+
+        further = sorted(set(table.categories) - set(catalog.categories))
+        number = {name: i for i, name in enumerate([*catalog.categories, *further])}
+        codes = np.array([*map(number.get, table.categories), -1], np.int32)
+        return cls(catalog, ids.tolist(), index, position, codes[table.category[rows]], further)
+
+    @cached_property
+    def categories(self) -> list[str]:
+        return [*self.catalog.categories, *self.further_categories]
+
+    @cached_property
+    def places(self) -> Places:
+        """The catalogue's word counts where it has one."""
+        listed = Places.of(self.catalog)
+        further = self.index >= len(listed)
+        category = np.concatenate([listed.category, self.category[further]])
+        category[self.index] = np.where(category[self.index] < 0, self.category, category[self.index])
+        return Places(
+            np.concatenate([listed.position, self.position[further]]), category, len(self.categories)
+        )
+
+    @cached_property
+    def names(self) -> Array:
+        """The id to answer with, for every place."""
+        names = np.empty(len(self.places), object)
+        names[: len(self.catalog)] = self.catalog.ids
+        names[self.index] = self.ids
+        return names
+
+    @cached_property
+    def _index_of(self) -> dict[str, int]:
+        return dict(zip(self.ids, self.index.tolist(), strict=True))
+
+    def rows_of(self, table: CheckIns, user_id: str) -> dict[str, Array]:
+        """One user's rows as in a privacy unit, except that `own_place` indexes `table.place_ids`."""
+        user = bisect_left(table.users, user_id)
+        present = user < len(table.users) and table.users[user] == user_id
+        rows = slice(*table.starts[user : user + 2]) if present else slice(0)
+        ids = table.place_ids[table.place[rows]]
+        latitude, longitude = table.latitude[rows], table.longitude[rows]
+        place = np.array([self._index_of.get(each, -1) for each in ids], np.int32)
+        strange = place < 0
+        if strange.any():
+            place[strange] = self.catalog.match(ids[strange], latitude[strange], longitude[strange])
+        return {
+            "time": table.time[rows],
+            "utc_offset": table.utc_offset[rows],
+            "latitude": latitude,
+            "longitude": longitude,
+            "place": place,
+            "own_place": table.place[rows],
+        }
+
+
+def _describing_rows(table: CheckIns) -> Array:
+    """For each place that has rows, its latest one with coordinates, or else its latest."""
+    merit = table.time - (1 << 40) * np.isnan(table.latitude)
+    best = np.full(len(table.place_ids), merit.min(initial=0))
+    np.maximum.at(best, table.place, merit)
+    rows = np.flatnonzero(merit == best[table.place])[::-1]
+    return rows[np.unique(table.place[rows], return_index=True)[1]]

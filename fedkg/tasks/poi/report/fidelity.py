@@ -1,0 +1,50 @@
+"""How like real check-ins synthetic ones are, by five distributions common in mobility research."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedkg.task.units import Unit
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.stgan.atlas import Array
+from fedkg.tasks.poi.stgan.trails import Trails
+
+_KILOMETRES = np.geomspace(0.01, 10_000, 25)
+EDGES: Mapping[str, Array] = {
+    "distance": _KILOMETRES,
+    "time gap": np.geomspace(0.01, 10_000, 25),
+    "radius of gyration": _KILOMETRES,
+    "revisit rate": np.linspace(0, 1, 11),
+}
+"""Kilometres, hours, kilometres, and the share of a user's moves."""
+
+
+def profile(units: list[Unit], catalog: Catalog) -> dict[str, Array]:
+    """A histogram for each of `EDGES`, and `popularity`: the check-ins at each of the catalogue's places."""
+    trails = Trails.of_units(units, catalog)
+    moves = trails.moves()
+    user = np.cumsum(trails.position == 0) - 1
+    length = np.bincount(user)
+    centre = np.stack([np.bincount(user, axis) / length for axis in trails.point])
+    spread = np.bincount(user, np.square(trails.point - centre[:, user]).sum(0)) / length
+    moving = length > 1
+    values = {
+        "distance": trails.distances(moves) / 1000,
+        "time gap": trails.gaps(moves) / 3600,
+        "radius of gyration": np.sqrt(spread[moving]) / 1000,
+        "revisit rate": np.bincount(user, trails.visits > 0)[moving] / (length[moving] - 1),
+    }
+    histograms = {name: np.histogram(values[name].clip(e[0], e[-1]), e)[0] for name, e in EDGES.items()}
+    place = np.concatenate([unit.rows["place"] for unit in units])
+    return histograms | {"popularity": np.bincount(place[place >= 0], minlength=len(catalog))}
+
+
+def jensen_shannon(one: Array, other: Array) -> float:
+    """The divergence between two histograms in bits: 0 if they are in proportion, 1 if disjoint."""
+    shares = np.stack([one / max(one.sum(), 1), other / max(other.sum(), 1)])
+    ratio = np.divide(shares, shares.mean(0), out=np.ones_like(shares), where=shares > 0)
+    return float((shares * np.log2(ratio)).sum() / 2)
+
+
+def divergences(real: Mapping[str, Array], synthetic: Mapping[str, Array]) -> dict[str, float]:
+    return {name: jensen_shannon(real[name], synthetic[name]) for name in real}

@@ -1,0 +1,135 @@
+"""The next-place sections of a job's report."""
+
+from collections.abc import Mapping
+from itertools import islice
+
+import numpy as np
+
+from fedkg.reports.section import Section
+from fedkg.task.context import Context
+from fedkg.task.stage import State
+from fedkg.task.units import Unit
+from fedkg.tasks.poi.common.released import POPULARITY
+from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal.model import PlaceModel
+from fedkg.tasks.poi.personal.sampling import generator_state
+from fedkg.tasks.poi.report import fidelity, figures
+from fedkg.tasks.poi.stgan.walk import sample_units
+
+Silos = Mapping[str, tuple[CheckIns, PlaceModel]]
+
+_USERS_COMPARED = 250
+_PLACES_SHOWN = 5
+_PATHS_SHOWN = 6
+
+
+def silo_sections(context: Context, silos: Silos) -> list[Section]:
+    tables = {name: table for name, (table, _) in silos.items()}
+    return [_map(context, tables), _accuracy(silos), *_real_beside_synthetic(context, silos), _samples(silos)]
+
+
+def _map(context: Context, tables: Mapping[str, CheckIns]) -> Section:
+    text = "Each dot is a user at the middle of their check-ins, over the catalogue's places in grey."
+    return Section(title="The silos", figure=figures.silo_map(context.public, tables), paragraphs=[text])
+
+
+def _accuracy(silos: Silos) -> Section:
+    validation = {name: model.validation for name, (_, model) in silos.items()}
+    rows: list[list[str | int | float]] = []
+    for name, by_recommender in validation.items():
+        revisits, new = (by_recommender["personal"][part] for part in ("revisits", "new"))
+        rows.append([name, revisits.requests, *_if(revisits.requests, revisits.acc1, revisits.acc10)])
+        rows[-1] += [new.requests, *_if(new.requests, new.acc1, new.acc10)]
+    return Section(
+        title="Revisits and new places",
+        figure=figures.accuracy_bars(validation),
+        columns=["personal model", "revisits", "Acc@1", "Acc@10", "new places", "Acc@1", "Acc@10"],
+        rows=rows,
+        paragraphs=[
+            "Acc@k is how often the place visited next was among the first k offered, out of all places. "
+            "Habits can be learnt from few users; new places are where others' knowledge can help.",
+            "The requests are each silo's latest check-ins. They are not a clean test where they also guided "
+            "training, and a figure that rests on few of them is mostly chance.",
+        ],
+    )
+
+
+def _if(requests: int, *shares: float) -> list[str | int | float]:
+    return [share if requests else "-" for share in shares]
+
+
+def _real_beside_synthetic(context: Context, silos: Silos) -> list[Section]:
+    generator = next(iter(silos.values()))[1].generator
+    real = _some_users(context, [table for table, _ in silos.values()])
+    if not generator or not real:
+        return []
+    synthetic = sample_units(generator, context.public, len(real), context.seed)
+    text = (
+        f"{len(real)} of the silos' users, drawn at random (blue), beside as many from the shared generator "
+        "(orange). JS is the Jensen-Shannon divergence: 0 for equal distributions, 1 for disjoint ones. "
+        "Even two samples of real users differ, above all in the popularity of single places."
+    )
+    profiles = (fidelity.profile(units, context.public) for units in (real, synthetic))
+    figure = figures.real_beside_synthetic(context.public, *profiles)
+    return [Section(title="Real beside synthetic", figure=figure, paragraphs=[text])]
+
+
+def _some_users(context: Context, tables: list[CheckIns]) -> list[Unit]:
+    sizes = [len(table.users) for table in tables]
+    drawn = np.random.default_rng(context.seed).permutation(sum(sizes)) < _USERS_COMPARED
+    return [
+        unit
+        for table, chosen in zip(tables, np.split(drawn, np.cumsum(sizes)[:-1]), strict=True)
+        for unit in data.units(table.select(chosen[table.user]), context)
+    ]
+
+
+def _samples(silos: Silos) -> Section:
+    answers = {name: sample(*silo) for name, silo in islice(silos.items(), 3)}
+    return Section(
+        title="Sample recommendations",
+        columns=["silo", *next(iter(answers.values())).columns],
+        rows=[[name, *row] for name, answer in answers.items() for row in answer.rows],
+        paragraphs=[f"{name}: {text}" for name, answer in answers.items() for text in answer.paragraphs],
+    )
+
+
+def sample(table: CheckIns, model: PlaceModel) -> Section:
+    """What the user with the median number of check-ins would have been offered before their last one."""
+    title, columns = "Sample recommendations", ["rank", "place", "category", "score", "why"]
+    if not len(table):
+        return Section(title=title, columns=columns, paragraphs=["This silo has no check-ins."])
+    user = np.argsort(np.diff(table.starts), kind="stable")[len(table.users) // 2]
+    last = table.starts[[user + 1]] - 1
+    (found,) = model.suggest(
+        table, table.users[user], table.time[last], table.utc_offset[last], _PLACES_SHOWN
+    )
+    own = model.knowledge.own_places
+    category = dict(
+        zip(own.names, np.array([*own.categories, "-"], object)[own.places.category], strict=True)
+    )
+    when = np.datetime_as_string(table.time[last[0]].astype("datetime64[s]"), "m", timezone="UTC")
+    return Section(
+        title=title,
+        columns=columns,
+        rows=[
+            [rank, place.poi_id, category.get(place.poi_id, "-"), place.score, place.reason]
+            for rank, place in enumerate(found, 1)
+        ],
+        paragraphs=[
+            f"For user {table.users[user]} at {when}, who went to {table.place_ids[table.place[last[0]]]}."
+        ],
+    )
+
+
+def released_sections(context: Context, state: State) -> list[Section]:
+    generator = generator_state(state) if context.settings.stgan else {}
+    paths = sample_units(generator, context.public, _PATHS_SHOWN, context.seed) if generator else []
+    text = "From noised releases alone: the larger a dot, the more popular the place is estimated to be."
+    if paths:
+        text += (
+            " The paths are the first moves of synthetic users from the shared generator, not of real ones."
+        )
+    figure = figures.released_map(context.public, state[POPULARITY].numpy(), paths)
+    return [Section(title="What the silos learnt together", figure=figure, paragraphs=[text])]

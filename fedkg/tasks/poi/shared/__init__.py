@@ -1,0 +1,1 @@
+"""The shared track: one object for each stage."""

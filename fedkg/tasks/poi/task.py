@@ -1,0 +1,137 @@
+"""Next-place recommendation (FedKG). Methods import their code late, so that commands start quickly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedkg.task.base import Baseline, Endpoint, Task
+from fedkg.tasks.poi.config import Settings
+
+if TYPE_CHECKING:
+    from fedkg.engine.plan import Stage
+    from fedkg.reports.section import Section
+    from fedkg.tables.options import ReadOptions
+    from fedkg.tables.split import Splittable
+    from fedkg.task.card import ModelCard
+    from fedkg.task.context import Context
+    from fedkg.task.model import Fit
+    from fedkg.task.stage import SharedTrack, State
+    from fedkg.task.units import Units
+    from fedkg.tasks.poi.common.catalog import Catalog
+    from fedkg.tasks.poi.data.check_ins import CheckIns
+    from fedkg.tasks.poi.personal.model import PlaceModel
+
+_SASREC_METHODS = ("fedavg", "published")
+
+
+class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
+    unit = "one user with all their check-ins in that silo"
+    settings_class = Settings
+    public_file = "catalog.csv"
+    default_split = "region"
+
+    def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> CheckIns:
+        from fedkg.tasks.poi.data.tables import read
+
+        return read(source, options, strict=strict)
+
+    def units(self, table: CheckIns, context: Context[Settings, Catalog]) -> Units:
+        from fedkg.tasks.poi.data.tables import units
+
+        return units(table, context)
+
+    def without(self, table: CheckIns, forgotten: Callable[[str], bool]) -> CheckIns:
+        from fedkg.tasks.poi.data.tables import without
+
+        return without(table, forgotten)
+
+    def describe(self, table: CheckIns, public: Catalog | None = None) -> dict[str, Any]:
+        from fedkg.tasks.poi.data.tables import describe
+
+        return describe(table, public)
+
+    def pack_public(self, source: Any, options: ReadOptions | None = None) -> bytes:
+        from fedkg.tasks.poi.data.tables import pack_public
+
+        return pack_public(source, options)
+
+    def open_public(self, packed: bytes) -> Catalog:
+        from fedkg.tasks.poi.common.catalog import Catalog
+
+        return Catalog.unpack(packed)
+
+    def stages(self, settings: Settings) -> Sequence[Stage]:
+        from fedkg.tasks.poi.config import stages
+
+        return stages(settings)
+
+    def shared_track(self, context: Context[Settings, Catalog]) -> SharedTrack:
+        from fedkg.tasks.poi.shared.stages import SharedTrack
+
+        return SharedTrack(context)
+
+    def fit(
+        self,
+        table: CheckIns,
+        context: Context[Settings, Catalog],
+        state: State | None,
+        previous: PlaceModel | None,
+    ) -> Fit:
+        from fedkg.tasks.poi.personal.fitting import fit
+
+        return fit(table, context, state, previous)
+
+    def load(self, folder: Path, card: ModelCard) -> PlaceModel:
+        from fedkg.tasks.poi.personal.model import PlaceModel
+        from fedkg.tasks.poi.personal.ranker import PersonalRanker
+
+        if card.method not in _SASREC_METHODS:
+            return PlaceModel.load(folder, PersonalRanker.load(folder))
+        from fedkg.tasks.poi.baselines.ranker import SasRecRanker
+
+        return PlaceModel.load(folder, SasRecRanker.load(folder))
+
+    def endpoint(self) -> Endpoint[CheckIns, PlaceModel]:
+        from fedkg.tasks.poi.serving import Request, Response, answer
+
+        return Endpoint(route="/recommend", request=Request, response=Response, answer=answer)
+
+    def concatenate(self, tables: Iterable[CheckIns]) -> CheckIns:
+        from fedkg.tasks.poi.data.check_ins import CheckIns
+
+        return CheckIns.concatenate(tables)
+
+    def baselines(self) -> Mapping[str, Baseline]:
+        from fedkg.tasks.poi.baselines.fits import train
+
+        return {method: partial(train, method) for method in _SASREC_METHODS}
+
+    def write_demo_data(self, folder: Path) -> dict[str, Any]:
+        from fedkg.tasks.poi.demo_data import write_demo_data
+
+        return write_demo_data(folder)
+
+    def splittable(self, source: Any, options: ReadOptions) -> Splittable:
+        from fedkg.tasks.poi.data.split import splittable
+
+        return splittable(source, options)
+
+    def released_sections(self, context: Context[Settings, Catalog], state: State) -> list[Section]:
+        from fedkg.tasks.poi.report.sections import released_sections
+
+        return released_sections(context, state)
+
+    def silo_sections(
+        self, context: Context[Settings, Catalog], silos: Mapping[str, tuple[CheckIns, PlaceModel]]
+    ) -> list[Section]:
+        from fedkg.tasks.poi.report.sections import silo_sections
+
+        return silo_sections(context, silos)
+
+    def sample_sections(self, table: CheckIns, model: PlaceModel) -> list[Section]:
+        from fedkg.tasks.poi.report.sections import sample
+
+        return [sample(table, model)]

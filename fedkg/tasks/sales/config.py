@@ -1,0 +1,84 @@
+"""The settings and the plan of a sales job."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fedkg.engine.plan import Stage
+from fedkg.service import settings as base
+from fedkg.tables.names import key
+from fedkg.tables.options import Frequency
+
+PROFILE = "profile"
+TEACHER = "teacher"
+
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+_DEFAULT_HORIZON = {"daily": 28, "weekly": 8, "monthly": 6}
+
+
+class SharedColumn(base.Settings):
+    """A column that all silos encode alike. Nothing here may be read from a silo's values."""
+
+    name: Name
+    kind: Literal["number", "text"]
+    low: float = -1e9
+    high: float = 1e9
+    """Numbers are cut to [low, high]."""
+    buckets: int = Field(default=8, ge=1, le=64)
+    """Text is hashed into so many indicators."""
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError(f"column {self.name!r} needs low below high")
+        return self
+
+    @property
+    def width(self) -> int:
+        """A number is its value and whether it is blank."""
+        return 2 if self.kind == "number" else self.buckets
+
+
+class Settings(base.Settings):
+    frequency: Frequency = "daily"
+    horizon: int | None = Field(default=None, ge=1, le=366)
+    """How many periods ahead the models learn to forecast. By default 28 days, 8 weeks or 6 months."""
+    known_ahead: tuple[Name, ...] = Field(default=(), max_length=64)
+    """Every other column counts as known only afterwards."""
+    shared: tuple[SharedColumn, ...] = Field(default=(), max_length=64)
+    rounds: int = Field(default=6, ge=1, le=200)
+    steps: int = Field(default=8, ge=1, le=100)
+    """The teacher's steps in each round."""
+    refit_each_round: bool = False
+    """Silos fit students after every round of the teacher, and not only after the last."""
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        names = [key(column.name) for column in self.shared]
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"shared column {repeated[0]!r} is declared twice")
+        if "sales" in (*names, *map(key, self.known_ahead)):
+            raise ValueError("sales is what is forecast, so it cannot be a shared or known-ahead column")
+        if sum(column.width for column in self.shared) > 512:
+            raise ValueError("the shared columns need more than 512 inputs; use fewer columns or buckets")
+        return self
+
+    def is_known_ahead(self, name: str) -> bool:
+        return key(name) in map(key, self.known_ahead)
+
+    @property
+    def periods_ahead(self) -> int:
+        return self.horizon or _DEFAULT_HORIZON[self.frequency]
+
+
+def stages(settings: Settings) -> list[Stage]:
+    return [
+        Stage(name=PROFILE, rounds=1, steps=6, weight=0.3),
+        Stage(
+            name=TEACHER,
+            rounds=settings.rounds,
+            steps=settings.steps,
+            weight=0.7,
+            personalise=settings.refit_each_round,
+        ),
+    ]

@@ -1,0 +1,128 @@
+"""One silo's sales, in memory."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkg.tables.arrays import Texts, group_starts, owners
+from fedkg.tables.names import key
+from fedkg.tables.numerals import parse_number
+from fedkg.tables.options import Frequency, Kind, ReadOptions
+from fedkg.tables.tally import Tally
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SalesTable:
+    """Rows sorted by series, then date. Series `i` has the rows from `starts[i]` up to `starts[i + 1]`."""
+
+    series: Texts
+    starts: NDArray[np.int64]
+    day: NDArray[np.int32]
+    """Days since 1970."""
+    sales: NDArray[np.float64]
+    """NaN where blank, as in `numbers`."""
+    numbers: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
+    texts: Mapping[str, Texts] = field(default_factory=dict)
+    frequency: Frequency = "daily"
+    unit: Texts | None = None
+    """Each series' privacy unit, where the silo names one coarser than the series."""
+    dates: Texts | None = None
+    """Each row's date as it was written. Only `read_future` keeps these."""
+    options: ReadOptions = field(default_factory=ReadOptions)
+    tally: Tally = field(default_factory=Tally)
+
+    def __len__(self) -> int:
+        return len(self.day)
+
+    @property
+    def owner(self) -> NDArray[np.int32]:
+        """Each row's index into `series`."""
+        return owners(self.starts)
+
+    @property
+    def unit_ids(self) -> Texts:
+        """Each series' privacy unit."""
+        return self.series if self.unit is None else self.unit
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """The further columns, by name."""
+        numbers: dict[str, Kind] = dict.fromkeys(self.numbers, "number")
+        texts: dict[str, Kind] = dict.fromkeys(self.texts, "text")
+        return dict(sorted((numbers | texts).items()))
+
+    def find(self, name: str) -> str | None:
+        """This table's spelling of a further column's name, if it has the column."""
+        return next((own for own in self.kinds if key(own) == key(name)), None)
+
+    def column(self, name: str, kind: Kind) -> NDArray[Any]:
+        """A further column as `kind`, converted cell by cell. All blank if the table lacks it."""
+        own = self.find(name)
+        if own is None:
+            return np.full(len(self), np.nan) if kind == "number" else np.full(len(self), "", object)
+        values = self.numbers[own] if own in self.numbers else self.texts[own]
+        if self.kinds[own] == kind:
+            return values
+        if kind == "number":
+            known = {text: _as_number(text, self.options.decimal or ".") for text in set(values)}
+            return np.array([known[text] for text in values], float)
+        return _as_texts(self.numbers[own])
+
+    def select(self, keep: NDArray[np.bool_]) -> SalesTable:
+        """The rows where `keep` is true. Series left with none go."""
+        return self._part(keep, *group_starts(self.owner[keep], len(self.series)))
+
+    def only(self, series_id: str) -> SalesTable:
+        """One series' rows, if it has any, found without looking at the others'."""
+        first, end = bisect_left(self.series, series_id), bisect_right(self.series, series_id)
+        starts = self.starts[first : end + 1]
+        return self._part(slice(starts[0], starts[-1]), slice(first, end), starts - starts[0])
+
+    def _part(
+        self, keep: NDArray[Any] | slice, present: NDArray[Any] | slice, starts: NDArray[np.int64]
+    ) -> SalesTable:
+        return replace(
+            self,
+            series=self.series[present],
+            starts=starts,
+            day=self.day[keep],
+            sales=self.sales[keep],
+            numbers={name: values[keep] for name, values in self.numbers.items()},
+            texts={name: values[keep] for name, values in self.texts.items()},
+            unit=None if self.unit is None else self.unit[present],
+            dates=None if self.dates is None else self.dates[keep],
+        )
+
+    def columns(self) -> dict[str, Any]:
+        """The table as `write_csv` takes it and the reader reads it."""
+        columns = {
+            "series_id": self.series[self.owner],
+            "date": np.datetime_as_string(self.day.astype("datetime64[D]")),
+            "sales": _as_texts(self.sales),
+        }
+        return columns | {name: self.column(name, "text") for name in self.kinds}
+
+
+def _as_number(text: str, mark: str) -> float:
+    number = parse_number(text, mark)
+    return number if math.isfinite(number) else math.nan
+
+
+def _as_texts(numbers: NDArray[np.float64]) -> Texts:
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    texts = ["" if math.isnan(each) else repr(each).removesuffix(".0") for each in distinct.tolist()]
+    return np.array(texts, object)[codes]
+
+
+def read_future(source: Any, options: ReadOptions | None = None) -> SalesTable:
+    """The rows to forecast. `sales` is all blank, and `dates` holds the dates as they were written."""
+    from fedkg.tasks.sales.data import reading
+
+    return reading.read_future(source, options or ReadOptions())

@@ -1,0 +1,100 @@
+"""Sales, from a file to privacy units."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedkg.errors import InputError
+from fedkg.tables.names import key
+from fedkg.tables.options import ReadOptions
+from fedkg.tables.summary import summary
+from fedkg.task.context import Context
+from fedkg.task.units import Rows, Units
+from fedkg.tasks.sales.common.periods import CLOCKS
+from fedkg.tasks.sales.data import reading
+from fedkg.tasks.sales.data.table import SalesTable
+
+
+def read(source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> SalesTable:
+    return reading.read_sales(source, options or ReadOptions(), strict=strict)
+
+
+def describe(table: SalesTable) -> dict[str, Any]:
+    first, last = (
+        str(np.datetime64(int(end(table.day)), "D")) if len(table) else None for end in (np.min, np.max)
+    )
+    period = CLOCKS[table.frequency].period(table.day)
+    spans = period[table.starts[1:] - 1] - period[table.starts[:-1]] + 1
+    noted = {"dates missing within a series": int(spans.sum()) - len(table)} | {
+        f"labels in {name} spelt almost alike": _spelt_alike(values) for name, values in table.texts.items()
+    }
+    return {
+        "rows": table.tally.rows,
+        "kept": len(table),
+        "units": len(set(table.unit_ids)),
+        "series": len(table.series),
+        "first": first,
+        "last": last,
+        "frequency": table.frequency,
+        "further_columns": table.kinds,
+    } | summary(table.options, table.tally, noted)
+
+
+def _spelt_alike(labels: Iterable[str]) -> int:
+    """How many labels differ from another only in letter case, accents or punctuation."""
+    distinct = set(labels)
+    return len(distinct) - len({key(label) or label for label in distinct})
+
+
+def without(table: SalesTable, forgotten: Callable[[str], bool]) -> SalesTable:
+    gone = np.fromiter(map(forgotten, table.unit_ids), bool, len(table.series))
+    return table.select(~gone[table.owner]) if gone.any() else table
+
+
+def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> dict[str, Any]:
+    silos = list(tables)
+    # A silo with one row for each series cannot tell how often it has one.
+    telling = [table for table in silos if len(table) > len(table.series)] or silos
+    frequencies = sorted({table.frequency for table in telling})
+    if len(frequencies) > 1:
+        raise InputError(f"the silos mix {' and '.join(frequencies)} sales; a job has one frequency")
+    settings = {"frequency": frequencies[0], "shared": _common_columns(silos), **given}
+    if "known_ahead" in given:
+        settings["known_ahead"] = [_spelling(name, silos) for name in given["known_ahead"]]
+    return settings
+
+
+def _common_columns(tables: list[SalesTable]) -> list[dict[str, str]]:
+    names = [name for name in tables[0].kinds if all(table.find(name) for table in tables)]
+    return [{"name": name, "kind": _common_kind(name, tables)} for name in names]
+
+
+def _common_kind(name: str, tables: list[SalesTable]) -> str:
+    """Numbers, unless a silo has labels there. One with only blanks and zeros goes along with the others."""
+    texts = [table.texts[own] for table in tables if (own := table.find(name) or "") in table.texts]
+    labelled = any(set(values) - {"", "0"} for values in texts)
+    return "text" if labelled or len(texts) == len(tables) else "number"
+
+
+def _spelling(name: str, tables: list[SalesTable]) -> str:
+    return next(filter(None, (table.find(name) for table in tables)), name)
+
+
+def units(table: SalesTable, context: Context) -> Units:
+    columns: dict[str, Any] = {"day": table.day, "sales": table.sales} | {
+        f"column.{column.name}": table.column(column.name, column.kind) for column in context.settings.shared
+    }
+    members = defaultdict(list)
+    for series, unit in enumerate(table.unit_ids):
+        members[unit].append(series)
+    ids = sorted(members)
+
+    def rows_of(number: int) -> Rows:
+        spans = [np.arange(*table.starts[series : series + 2]) for series in members[ids[number]]]
+        rows = np.concatenate(spans)
+        within = np.repeat(np.arange(len(spans), dtype=np.int32), [len(span) for span in spans])
+        return {"series": within} | {name: values[rows] for name, values in columns.items()}
+
+    return Units(ids, rows_of)

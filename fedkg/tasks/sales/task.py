@@ -1,0 +1,116 @@
+"""Sales forecasting (KDPFL). Methods import their code late, so that commands start quickly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedkg.task.base import Baseline, Endpoint, Task
+from fedkg.tasks.sales.config import Settings
+
+if TYPE_CHECKING:
+    from fedkg.engine.plan import Stage
+    from fedkg.reports.section import Section
+    from fedkg.tables.options import ReadOptions
+    from fedkg.tables.split import Splittable
+    from fedkg.task.card import ModelCard
+    from fedkg.task.context import Context
+    from fedkg.task.model import Fit
+    from fedkg.task.stage import SharedTrack, State
+    from fedkg.task.units import Units
+    from fedkg.tasks.sales.data.table import SalesTable
+    from fedkg.tasks.sales.personal.model import SalesModel
+
+
+class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
+    unit = "one series (or the coarser unit that the silo names) with all its rows"
+    settings_class = Settings
+
+    def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> SalesTable:
+        from fedkg.tasks.sales.data.tables import read
+
+        return read(source, options, strict=strict)
+
+    def units(self, table: SalesTable, context: Context[Settings, None]) -> Units:
+        from fedkg.tasks.sales.data.tables import units
+
+        return units(table, context)
+
+    def without(self, table: SalesTable, forgotten: Callable[[str], bool]) -> SalesTable:
+        from fedkg.tasks.sales.data.tables import without
+
+        return without(table, forgotten)
+
+    def describe(self, table: SalesTable, public: None = None) -> dict[str, Any]:
+        from fedkg.tasks.sales.data.tables import describe
+
+        return describe(table)
+
+    def suggest_settings(self, tables: Iterable[SalesTable], given: Mapping[str, Any]) -> dict[str, Any]:
+        from fedkg.tasks.sales.data.tables import suggest_settings
+
+        return suggest_settings(tables, given)
+
+    def stages(self, settings: Settings) -> Sequence[Stage]:
+        from fedkg.tasks.sales.config import stages
+
+        return stages(settings)
+
+    def shared_track(self, context: Context[Settings, None]) -> SharedTrack:
+        from fedkg.tasks.sales.shared.stages import SharedTrack
+
+        return SharedTrack(context)
+
+    def fit(
+        self,
+        table: SalesTable,
+        context: Context[Settings, None],
+        state: State | None,
+        previous: SalesModel | None,
+    ) -> Fit:
+        from fedkg.tasks.sales.personal.fitting import fit
+
+        return fit(table, context, state, previous)
+
+    def load(self, folder: Path, card: ModelCard) -> SalesModel:
+        from fedkg.tasks.sales.personal.model import SalesModel
+
+        return SalesModel.load(folder)
+
+    def endpoint(self) -> Endpoint[SalesTable, SalesModel]:
+        from fedkg.tasks.sales.serving import Request, Response, answer
+
+        return Endpoint(route="/forecast", request=Request, response=Response, answer=answer)
+
+    def baselines(self) -> Mapping[str, Baseline]:
+        from fedkg.tasks.sales.baselines import fedavg, pooled
+
+        return {"pooled": pooled, "fedavg": fedavg}
+
+    def write_demo_data(self, folder: Path) -> dict[str, Any]:
+        from fedkg.tasks.sales.demo_data import write_demo_data
+
+        return write_demo_data(folder)
+
+    def splittable(self, source: Any, options: ReadOptions) -> Splittable:
+        from fedkg.tasks.sales.data.split import splittable
+
+        return splittable(source, options)
+
+    def released_sections(self, context: Context[Settings, None], state: State) -> list[Section]:
+        from fedkg.tasks.sales.report import released_sections
+
+        return released_sections(context, state)
+
+    def silo_sections(
+        self, context: Context[Settings, None], silos: Mapping[str, tuple[SalesTable, SalesModel]]
+    ) -> list[Section]:
+        from fedkg.tasks.sales.report import silo_sections
+
+        return silo_sections(context, silos)
+
+    def sample_sections(self, table: SalesTable, model: SalesModel) -> list[Section]:
+        from fedkg.tasks.sales.report import sample
+
+        return [sample(table, model)]

@@ -1,0 +1,112 @@
+"""The dialling side, for silos and admins."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self, TypeVar
+
+import grpc
+
+from fedkg.errors import InputError, UnreachableError
+from fedkg.transport import options
+from fedkg.transport.credentials import Credentials
+from fedkg.transport.pieces import data_of, piece_of
+from fedkg_crypto.certificates import Role, TlsKey
+from fedkg_crypto.hashing import framed, sha256
+from fedkg_crypto.identity import IdentityKey
+from fedkg_proto import PROTOCOL
+from fedkg_proto import fedkg_pb2 as wire
+from fedkg_proto.fedkg_pb2_grpc import CoordinatorStub
+
+Request = TypeVar("Request")
+Response = TypeVar("Response")
+
+
+def open_channel(credentials: Credentials, proxy: str | None = None) -> grpc.Channel:
+    credentials.check_not_expired()
+    tls = grpc.ssl_channel_credentials(
+        credentials.authority.encode(), credentials.key.encode(), credentials.certificate.encode()
+    )
+    # Without this, gRPC would send even loopback traffic to the proxy in the environment.
+    route = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
+    return grpc.secure_channel(f"dns:///{credentials.address}", tls, [*options.CLIENT_OPTIONS, route])
+
+
+class Client:
+    def __init__(self, credentials: Credentials, *, proxy: str | None = None) -> None:
+        self._proxy = proxy
+        self._connect(credentials)
+
+    def _connect(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+        self._channel = open_channel(credentials, self._proxy)
+        self.stub = CoordinatorStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.close()
+
+    def call(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[Request, Response]",
+        request: Request,
+        *,
+        timeout: float = options.CALL_TIMEOUT_S,
+    ) -> Response:
+        try:
+            return method(request, timeout=timeout, metadata=((options.PROTOCOL_HEADER, str(PROTOCOL)),))
+        except grpc.RpcError as error:
+            self.credentials.check_not_expired()
+            kind = options.ERROR_OF_STATUS.get(error.code().name, UnreachableError)
+            failure = f"no service from {self.credentials.address}: " if kind is UnreachableError else ""
+            raise kind(f"{failure}{error.details()}") from None
+
+    def describe(self) -> wire.Description:
+        return self.call(self.stub.Describe, wire.Empty(), timeout=10)
+
+    def fetch(self, digest: bytes, length: int | None = None) -> bytes:
+        """Given the `length` that it must have, a download of another is refused at its first piece."""
+        whole = bytearray()
+        while len(whole) != length:
+            piece = self.call(self.stub.Fetch, wire.FetchRequest(digest=digest, offset=len(whole)))
+            whole += data_of(piece, offset=len(whole), whole_length=length)
+            length = piece.whole_length
+        if sha256(memoryview(whole)) != digest:
+            raise InputError("a download does not match its digest")
+        return bytes(whole)
+
+    def upload(self, whole: bytes) -> bytes:
+        digest = sha256(whole)
+        for offset in range(0, max(len(whole), 1), options.PIECE_BYTES):
+            self.call(self.stub.Upload, wire.UploadRequest(digest=digest, piece=piece_of(whole, offset)))
+        return digest
+
+    def renew_if_due(self, path: Path) -> bool:
+        """A gRPC client cannot reload its certificate, so this builds a new channel."""
+        if datetime.now(UTC) < self.credentials.own.renewal_due:
+            return False
+        key = TlsKey()
+        issued = self.call(self.stub.Renew, wire.CertificateRequest(signing_request=key.signing_request()))
+        credentials = self.credentials.reissued(issued.pem, key)
+        credentials.write(path)
+        self._channel.close()
+        self._connect(credentials)
+        return True
+
+
+def enrolment_statement(signing_request: str) -> bytes:
+    return framed(b"fedkg enrolment 1", signing_request.encode())
+
+
+def enrol(invitation: Credentials, identity: IdentityKey | None, *, proxy: str | None = None) -> Credentials:
+    """Trade an invitation for a certificate, on a key that is made here. Only a silo has an `identity`."""
+    if invitation.own.subject.role is not Role.INVITATION:
+        raise InputError("that file is not an invitation; `fedkg admin invite NAME` makes one")
+    key = TlsKey()
+    request = wire.EnrolRequest(signing_request=key.signing_request())
+    if identity:
+        request.identity = identity.identity.raw
+        request.proof = identity.sign(enrolment_statement(request.signing_request))
+    with Client(invitation, proxy=proxy) as client:
+        return invitation.reissued(client.call(client.stub.Enrol, request).pem, key)
