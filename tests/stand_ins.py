@@ -81,7 +81,9 @@ class StandInCoordinator:
         request = JobRequest(
             task="poi", epsilon=epsilon, delta=delta, settings=dict(task_settings, stgan=False)
         )
-        spec = request.fix(number=1, cost=cost_of(epsilon, delta), public=self.public, roster_size=3)
+        spec = request.fix(
+            number=1, cost=cost_of(epsilon, delta), public=self.public, roster_size=len(self.homes)
+        )
         self.text = spec.model_copy(update=changes).to_bytes()
         self.hash = sha256(self.text)
         sizing = {name: changes[name] for name in changes.keys() & {"groups", "max_units"}}

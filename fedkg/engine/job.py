@@ -32,7 +32,6 @@ class StepRequest:
 
 class Job:
     def __init__(self, spec: JobSpec, public: bytes) -> None:
-        spec.check_versions()
         if sha256(public).hex() != spec.public:
             raise RefusedError("the public table is not the one that the job pins")
         self.spec, self.public = spec, public

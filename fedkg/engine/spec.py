@@ -22,6 +22,11 @@ Delta = Annotated[float, Field(ge=1e-12, le=1e-3)]
 MAX_SILOS = 200
 
 
+def third_of(silos: int) -> int:
+    """The default c: the most silos that are no more than a third of `silos`, and at least 1."""
+    return max(1, silos // 3)
+
+
 class _Choices(Settings):
     task: Name
     epsilon: Epsilon = 4.0
@@ -45,8 +50,9 @@ class JobRequest(_Choices):
     least_cohort: int | None = Field(default=None, ge=2, le=MAX_SILOS)
     start_from: Annotated[int, Field(ge=0)] | Literal["latest"] | None = None
 
-    def fix(self, *, number: int, cost: float, public: bytes, roster_size: int) -> "JobSpec":
-        colluders = self.colluders or max(1, roster_size // 3)
+    def fix(self, *, number: int, cost: float, public: bytes, roster_size: int, floor: int = 1) -> "JobSpec":
+        """The job as silos are shown it. Unless the request names a c, that is at least `floor`."""
+        colluders = self.colluders or max(third_of(roster_size), floor)
         least_cohort = self.least_cohort or colluders + 2
         if not cohort_is_safe(least_cohort, colluders, pairs=True):
             raise InputError(f"with c = {colluders} the least cohort must be at least {colluders + 2}")
@@ -81,11 +87,11 @@ class JobSpec(_Choices):
     """Keeps jobs apart even when a restored coordinator uses a number again."""
     dataset: Name
     cost: float = Field(gt=1e-9, le=1000)
-    """In mu². Silos go by this alone: `epsilon` and `delta` are only the admin's words for it."""
+    """In mu². Silos go by this alone: `epsilon` and `delta` only record what the admin asked for."""
     colluders: int = Field(ge=1, le=MAX_SILOS)
     least_cohort: int = Field(ge=2, le=MAX_SILOS)
     public: str = Field(pattern="^[0-9a-f]{64}$")
-    """The SHA-256 of the public table."""
+    """The SHA-256 of the catalogue."""
 
     @classmethod
     def from_bytes(cls, text: bytes) -> Self:
@@ -94,9 +100,12 @@ class JobSpec(_Choices):
     def to_bytes(self) -> bytes:
         return self.model_dump_json().encode()
 
-    def check_versions(self) -> None:
+    def check_versions(self, *, finished: bool = False) -> None:
+        """Raises unless this release can run the job or, if it has `finished`, use its model."""
         ours = get_task(self.task).version
-        if (self.protocol, self.task_version) != (PROTOCOL, ours):
+        # Groups are charged apart, so a job that has them must deal them in one way from start to end.
+        oldest = 1 if finished or self.groups == 1 else PROTOCOL
+        if not oldest <= self.protocol <= PROTOCOL or self.task_version != ours:
             raise RefusedError(
                 f"the job needs protocol {self.protocol} and {self.task} version {self.task_version}; "
                 f"this fedkg has protocol {PROTOCOL} and {self.task} version {ours}"

@@ -8,7 +8,7 @@ _WORDS = {
     wire.NOT_ON_OFFER: "it does not offer this task and data set",
     wire.OVER_JOB_CAP: "the job is over its cap on epsilon per job",
     wire.OVER_TOTAL_CAP: "its privacy budget cannot pay for the job",
-    wire.TOO_FEW_COLLUDERS: "its policy asks for a larger c",
+    wire.TOO_FEW_COLLUDERS: "its roster or its policy calls for a larger c",
     wire.COHORT_TOO_SMALL: "its policy asks for a larger cohort",
     wire.UNAPPROVED_MEMBER: "it does not trust every member",
     wire.AWAITING_APPROVAL: "its operator has not approved the job",
@@ -19,6 +19,9 @@ _WORDS = {
     wire.STEP_REPEATED: "it has already released this step",
     wire.BAD_PARAMS: "the step's parameters are not the job's",
     wire.BAD_MODEL: "the model failed its check",
+    wire.TOO_MANY_GROUPS: "its policy allows fewer groups",
+    wire.TOO_MANY_JOBS: "it has had as many jobs in the last day as its policy allows",
+    wire.TOO_MANY_STEPS: "its policy allows fewer steps",
 }
 
 

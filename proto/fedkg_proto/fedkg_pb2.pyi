@@ -44,6 +44,9 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     STEP_REPEATED: _Reason.ValueType  # 14
     BAD_PARAMS: _Reason.ValueType  # 15
     BAD_MODEL: _Reason.ValueType  # 16
+    TOO_MANY_GROUPS: _Reason.ValueType  # 17
+    TOO_MANY_JOBS: _Reason.ValueType  # 18
+    TOO_MANY_STEPS: _Reason.ValueType  # 19
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
 
@@ -64,6 +67,9 @@ BAD_KEYS: Reason.ValueType  # 13
 STEP_REPEATED: Reason.ValueType  # 14
 BAD_PARAMS: Reason.ValueType  # 15
 BAD_MODEL: Reason.ValueType  # 16
+TOO_MANY_GROUPS: Reason.ValueType  # 17
+TOO_MANY_JOBS: Reason.ValueType  # 18
+TOO_MANY_STEPS: Reason.ValueType  # 19
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 @_typing.final
@@ -442,7 +448,10 @@ class Profile(_message.Message):
     DATASETS_FIELD_NUMBER: _builtins.int
     OPEN_JOBS_FIELD_NUMBER: _builtins.int
     AVAILABLE_FIELD_NUMBER: _builtins.int
+    LEAST_COLLUDERS_FIELD_NUMBER: _builtins.int
     available: _builtins.bool
+    least_colluders: _builtins.int
+    """The silo's floor on c."""
     @_builtins.property
     def trusted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Fingerprints."""
@@ -460,10 +469,11 @@ class Profile(_message.Message):
         datasets: _abc.Iterable[Global___Dataset] | None = ...,
         open_jobs: _abc.Iterable[_builtins.bytes] | None = ...,
         available: _builtins.bool = ...,
+        least_colluders: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "datasets", b"datasets", "open_jobs", b"open_jobs", "trusted", b"trusted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "datasets", b"datasets", "least_colluders", b"least_colluders", "open_jobs", b"open_jobs", "trusted", b"trusted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -612,22 +622,51 @@ class Proposal(_message.Message):
 
     SPEC_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
     spec: _builtins.bytes
     @_builtins.property
     def members(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def lineage(self) -> Global___Lineage: ...
     def __init__(
         self,
         *,
         spec: _builtins.bytes = ...,
         members: _abc.Iterable[_builtins.bytes] | None = ...,
+        lineage: Global___Lineage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lineage", b"lineage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lineage", b"lineage", "members", b"members", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
+
+@_typing.final
+class Lineage(_message.Message):
+    """The earlier jobs that a job's model descends from, taken together. Unset if there are none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COST_FIELD_NUMBER: _builtins.int
+    COLLUDERS_FIELD_NUMBER: _builtins.int
+    cost: _builtins.float
+    colluders: _builtins.int
+    """The lowest c among them."""
+    def __init__(
+        self,
+        *,
+        cost: _builtins.float = ...,
+        colluders: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["colluders", b"colluders", "cost", b"cost"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lineage: _TypeAlias = Lineage  # noqa: Y015
 
 @_typing.final
 class Cohort(_message.Message):
@@ -794,21 +833,25 @@ class Outcome(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
     job: _builtins.bytes
     spec: _builtins.bytes
     """With the model, if this is the latest finished job on its data set."""
     @_builtins.property
     def model(self) -> Global___Model: ...
+    @_builtins.property
+    def lineage(self) -> Global___Lineage: ...
     def __init__(
         self,
         *,
         job: _builtins.bytes = ...,
         spec: _builtins.bytes = ...,
         model: Global___Model | None = ...,
+        lineage: Global___Lineage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lineage", b"lineage", "model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "model", b"model", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lineage", b"lineage", "model", b"model", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -906,6 +949,7 @@ class Job(_message.Message):
     PLANNED_FIELD_NUMBER: _builtins.int
     EPSILON_SPENT_FIELD_NUMBER: _builtins.int
     ATTENDANCE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     task: _builtins.str
     dataset: _builtins.str
@@ -920,6 +964,10 @@ class Job(_message.Message):
     def planned(self) -> Global___Guarantee: ...
     @_builtins.property
     def attendance(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attendance]: ...
+    @_builtins.property
+    def model(self) -> Global___Guarantee:
+        """Of its steps so far and all the jobs that it descends from."""
+
     def __init__(
         self,
         *,
@@ -935,10 +983,11 @@ class Job(_message.Message):
         planned: Global___Guarantee | None = ...,
         epsilon_spent: _builtins.float = ...,
         attendance: _abc.Iterable[Global___Attendance] | None = ...,
+        model: Global___Guarantee | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["planned", b"planned"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "planned", b"planned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attendance", b"attendance", "dataset", b"dataset", "epsilon_spent", b"epsilon_spent", "number", b"number", "planned", b"planned", "stage", b"stage", "state", b"state", "steps", b"steps", "steps_done", b"steps_done", "steps_lost", b"steps_lost", "task", b"task", "why", b"why"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attendance", b"attendance", "dataset", b"dataset", "epsilon_spent", b"epsilon_spent", "model", b"model", "number", b"number", "planned", b"planned", "stage", b"stage", "state", b"state", "steps", b"steps", "steps_done", b"steps_done", "steps_lost", b"steps_lost", "task", b"task", "why", b"why"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1066,6 +1115,7 @@ class Submission(_message.Message):
     PLANNED_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
     BUDGETS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Of the job or the schedule; 0 for a dry run."""
     @_builtins.property
@@ -1074,6 +1124,10 @@ class Submission(_message.Message):
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StagePlan]: ...
     @_builtins.property
     def budgets(self) -> _containers.RepeatedCompositeFieldContainer[Global___Budget]: ...
+    @_builtins.property
+    def model(self) -> Global___Guarantee:
+        """Of the whole job and all the jobs that it would descend from."""
+
     def __init__(
         self,
         *,
@@ -1081,10 +1135,11 @@ class Submission(_message.Message):
         planned: Global___Guarantee | None = ...,
         stages: _abc.Iterable[Global___StagePlan] | None = ...,
         budgets: _abc.Iterable[Global___Budget] | None = ...,
+        model: Global___Guarantee | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["planned", b"planned"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "planned", b"planned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "number", b"number", "planned", b"planned", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "model", b"model", "number", b"number", "planned", b"planned", "stages", b"stages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

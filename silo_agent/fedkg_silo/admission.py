@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from fedkg.engine.spec import MAX_SILOS, JobSpec, cohort_is_safe
+from fedkg.engine.spec import MAX_SILOS, JobSpec, cohort_is_safe, third_of
 from fedkg.privacy.accounting import cost_of, guarantee_of
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 from fedkg_silo.refusal import Refusal, refusing
-from fedkg_silo.registry import Dataset
 
 _LONGEST_SPEC = 1 << 16
 
@@ -22,33 +21,52 @@ def read_spec(text: bytes) -> JobSpec:
         return JobSpec.from_bytes(text)
 
 
-def dataset_for(home: Home, spec: JobSpec) -> Dataset:
-    dataset = home.registry.now().datasets.get(spec.dataset)
-    if dataset is None or dataset.task != spec.task or not home.policy.offers(spec.task, spec.dataset):
+def least_colluders(home: Home) -> int:
+    """The floor on c. It follows the silo's own roster, since the coordinator's could be made up."""
+    return max(third_of(len(home.registry.now().trusted) + 1), home.policy.least_colluders)
+
+
+def check_job(home: Home, job: bytes, spec: JobSpec, *, finished: bool = False) -> float:
+    """The job's cost, as the silo works it out. Raises unless the policy, as it is now, allows the job.
+
+    This is checked at admission, at every step, and before a `finished` job's model is taken.
+    """
+    policy, decisions, ledger = home.policy, home.registry.now(), home.ledger
+    dataset = decisions.datasets.get(spec.dataset)
+    if dataset is None or dataset.task != spec.task or not policy.offers(spec.task, spec.dataset):
         raise Refusal(wire.NOT_ON_OFFER)
     with refusing(wire.VERSION):
-        spec.check_versions()
-    return dataset
-
-
-def admit(home: Home, text: bytes) -> JobSpec:
-    """Accept a job and reserve its cost, which the silo works out itself. Accepting twice changes nothing."""
-    job, spec, policy = sha256(text), read_spec(text), home.policy
-    dataset_for(home, spec)
+        spec.check_versions(finished=finished)
+    if spec.colluders < least_colluders(home):
+        raise Refusal(wire.TOO_FEW_COLLUDERS)
+    if spec.groups > policy.max_groups:
+        raise Refusal(wire.TOO_MANY_GROUPS)
     with refusing(wire.MALFORMED):
-        cost = spec.cost_of(spec.steps)
+        steps = spec.steps
+    if len(steps) > policy.max_steps:
+        raise Refusal(wire.TOO_MANY_STEPS)
+    cost = spec.cost_of(steps)
     if cost > cost_of(policy.epsilon_per_job, policy.delta):
         raise Refusal(wire.OVER_JOB_CAP)
-    if spec.colluders < policy.least_colluders:
-        raise Refusal(wire.TOO_FEW_COLLUDERS)
-    if policy.approve_jobs and job.hex() not in home.registry.now().approved:
-        if job.hex() not in home.registry.now().offers:
+    unreserved = 0.0 if job in ledger.accounts() else cost
+    if ledger.committed(spec.dataset) + unreserved > cost_of(policy.epsilon_total, policy.delta):
+        raise Refusal(wire.OVER_TOTAL_CAP)
+    if ledger.jobs_in_day_before(job) >= policy.jobs_per_day:
+        raise Refusal(wire.TOO_MANY_JOBS)
+    if policy.approve_jobs and job.hex() not in decisions.approved:
+        if job.hex() not in decisions.offers:
             privacy = str(guarantee_of(spec, cost, policy.delta))
             home.journal.append(
                 "offer", job=job.hex(), number=spec.number, dataset=spec.dataset, privacy=privacy
             )
         raise Refusal(wire.AWAITING_APPROVAL)
-    cap = cost_of(policy.epsilon_total, policy.delta)
+    return cost
+
+
+def admit(home: Home, text: bytes) -> JobSpec:
+    """Accept a job and reserve its cost. Accepting twice changes nothing."""
+    job, spec = sha256(text), read_spec(text)
+    cost, cap = check_job(home, job, spec), cost_of(home.policy.epsilon_total, home.policy.delta)
     home.ledger.reserve(
         job, number=spec.number, dataset=spec.dataset, colluders=spec.colluders, cost=cost, cap=cap
     )
@@ -56,7 +74,7 @@ def admit(home: Home, text: bytes) -> JobSpec:
 
 
 def check_cohort(home: Home, spec: JobSpec, members: Sequence[Identity]) -> None:
-    """Checked when a cohort forms and again at each step, so that a change of mind holds at once."""
+    """Checked when a cohort forms and again at each step, so that a tightened policy holds at once."""
     policy, size = home.policy, len(set(members))
     if size > MAX_SILOS or size != len(members):
         raise Refusal(wire.BAD_KEYS, "the member list is too long, or names a key twice")

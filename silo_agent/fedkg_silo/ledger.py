@@ -7,6 +7,7 @@ from that and flushed before it leaves, and the job's end returns what was never
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 from fedkg.storage.journal import BEGINNING, Journal, verified
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 RELEASE = "release"
 # The steps' costs, added one at a time, may round to a little more than the plan's sum.
 _ROUNDING = 1 + 1e-9
+_DAY = timedelta(days=1)
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Account:
     dataset: str
     colluders: int
     reserved: float
+    accepted: datetime
     drawn: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """By group. A unit is in one group, so the job has cost the largest of these."""
     releases: int = 0
@@ -50,6 +53,7 @@ class Ledger:
         self._journal = journal
         self._last = BEGINNING
         self._accounts: dict[bytes, Account] = {}
+        self._arrivals: list[tuple[datetime, bytes]] = []
 
     def accounts(self) -> dict[bytes, Account]:
         """By job's hash. Raises if the log is damaged."""
@@ -57,9 +61,12 @@ class Ledger:
             for entry in verified(self._journal.entries(after=self._last.number), last=self._last):
                 fields = entry.fields
                 job = bytes.fromhex(fields.get("job", ""))
+                time = datetime.fromisoformat(fields["time"])
+                if entry.event in ("accept", "offer", "receive"):
+                    self._arrivals.append((time, job))
                 if entry.event == "accept":
                     self._accounts[job] = Account(
-                        fields["number"], fields["dataset"], fields["colluders"], fields["reserved"]
+                        fields["number"], fields["dataset"], fields["colluders"], fields["reserved"], time
                     )
                 elif entry.event == RELEASE:
                     account = self._accounts[job]
@@ -70,6 +77,14 @@ class Ledger:
                     self._accounts[job].open = False
                 self._last = entry
             return dict(self._accounts)
+
+    def jobs_in_day_before(self, job: bytes) -> int:
+        """How many others arrived in the 24 hours before this job was accepted or, if it was not, now."""
+        with self._journal.database.lock:
+            account = self.accounts().get(job)
+            start = (account.accepted if account else datetime.now(UTC)) - _DAY
+            earlier = self._arrivals[: self._arrivals.index((account.accepted, job)) if account else None]
+            return len({other for time, other in earlier if time > start} - {job})
 
     def committed(self, dataset: str) -> float:
         return math.fsum(a.committed for a in self.accounts().values() if a.dataset == dataset)

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily
 from fedkg.service.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
 from fedkg.task.card import read_card
 from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo.admission import least_colluders
 from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
 from fedkg_silo.versions import Versions
@@ -58,7 +59,7 @@ class SiloMetrics:
         yield from self._models()
 
     def _budgets(self) -> Iterator[Metric]:
-        found, least = budgets(self._home), self._home.policy.least_colluders
+        found, least = budgets(self._home), least_colluders(self._home)
         spent, caps, left = [], [], []
         for budget in found:
             conditions, c = [budget.dataset, budget.unit, f"{budget.delta:g}"], budget.c or least

@@ -14,7 +14,7 @@ from fedkg_crypto.identity import Identity
 from fedkg_crypto.masks import Masks
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets, ranks
-from fedkg_silo.admission import check_cohort
+from fedkg_silo.admission import check_cohort, check_job
 from fedkg_silo.home import Home
 from fedkg_silo.refusal import Refusal, refusing
 
@@ -74,6 +74,7 @@ class Participation:
         if self._masks is None:
             raise Refusal(wire.NO_COHORT)
         spec = self.job.spec
+        check_job(self._home, self.job_hash, spec)
         check_cohort(self._home, spec, self._members)
         snapshot = receive_model(self.snapshot, model, self._fetch)
         asked = params.request(snapshot.digest)

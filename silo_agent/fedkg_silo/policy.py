@@ -38,7 +38,14 @@ class Policy(Settings):
         description="With 2, epsilon holds, but the other silo can work out this one's noised vector.",
     )
     least_colluders: int = Field(
-        default=1, ge=1, description="The least c: how many silos may collude with the coordinator."
+        default=1,
+        ge=1,
+        description="Raises the floor on c, which is never below a third of the trusted silos and this one.",
+    )
+    max_groups: int = Field(default=10, ge=1, description="The most groups that a job may deal users into.")
+    max_steps: int = Field(default=10_000, ge=1, description="The most steps that a job may have.")
+    jobs_per_day: int = Field(
+        default=50, ge=1, description="The most new jobs in any 24 hours: accepted, offered or received."
     )
     tasks: list[Name] | None = Field(default=None, description='Tasks on offer, as in ["poi"]. Unset: all.')
     datasets: list[Name] | None = Field(default=None, description="Data sets on offer. Unset: all.")

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
+from fedkg.engine.spec import MAX_SILOS
 from fedkg.privacy.accounting import cost_of
 from fedkg.service import logs
 from fedkg.transport.messages import offer_from_wire, offer_to_wire, params_from_wire
@@ -9,7 +10,7 @@ from fedkg.transport.pieces import piece_of
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo.admission import admit, check_cohort, dataset_for, read_spec
+from fedkg_silo.admission import admit, check_cohort, check_job, least_colluders, read_spec
 from fedkg_silo.home import Home
 from fedkg_silo.participation import Fetch, Participation, open_job, receive_model
 from fedkg_silo.refusal import Refusal, refusing
@@ -38,6 +39,7 @@ class Responder:
             ],
             open_jobs=[job for job, account in ledger.accounts().items() if account.open],
             available=policy.is_open(now) and policy.is_open(now + _NOTICE),
+            least_colluders=min(least_colluders(self._home), MAX_SILOS),
         )
 
     def answer(self, instruction: wire.Instruction) -> wire.Report:
@@ -108,8 +110,8 @@ class Responder:
         if not outcome.spec:
             return
         spec, job_hash = read_spec(outcome.spec), sha256(outcome.spec)
-        dataset = dataset_for(self._home, spec)
-        if stored_job(self._home, dataset.name) == job_hash:
+        check_job(self._home, job_hash, spec, finished=True)
+        if stored_job(self._home, spec.dataset) == job_hash:
             return
         current = current if job_hash == outcome.job else None
         job = current.job if current else open_job(spec, self._fetch)
@@ -119,4 +121,4 @@ class Responder:
         shared = SharedModel(job_hash, job, snapshot.state, final=True)
         shared.store(self._home)
         logs.info("received a finished job's model", job=spec.number)
-        self._worker.refit(dataset.name, shared, current.table if current else None)
+        self._worker.refit(spec.dataset, shared, current.table if current else None)
