@@ -9,7 +9,7 @@ from fedkg.errors import FedkgError, InputError
 from fedkg.storage.files import replacing
 from fedkg_coordinator.home import AUTHORITY, AUTHORITY_KEY, SETTINGS, STORE, Home, check_unused
 from fedkg_coordinator.roster import Standing
-from fedkg_coordinator.states import RUNNABLE, State
+from fedkg_coordinator.states import RUNNABLE, JobState
 from fedkg_crypto.errors import SecurityError
 
 _FORMAT = b"fedkg coordinator backup 1"
@@ -61,7 +61,7 @@ def restore(path: Path, folder: Path) -> None:
             for state in RUNNABLE:
                 run(
                     "UPDATE jobs SET state = ?, why = 'restored from a backup' WHERE state = ?",
-                    State.PAUSED,
+                    JobState.PAUSED,
                     state,
                 )
             home.journal.append("restore", authority=fingerprint)

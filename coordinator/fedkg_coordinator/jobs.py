@@ -15,7 +15,7 @@ from fedkg.privacy.guarantee import Guarantee
 from fedkg.service import logs
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
-from fedkg_coordinator.states import REACHED_FROM, UNENDED, State
+from fedkg_coordinator.states import REACHED_FROM, UNENDED, JobState
 from fedkg_crypto.hashing import sha256
 
 _spec_of = lru_cache(maxsize=256)(JobSpec.from_bytes)
@@ -62,7 +62,7 @@ class Jobs:
             raise InputError(f"there is no job {number}; `fedkg admin jobs` lists them")
         return found[0]
 
-    def in_states(self, states: Iterable[State]) -> list[JobRecord]:
+    def in_states(self, states: Iterable[JobState]) -> list[JobRecord]:
         return self._where(
             "state IN (SELECT value FROM json_each(?)) ORDER BY number", json.dumps(list(states))
         )
@@ -72,7 +72,7 @@ class Jobs:
 
     def latest_finished(self, task: str, dataset: str) -> JobRecord | None:
         condition = "state = ? AND task = ? AND dataset = ? ORDER BY changed DESC LIMIT 1"
-        return next(iter(self._where(condition, State.FINISHED, task, dataset)), None)
+        return next(iter(self._where(condition, JobState.FINISHED, task, dataset)), None)
 
     def earlier(self, spec: JobSpec, start_from: int | str | None) -> JobRecord | None:
         """The job whose model `spec` starts from. With "latest", there need not be one."""
@@ -82,7 +82,7 @@ class Jobs:
             return latest if latest and latest.public == public else None
         job = self.get(start_from)
         self.public(job)
-        if (job.state, job.task, job.public) != (State.FINISHED, spec.task, public):
+        if (job.state, job.task, job.public) != (JobState.FINISHED, spec.task, public):
             raise InputError(f"job {start_from} is not a finished {spec.task} job with the same public table")
         return job
 
@@ -106,13 +106,13 @@ class Jobs:
                 """INSERT INTO jobs (number, hash, spec_text, task, dataset, public, start_from, schedule,
                    not_before, state, changed) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
                 *(spec.number, sha256(text), text, spec.task, spec.dataset, digest, start_from, schedule),
-                *(not_before, State.QUEUED, time.time()),
+                *(not_before, JobState.QUEUED, time.time()),
             )
             self._home.journal.append(
                 "submit", job=spec.number, hash=sha256(text).hex(), epsilon=spec.epsilon, by=by
             )
 
-    def move(self, number: int, state: State, why: str = "", *, by: str | None = None) -> bool:
+    def move(self, number: int, state: JobState, why: str = "", *, by: str | None = None) -> bool:
         """False if the job cannot go there from where it is, as when an admin got in first."""
         with self._db.transaction():
             job = self.get(number)
@@ -128,7 +128,7 @@ class Jobs:
         return True
 
     def _prune(self) -> None:
-        ended = sorted(self.in_states(set(State) - UNENDED), key=lambda job: -job.changed)
+        ended = sorted(self.in_states(set(JobState) - UNENDED), key=lambda job: -job.changed)
         wanted = {job.start_from for job in self.in_states(UNENDED)}
         for job in ended[self._home.settings.keep_models :]:
             if job.public and job.number not in wanted and job != self.latest_finished(job.task, job.dataset):

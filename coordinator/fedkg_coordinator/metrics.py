@@ -9,19 +9,19 @@ from fedkg.engine.history import StepRecord
 from fedkg.engine.plan import Step
 from fedkg.service.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
 from fedkg_coordinator.jobs import JobRecord, Jobs
-from fedkg_coordinator.links import Links
-from fedkg_coordinator.reading_metrics import reading_metrics
+from fedkg_coordinator.learning_metrics import learning_metrics
+from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
-from fedkg_coordinator.states import RUNNABLE, State
+from fedkg_coordinator.states import RUNNABLE, JobState
 from fedkg_coordinator.submissions import Submissions
 
 _SECONDS = [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300]
 
 
-class Meters:
-    def __init__(self, jobs: Jobs, roster: Roster, links: Links) -> None:
-        self._jobs, self._roster, self._links = jobs, roster, links
-        self._submissions = Submissions(jobs, roster, links)
+class CoordinatorMetrics:
+    def __init__(self, jobs: Jobs, roster: Roster, mailboxes: Mailboxes) -> None:
+        self._jobs, self._roster, self._mailboxes = jobs, roster, mailboxes
+        self._submissions = Submissions(jobs, roster, mailboxes)
         self._cohort: Collection[str] = ()
         self._answer_seconds: dict[str, float] = {}
         self.registry = registry = new_registry()
@@ -61,18 +61,18 @@ class Meters:
 
     def _state(self) -> Iterator[Metric]:
         yield from self._members()
-        jobs = self._jobs.in_states(State)
-        counts = [([state], sum(job.state == state for job in jobs)) for state in State]
+        jobs = self._jobs.in_states(JobState)
+        counts = [([state], sum(job.state == state for job in jobs)) for state in JobState]
         yield gauge("fedkg_jobs", "Jobs, by state.", ["state"], counts)
         # One job per data set, so that series do not pile up: one that runs, else waits, else changed last.
         started = sorted(
-            (job for job in jobs if job.state != State.QUEUED),
-            key=lambda job: (job.state == State.RUNNING, job.state in RUNNABLE, job.changed),
+            (job for job in jobs if job.state != JobState.QUEUED),
+            key=lambda job: (job.state == JobState.RUNNING, job.state in RUNNABLE, job.changed),
         )
         shown = list({job.dataset: job for job in started}.values())
         yield from _progress(shown)
         yield from _epsilons(shown)
-        yield from reading_metrics({job.dataset: self._finished_rounds(job) for job in shown})
+        yield from learning_metrics({job.dataset: self._finished_rounds(job) for job in shown})
         yield gauge(
             "fedkg_member_affordable_jobs",
             "How many more jobs like this one the silo says that its budget pays for.",
@@ -95,7 +95,7 @@ class Meters:
             return gauge(f"fedkg_member_{name}", meaning, ["silo"], samples)
 
         yield by_silo(
-            "connected", "1 while the silo is connected.", {s: self._links[s].connected for s in silos}
+            "connected", "1 while the silo is connected.", {s: self._mailboxes[s].connected for s in silos}
         )
         yield by_silo("in_cohort", "1 while the silo trains.", {s: s in self._cohort for s in silos})
         yield by_silo("answer_seconds", "How long the silo's last release took.", self._answer_seconds)
@@ -131,7 +131,7 @@ _PROGRESS: dict[str, tuple[str, Callable[[JobRecord], float]]] = {
 def _progress(jobs: list[JobRecord]) -> Iterator[Metric]:
     for name, (meaning, read) in _PROGRESS.items():
         yield gauge(f"fedkg_job_{name}", meaning, ["dataset"], [([job.dataset], read(job)) for job in jobs])
-    states = [([job.dataset, state], job.state == state) for job in jobs for state in State]
+    states = [([job.dataset, state], job.state == state) for job in jobs for state in JobState]
     yield gauge("fedkg_job_state", "1 for the job's state.", ["dataset", "state"], states)
     stages = [([job.dataset, job.task, _step_of(job).stage.name], 1) for job in jobs]
     yield gauge("fedkg_job_stage_info", "The stage under way.", ["dataset", "task", "stage"], stages)

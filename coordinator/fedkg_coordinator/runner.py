@@ -1,27 +1,30 @@
-"""The queue. One job trains at a time, oldest first; a job that must wait lets later ones go ahead."""
+"""The queue. One job trains at a time, oldest first; a job that must wait lets later ones go ahead.
+
+Calls run one way: the runner calls `Training` and `CohortManager`, and `Training` calls `CohortManager`.
+"""
 
 import asyncio
 import time
 from contextlib import suppress
-from functools import partial
 
+from fedkg.engine.plan import Step
 from fedkg.errors import FedkgError, StateError
 from fedkg.service import logs
+from fedkg_coordinator.cohort import CohortManager
 from fedkg_coordinator.jobs import JobRecord, Jobs
-from fedkg_coordinator.links import Links
-from fedkg_coordinator.metrics import Meters
-from fedkg_coordinator.muster import Muster
+from fedkg_coordinator.mailbox import Mailboxes
+from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.roster import Roster
-from fedkg_coordinator.states import RUNNABLE, State
+from fedkg_coordinator.states import RUNNABLE, JobState
 from fedkg_coordinator.training import Training
 
 _LOOK_AGAIN_S = 1.0
 
 
 class Runner:
-    def __init__(self, jobs: Jobs, roster: Roster, links: Links, meters: Meters) -> None:
-        self._jobs, self._roster, self._links, self._meters = jobs, roster, links, meters
-        self._musters: dict[int, Muster] = {}
+    def __init__(self, jobs: Jobs, roster: Roster, mailboxes: Mailboxes, metrics: CoordinatorMetrics) -> None:
+        self._jobs, self._roster, self._mailboxes, self._metrics = jobs, roster, mailboxes, metrics
+        self._cohorts: dict[int, CohortManager] = {}
         self._forming: dict[int, asyncio.Task[None]] = {}
         self._stopping = asyncio.Event()
 
@@ -29,8 +32,8 @@ class Runner:
         """After an admin's change. A job that was `steered` stops waiting for silos."""
         if steered in self._forming:
             self._forming[steered].cancel()
-        self._links.tell_outcomes()
-        self._links.changed.set()
+        self._mailboxes.tell_outcomes()
+        self._mailboxes.changed.set()
 
     def stop(self) -> None:
         """`run` returns once the step under way is committed."""
@@ -39,10 +42,11 @@ class Runner:
 
     async def run(self) -> None:
         while not self._stopping.is_set():
-            self._links.changed.clear()
+            self._mailboxes.changed.clear()
             due = [job for job in self._jobs.in_states(RUNNABLE) if job.not_before <= time.time()]
-            self._musters = {
-                job.number: self._musters.get(job.number) or Muster(job, self._roster, self._links)
+            self._cohorts = {
+                job.number: self._cohorts.get(job.number)
+                or CohortManager(job, self._roster, self._mailboxes, self._metrics)
                 for job in due
             }
             for job in due:
@@ -50,17 +54,17 @@ class Runner:
                     break
             else:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._links.changed.wait(), _LOOK_AGAIN_S)
+                    await asyncio.wait_for(self._mailboxes.changed.wait(), _LOOK_AGAIN_S)
 
     async def _try(self, job: JobRecord) -> bool:
         """False if the job must wait."""
-        muster = self._musters[job.number]
+        cohort = self._cohorts[job.number]
         try:
             job.spec.check_versions()
-            if job.next_step < len(job.spec.steps) and not await self._form(job, job.next_step):
+            steps = job.spec.steps
+            if job.next_step < len(steps) and not await self._form(job, cohort, steps[job.next_step]):
                 return False
-            training = await asyncio.to_thread(Training, job, self._jobs, self._links, self._meters, muster)
-            await training.run(partial(self._form, job), self._stopping)
+            await self._train(job, cohort)
         except StateError:
             raise
         except Exception as error:
@@ -70,38 +74,52 @@ class Runner:
                 if isinstance(error, FedkgError)
                 else "an internal error; see the coordinator's log"
             )
-            self._jobs.move(job.number, State.FAILED, why)
+            self._jobs.move(job.number, JobState.FAILED, why)
         finally:
-            muster.cohort = {}
-            self._meters.show_cohort(())
-        self._links.tell_outcomes()
+            cohort.dissolve()
+            self._metrics.show_cohort(())
+        self._mailboxes.tell_outcomes()
         return True
 
-    async def _form(self, job: JobRecord, step: int) -> bool:
-        muster = self._musters[job.number]
-        before, state = muster.cohort, self._jobs.get(job.number).state
-        if state not in RUNNABLE:
+    async def _train(self, job: JobRecord, cohort: CohortManager) -> None:
+        """Returns when the job has ended, must wait, or was paused, all at a step's boundary."""
+        training = await asyncio.to_thread(Training, job, self._jobs, self._metrics)
+        while step := training.next_step:
+            if not self._may_run(job) or (cohort.is_stale(step) and not await self._form(job, cohort, step)):
+                return
+            await training.take(step, cohort)
+        if self._jobs.get(job.number).lost == len(job.spec.steps):
+            self._jobs.move(job.number, JobState.FAILED, "every step was lost")
+        else:
+            self._jobs.move(job.number, JobState.FINISHED)
+
+    def _may_run(self, job: JobRecord) -> bool:
+        return not self._stopping.is_set() and self._jobs.get(job.number).state in RUNNABLE
+
+    async def _form(self, job: JobRecord, cohort: CohortManager, step: Step) -> bool:
+        """Whether the job now runs."""
+        if not self._may_run(job):
             return False
-        self._forming[job.number] = forming = asyncio.create_task(muster.form(step))
+        before = cohort.members
+        self._forming[job.number] = forming = asyncio.create_task(cohort.form(step))
         try:
-            with self._meters.phase("muster"):
+            with self._metrics.phase("muster"):
                 while not (await asyncio.wait([forming], timeout=_LOOK_AGAIN_S))[0]:
-                    if awaited := self._links.silent():
-                        self._jobs.move(
-                            job.number, State.WAITING, f"until the deadline, for {', '.join(awaited)}"
-                        )
+                    if awaited := self._mailboxes.silent():
+                        why = f"until the deadline, for {', '.join(awaited)}"
+                        self._jobs.move(job.number, JobState.WAITING, why)
         finally:
             self._forming.pop(job.number).cancel()
         if forming.cancelled():
             return False
         forming.result()
         self._jobs.note_attendance(
-            job.number, muster.cohort if muster.cohort != before else (), muster.absences
+            job.number, cohort.members if cohort.members != before else (), cohort.absences
         )
-        self._meters.show_cohort(muster.cohort)
-        if muster.cohort:
-            return self._jobs.move(job.number, State.RUNNING)
-        reasons = [f"{name}: {why}" for name, why in sorted(muster.absences.items())]
+        self._metrics.show_cohort(cohort.members)
+        if cohort.members:
+            return self._jobs.move(job.number, JobState.RUNNING)
+        reasons = [f"{name}: {why}" for name, why in sorted(cohort.absences.items())]
         why = f"for {job.spec.least_cohort} silos ({'; '.join(reasons) or 'too few have joined'})"
-        self._jobs.move(job.number, State.WAITING, why)
+        self._jobs.move(job.number, JobState.WAITING, why)
         return False

@@ -21,8 +21,8 @@ from fedkg_coordinator.access import Gate
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
-from fedkg_coordinator.links import Links
-from fedkg_coordinator.metrics import Meters
+from fedkg_coordinator.mailbox import Mailboxes
+from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.outcomes import outcomes_for
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.runner import Runner
@@ -44,24 +44,24 @@ def run(home: Home, metrics_address: str) -> None:
 class Assembly(NamedTuple):
     service: Service
     gate: Gate
-    meters: Meters
+    metrics: CoordinatorMetrics
 
 
 def assemble(home: Home) -> Assembly:
     """All of a coordinator but its sockets."""
     roster, jobs = Roster(home), Jobs(home, Blobs(home.database))
     # A silo renews between calls, so no call may take up much of a certificate's life.
-    links = Links(partial(outcomes_for, jobs), wait_s=home.settings.certificate_lifetime_s / 6)
-    meters, submissions = Meters(jobs, roster, links), Submissions(jobs, roster, links)
-    schedules, runner = Schedules(home, jobs, submissions), Runner(jobs, roster, links, meters)
-    service = Service(home, roster, jobs, links, submissions, schedules, runner)
-    return Assembly(service, Gate(roster, meters.calls), meters)
+    mailboxes = Mailboxes(partial(outcomes_for, jobs), wait_s=home.settings.certificate_lifetime_s / 6)
+    metrics, submissions = CoordinatorMetrics(jobs, roster, mailboxes), Submissions(jobs, roster, mailboxes)
+    schedules, runner = Schedules(home, jobs, submissions), Runner(jobs, roster, mailboxes, metrics)
+    service = Service(home, roster, jobs, mailboxes, submissions, schedules, runner)
+    return Assembly(service, Gate(roster, metrics.calls), metrics)
 
 
 async def _serve(home: Home, metrics_address: str) -> None:
-    service, gate, meters = assemble(home)
+    service, gate, metrics = assemble(home)
     schedules, runner = service.schedules, service.runner
-    certificate = _ServerCertificate(home, meters.server_expiry)
+    certificate = _ServerCertificate(home, metrics.server_expiry)
 
     server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
     add_CoordinatorServicer_to_server(service, server)
@@ -74,7 +74,7 @@ async def _serve(home: Home, metrics_address: str) -> None:
     stop = asyncio.Event()
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    with serving_metrics(meters.registry, metrics_address):
+    with serving_metrics(metrics.registry, metrics_address):
         await server.start()
         logs.info("started", address=home.settings.address, listen=home.settings.listen_address)
         running = asyncio.create_task(runner.run())

@@ -12,11 +12,11 @@ from fedkg_coordinator import views
 from fedkg_coordinator.access import CALLER
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
-from fedkg_coordinator.links import Links
+from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster, Standing
 from fedkg_coordinator.runner import Runner
 from fedkg_coordinator.schedules import Schedules, first_run
-from fedkg_coordinator.states import STATE_OF_ACTION, State
+from fedkg_coordinator.states import STATE_OF_ACTION, JobState
 from fedkg_coordinator.submissions import Submissions
 from fedkg_crypto.certificates import Role
 from fedkg_proto import fedkg_pb2 as wire
@@ -31,7 +31,7 @@ class Service(CoordinatorServicer):
     home: Home
     roster: Roster
     jobs: Jobs
-    links: Links
+    mailboxes: Mailboxes
     submissions: Submissions
     schedules: Schedules
     runner: Runner
@@ -52,7 +52,7 @@ class Service(CoordinatorServicer):
         return self.jobs.blobs.piece(request.digest, request.offset)
 
     async def Exchange(self, request: wire.Report, _: object) -> wire.Instruction:
-        return await self.links.exchange(CALLER.get().name, request)
+        return await self.mailboxes.exchange(CALLER.get().name, request)
 
     async def ListMembers(self, request: wire.Empty, _: object) -> wire.Members:
         return wire.Members(
@@ -62,7 +62,7 @@ class Service(CoordinatorServicer):
                     role=member.role,
                     standing=member.standing,
                     identity=member.identity,
-                    connected=member.role == Role.SILO and self.links[member.name].connected,
+                    connected=member.role == Role.SILO and self.mailboxes[member.name].connected,
                     certificate_expires=member.expires,
                 )
                 for member in self.roster.members()
@@ -71,7 +71,9 @@ class Service(CoordinatorServicer):
 
     async def ListJobs(self, request: wire.JobChoice, _: object) -> wire.Jobs:
         chosen = (
-            [self.jobs.get(request.number)] if request.number else self.jobs.in_states(State)[-_LISTED_JOBS:]
+            [self.jobs.get(request.number)]
+            if request.number
+            else self.jobs.in_states(JobState)[-_LISTED_JOBS:]
         )
         return wire.Jobs(jobs=[views.job_view(self.jobs, job) for job in chosen])
 
@@ -105,7 +107,7 @@ class Service(CoordinatorServicer):
         standing = Standing.APPROVED if request.approved else Standing.REVOKED
         self.roster.set_standing(request.name, standing, by=CALLER.get().name)
         if standing is Standing.REVOKED:
-            self.links[request.name].leave("it was revoked")
+            self.mailboxes[request.name].leave("it was revoked")
         self.runner.wake()
         return wire.Empty()
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 
-class State(StrEnum):
+class JobState(StrEnum):
     QUEUED = "queued"
     WAITING = "waiting"
     RUNNING = "running"
@@ -13,17 +13,17 @@ class State(StrEnum):
     FAILED = "failed"
 
 
-RUNNABLE = frozenset({State.QUEUED, State.WAITING, State.RUNNING})
-UNENDED = RUNNABLE | {State.PAUSED}
+RUNNABLE = frozenset({JobState.QUEUED, JobState.WAITING, JobState.RUNNING})
+UNENDED = RUNNABLE | {JobState.PAUSED}
 
 REACHED_FROM = {
-    State.QUEUED: frozenset({State.PAUSED}),
-    State.WAITING: RUNNABLE,
-    State.RUNNING: RUNNABLE,
-    State.PAUSED: RUNNABLE,
-    State.FINISHED: RUNNABLE,
-    State.CANCELLED: UNENDED,
-    State.FAILED: RUNNABLE,
+    JobState.QUEUED: frozenset({JobState.PAUSED}),
+    JobState.WAITING: RUNNABLE,
+    JobState.RUNNING: RUNNABLE,
+    JobState.PAUSED: RUNNABLE,
+    JobState.FINISHED: RUNNABLE,
+    JobState.CANCELLED: UNENDED,
+    JobState.FAILED: RUNNABLE,
 }
 
-STATE_OF_ACTION = {"pause": State.PAUSED, "resume": State.QUEUED, "cancel": State.CANCELLED}
+STATE_OF_ACTION = {"pause": JobState.PAUSED, "resume": JobState.QUEUED, "cancel": JobState.CANCELLED}

@@ -6,7 +6,7 @@ from fedkg.engine.job import Job, StepRequest
 from fedkg.engine.spec import JobRequest, JobSpec
 from fedkg.privacy.accounting import cost_of, guarantee_of
 from fedkg_coordinator.jobs import Jobs
-from fedkg_coordinator.links import Links
+from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
 from fedkg_crypto.secure_sum import CHECK_WORDS
 from fedkg_proto import fedkg_pb2 as wire
@@ -17,8 +17,8 @@ def planned_guarantee(spec: JobSpec) -> wire.Guarantee:
 
 
 class Submissions:
-    def __init__(self, jobs: Jobs, roster: Roster, links: Links) -> None:
-        self._jobs, self._roster, self._links = jobs, roster, links
+    def __init__(self, jobs: Jobs, roster: Roster, mailboxes: Mailboxes) -> None:
+        self._jobs, self._roster, self._mailboxes = jobs, roster, mailboxes
 
     def fix(self, request: JobRequest, public: bytes) -> JobSpec:
         cost, silos = cost_of(request.epsilon, request.delta), len(self._roster.silos())
@@ -42,7 +42,7 @@ class Submissions:
         return {
             silo: int(min(max(dataset.cost_left / cost, 0), 10**6))
             for silo in self._roster.silos()
-            for dataset in self._links[silo].profile.datasets
+            for dataset in self._mailboxes[silo].profile.datasets
             if (dataset.task, dataset.name) == (spec.task, spec.dataset) and math.isfinite(dataset.cost_left)
         }
 
@@ -59,7 +59,7 @@ class Submissions:
         self._jobs.add(
             spec, public, start_from=request.start_from, not_before=not_before, schedule=schedule, by=by
         )
-        self._links.changed.set()
+        self._mailboxes.changed.set()
         return spec.number
 
 

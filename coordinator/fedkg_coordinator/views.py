@@ -9,7 +9,7 @@ from fedkg.errors import InputError
 from fedkg.reports.run import Run
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.schedules import Schedule, runs
-from fedkg_coordinator.states import State
+from fedkg_coordinator.states import JobState
 from fedkg_coordinator.submissions import Submissions, planned_guarantee
 from fedkg_proto import fedkg_pb2 as wire
 
@@ -21,7 +21,7 @@ def job_view(jobs: Jobs, job: JobRecord) -> wire.Job:
         task=job.task,
         dataset=job.dataset,
         state=job.state,
-        why=_why_queued(jobs, job) if job.state == State.QUEUED else job.why,
+        why=_why_queued(jobs, job) if job.state == JobState.QUEUED else job.why,
         stage=steps[job.next_step].stage.name if job.next_step < len(steps) else "",
         steps_done=job.next_step,
         steps_lost=job.lost,
@@ -37,7 +37,7 @@ def job_view(jobs: Jobs, job: JobRecord) -> wire.Job:
 def _why_queued(jobs: Jobs, job: JobRecord) -> str:
     if job.not_before > time.time():
         return f"until {datetime.fromtimestamp(job.not_before, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    return "".join(f"behind job {other.number}" for other in jobs.in_states([State.RUNNING])[:1])
+    return "".join(f"behind job {other.number}" for other in jobs.in_states([JobState.RUNNING])[:1])
 
 
 def schedule_view(jobs: Jobs, submissions: Submissions, schedule: Schedule) -> wire.Schedule:

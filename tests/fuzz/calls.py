@@ -27,7 +27,7 @@ from fedkg_coordinator.home import Home
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.server import assemble
 from fedkg_coordinator.settings import CoordinatorSettings
-from fedkg_coordinator.states import RUNNABLE, State
+from fedkg_coordinator.states import RUNNABLE, JobState
 from fedkg_crypto.certificates import TlsKey
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.hashing import sha256
@@ -153,14 +153,14 @@ class Target:
             asyncio.run(self._play(home, calls, reports))
 
     async def _play(self, home, calls, reports):
-        self.service, self.gate, meters = assemble(home)
+        self.service, self.gate, metrics = assemble(home)
         for call in calls:
             await self._call(*call)
         if reports and self.service.jobs.in_states(RUNNABLE):
             await self._run_job(reports)
         self.service.schedules.queue_due(time.time() + 400 * 86_400)
-        generate_latest(meters.registry)
-        assert not [job.why for job in self.service.jobs.in_states([State.FAILED])]
+        generate_latest(metrics.registry)
+        assert not [job.why for job in self.service.jobs.in_states([JobState.FAILED])]
 
     def _message(self, method, values):
         message = getattr(wire, METHODS[method].input_type.name)()

@@ -20,7 +20,7 @@ from fedkg.tasks.sales import serving as sales
 from fedkg_coordinator import backup, views
 from fedkg_coordinator.home import Home as CoordinatorHome
 from fedkg_coordinator.server import assemble
-from fedkg_coordinator.states import State
+from fedkg_coordinator.states import JobState
 from fedkg_crypto.errors import SecurityError
 from fedkg_silo.budget import budgets, job_costs
 from fedkg_silo.home import Home
@@ -122,7 +122,7 @@ class Target:
             assert home.authority
             list(verified(home.journal.entries()))
             service.roster.silos()
-            for job in service.jobs.in_states(State):
+            for job in service.jobs.in_states(JobState):
                 views.job_view(service.jobs, job)
                 views.released_run(service.jobs, job)
             for schedule in service.schedules.all():

@@ -16,7 +16,7 @@ from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
-from fedkg_coordinator.reading_metrics import reading_metrics
+from fedkg_coordinator.learning_metrics import learning_metrics
 from monitoring.manifests import image_defaults, pod_of, render, unit
 from monitoring.rig import BIN, Rig
 from monitoring.web import fetch
@@ -163,7 +163,7 @@ def test_the_units_finish_a_job_refresh_its_model_and_stop_cleanly(by_systemd):
 def test_a_coordinators_metrics_depend_on_data_only_through_releases_and_timing(by_helm, by_systemd):
     others = []
     for run in by_helm, by_systemd:
-        released = samples(reading_metrics({"poi": run.released}))
+        released = samples(learning_metrics({"poi": run.released}))
         assert released.items() <= run.metrics.items()
         loss = summarise(run.released)[-1].readings["loss"]
         assert released["fedkg_job_released_loss dataset=poi stage=recommender"] == loss

@@ -15,7 +15,7 @@ from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
-from fedkg_coordinator.states import State
+from fedkg_coordinator.states import JobState
 from fedkg_silo.versions import Versions
 
 pytestmark = [pytest.mark.operations, pytest.mark.soak]
@@ -45,14 +45,14 @@ def test_a_hundred_kills_in_every_phase_lose_at_most_a_step_each(federation):
         history, before = store.history(number), committed.get(number, [])
         assert history[: len(before)] == before, "a committed step was lost"
         return (
-            store.get(number).state == State.FINISHED
+            store.get(number).state == JobState.FINISHED
             or sum(not s.lost for s in history[len(before) :]) >= steps
         )
 
     while sum(kills.values()) < KILLS:
         number = federation.submit("--deadline", 60)
         kill(number)
-        while store.get(number).state != State.FINISHED and sum(kills.values()) < KILLS:
+        while store.get(number).state != JobState.FINISHED and sum(kills.values()) < KILLS:
             lost, killed = store.get(number).lost, 1
             # A second kill soon after lands in the start-up, or while the cohort forms again.
             for _ in range(rng.choice([0, 0, 1])):
@@ -69,13 +69,13 @@ def test_a_hundred_kills_in_every_phase_lose_at_most_a_step_each(federation):
         kill(number)
 
     assert stages >= {step.stage.name for step in store.get(number).spec.steps}
-    assert all(store.get(n).state == State.FINISHED and store.get(n).lost <= kills[n] for n in kills)
-    assert store.get(cancelled).state == State.CANCELLED
+    assert all(store.get(n).state == JobState.FINISHED and store.get(n).lost <= kills[n] for n in kills)
+    assert store.get(cancelled).state == JobState.CANCELLED
     for name in SILOS:
         silo, last = federation.silo(name), store.get(number).hash.hex()
         wait_for(lambda silo=silo, last=last: silo.registry.now().dataset(None).fitted_job == last)
         assert load(Versions(silo, "poi").in_use())
-        for job in store.in_states(State):
+        for job in store.in_states(JobState):
             account = silo.ledger.accounts()[job.hash]
             summed = next(steps for member, steps, _ in store.attendance(job.number) if member == name)
             assert summed <= account.releases <= job.next_step and not account.open

@@ -12,11 +12,11 @@ from fedkg.task.registry import get_task
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
-from fedkg_coordinator.links import Links
+from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.schedules import Schedules, first_run
 from fedkg_coordinator.settings import CoordinatorSettings
-from fedkg_coordinator.states import State
+from fedkg_coordinator.states import JobState
 from fedkg_coordinator.submissions import Submissions
 from fedkg_coordinator.training import open_job
 from fedkg_silo.policy import Policy
@@ -28,7 +28,7 @@ class Store:
     def __init__(self, folder):
         self.home = Home.create(folder / "hub", CoordinatorSettings(address="localhost:1", keep_models=1))
         self.jobs = Jobs(self.home, Blobs(self.home.database))
-        self.submissions = Submissions(self.jobs, Roster(self.home), Links(lambda _: [], wait_s=1))
+        self.submissions = Submissions(self.jobs, Roster(self.home), Mailboxes(lambda _: [], wait_s=1))
         self.schedules = Schedules(self.home, self.jobs, self.submissions)
         self.public = get_task("poi").pack_public(write_town(folder / "data", []) / "catalog.csv")
 
@@ -48,15 +48,15 @@ def test_missed_runs_become_one_and_runs_never_pile_up(store):
     store.schedules.add(REQUEST, store.public, "0 2 * * *", "Europe/Paris", by="test")
     now = time.time()
     store.schedules.queue_due(now)
-    assert store.jobs.in_states(State) == []
+    assert store.jobs.in_states(JobState) == []
     store.schedules.queue_due(now + 10 * DAY)
     store.schedules.queue_due(now + 20 * DAY)
-    [job] = store.jobs.in_states(State)
-    store.jobs.move(job.number, State.FINISHED)
+    [job] = store.jobs.in_states(JobState)
+    store.jobs.move(job.number, JobState.FINISHED)
     store.schedules.queue_due(now + 20 * DAY)
-    assert len(store.jobs.in_states(State)) == 1
+    assert len(store.jobs.in_states(JobState)) == 1
     store.schedules.queue_due(now + 22 * DAY)
-    assert [job.schedule for job in store.jobs.in_states(State)] == [1, 1]
+    assert [job.schedule for job in store.jobs.in_states(JobState)] == [1, 1]
 
 
 @pytest.mark.parametrize(("month", "hour"), [(1, 11), (7, 10)])
@@ -71,15 +71,16 @@ def test_a_bad_schedule_is_refused(cron, zone):
         first_run(cron, zone, 0)
 
 
-@pytest.mark.parametrize("end", [State.FINISHED, State.CANCELLED, State.FAILED])
+@pytest.mark.parametrize("end", [JobState.FINISHED, JobState.CANCELLED, JobState.FAILED])
 def test_an_ended_job_never_moves_again(store, end):
     number = store.ended(end)
-    assert not any(store.jobs.move(number, state) for state in State)
+    assert not any(store.jobs.move(number, state) for state in JobState)
 
 
 def test_old_models_are_pruned_but_never_a_data_sets_latest(store):
     numbers = [
-        store.ended(state) for state in (State.FINISHED, State.FINISHED, State.CANCELLED, State.CANCELLED)
+        store.ended(state)
+        for state in (JobState.FINISHED, JobState.FINISHED, JobState.CANCELLED, JobState.CANCELLED)
     ]
     assert [bool(store.jobs.part_digests(number)) for number in numbers] == [False, True, False, True]
     with pytest.raises(InputError, match="pruned"):

@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from fedkg.engine.history import StepRecord
-from fedkg_coordinator.reading_metrics import reading_metrics
+from fedkg_coordinator.learning_metrics import learning_metrics
 
 pytestmark = pytest.mark.monitoring
 
@@ -27,7 +27,7 @@ def metrics_of(losses):
     ]
     return {
         sample.name: sample.value
-        for family in reading_metrics({"sales": records})
+        for family in learning_metrics({"sales": records})
         for sample in family.samples
     }
 

@@ -29,7 +29,7 @@ class Declined(Absence):
 
 
 @dataclass
-class _Letter:
+class _Pending:
     instruction: wire.Instruction
     answer: asyncio.Future[wire.Report] | None
     """None for the news of a job's end, for which nobody waits."""
@@ -37,31 +37,31 @@ class _Letter:
 
 
 @dataclass
-class Link:
+class Mailbox:
     profile: wire.Profile = field(default_factory=wire.Profile)
     session: bytes = b""
     told: set[bytes] = field(default_factory=set)
     """The ended jobs whose news this session has answered."""
     gone: bool = False
     _seen: float = -_BETWEEN_CALLS_S
-    _letters: dict[int, _Letter] = field(default_factory=dict)
+    _pending: dict[int, _Pending] = field(default_factory=dict)
     _call: asyncio.Event | None = None
 
     @property
     def connected(self) -> bool:
-        working = any(letter.answer and letter.delivered for letter in list(self._letters.values()))
+        working = any(pending.answer and pending.delivered for pending in list(self._pending.values()))
         recent = time.monotonic() - self._seen < _BETWEEN_CALLS_S
         return not self.gone and (self._call is not None or working or recent)
 
     @property
     def awaited(self) -> bool:
-        return any(letter.answer for letter in self._letters.values())
+        return any(pending.answer for pending in self._pending.values())
 
     def post(self, instruction: wire.Instruction, answer: asyncio.Future[wire.Report] | None = None) -> int:
         ticket = secrets.randbits(63) + 1
-        letter = _Letter(wire.Instruction(ticket=ticket), answer)
-        letter.instruction.MergeFrom(instruction)
-        self._letters[ticket] = letter
+        pending = _Pending(wire.Instruction(ticket=ticket), answer)
+        pending.instruction.MergeFrom(instruction)
+        self._pending[ticket] = pending
         if self._call:
             self._call.set()
         return ticket
@@ -69,7 +69,7 @@ class Link:
     def tell(self, outcomes: Mapping[bytes, wire.Outcome]) -> None:
         """These take the place of any news still in the mailbox, so that it cannot grow."""
         self.told &= outcomes.keys()
-        self._letters = {ticket: letter for ticket, letter in self._letters.items() if letter.answer}
+        self._pending = {ticket: pending for ticket, pending in self._pending.items() if pending.answer}
         for job, outcome in outcomes.items():
             if job not in self.told:
                 self.post(wire.Instruction(outcome=outcome))
@@ -87,7 +87,7 @@ class Link:
                 "it missed the deadline" if there else "it is not connected", at_fault=there
             ) from None
         finally:
-            self._letters.pop(ticket, None)
+            self._pending.pop(ticket, None)
         if report.HasField("refused"):
             raise Declined(report.refused)
         if report.WhichOneof("answer") != expected:
@@ -96,18 +96,18 @@ class Link:
 
     def take(self, report: wire.Report) -> None:
         self._seen, self.gone = time.monotonic(), False
-        letter = self._letters.pop(report.ticket, None)
-        if letter and letter.answer and not letter.answer.done():
-            letter.answer.set_result(report)
-        elif letter and letter.instruction.HasField("outcome"):
-            self.told.add(letter.instruction.outcome.job)
+        pending = self._pending.pop(report.ticket, None)
+        if pending and pending.answer and not pending.answer.done():
+            pending.answer.set_result(report)
+        elif pending and pending.instruction.HasField("outcome"):
+            self.told.add(pending.instruction.outcome.job)
 
     def leave(self, why: str) -> None:
         self.gone = True
-        for letter in self._letters.values():
-            if letter.answer and not letter.answer.done():
-                letter.answer.set_exception(Absence(why, at_fault=False))
-        self._letters.clear()
+        for pending in self._pending.values():
+            if pending.answer and not pending.answer.done():
+                pending.answer.set_exception(Absence(why, at_fault=False))
+        self._pending.clear()
         self.told.clear()
         self.session = b""
         if self._call:
@@ -119,56 +119,58 @@ class Link:
             self._call.set()
         self._call = call = asyncio.Event()
         try:
-            if not self._letters and wait_s:
+            if not self._pending and wait_s:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(wait_s):
                         await call.wait()
             self._seen = time.monotonic()
-            if self._call is not call or not self._letters:
+            if self._call is not call or not self._pending:
                 return wire.Instruction()
-            letter = next(iter(self._letters.values()))
-            letter.delivered = True
-            return letter.instruction
+            pending = next(iter(self._pending.values()))
+            pending.delivered = True
+            return pending.instruction
         finally:
             if self._call is call:
                 self._call = None
 
 
-class Links:
+class Mailboxes:
     def __init__(self, outcomes_for: Callable[[wire.Profile], Iterable[wire.Outcome]], wait_s: float) -> None:
         self._outcomes_for = outcomes_for
         self._wait_s = min(wait_s, POLL_S)
-        self._links: dict[str, Link] = {}
+        self._mailboxes: dict[str, Mailbox] = {}
         self.changed = asyncio.Event()
         """Set when a job that was waiting might now run."""
 
-    def __getitem__(self, name: str) -> Link:
-        return self._links.get(name) or self._links.setdefault(name, Link())
+    def __getitem__(self, name: str) -> Mailbox:
+        return self._mailboxes.get(name) or self._mailboxes.setdefault(name, Mailbox())
 
     async def exchange(self, name: str, report: wire.Report) -> wire.Instruction:
-        link = self[name]
-        link.take(report)
+        mailbox = self[name]
+        mailbox.take(report)
         if report.leaving:
-            link.leave("it was stopped")
+            mailbox.leave("it was stopped")
             return wire.Instruction()
-        if report.session != link.session or report.profile != link.profile:
-            if report.session != link.session:
-                link.told.clear()
-            link.session = report.session
+        if report.session != mailbox.session or report.profile != mailbox.profile:
+            if report.session != mailbox.session:
+                mailbox.told.clear()
+            mailbox.session = report.session
             # A copy, or the profile would keep the release that it came with in memory.
-            link.profile = wire.Profile.FromString(report.profile.SerializeToString())
-            self._tell(link)
+            mailbox.profile = wire.Profile.FromString(report.profile.SerializeToString())
+            self._tell(mailbox)
             self.changed.set()
-        return await link.next_instruction(0 if report.at_once else self._wait_s)
+        return await mailbox.next_instruction(0 if report.at_once else self._wait_s)
 
     def silent(self) -> list[str]:
         """Those who have been asked something and are not connected."""
-        return sorted(name for name, link in self._links.items() if link.awaited and not link.connected)
+        return sorted(
+            name for name, mailbox in self._mailboxes.items() if mailbox.awaited and not mailbox.connected
+        )
 
     def tell_outcomes(self) -> None:
-        for link in self._links.values():
-            if link.session:
-                self._tell(link)
+        for mailbox in self._mailboxes.values():
+            if mailbox.session:
+                self._tell(mailbox)
 
-    def _tell(self, link: Link) -> None:
-        link.tell({outcome.job: outcome for outcome in self._outcomes_for(link.profile)})
+    def _tell(self, mailbox: Mailbox) -> None:
+        mailbox.tell({outcome.job: outcome for outcome in self._outcomes_for(mailbox.profile)})

@@ -11,7 +11,7 @@ from prometheus_client import Metric
 from fedkg.engine.history import StepRecord, summarise
 from fedkg.service.metrics import Sample, gauge
 
-_ENGINE_READINGS = {
+_ENGINE_METRICS = {
     "loss": ("released_loss", "The released loss per unit, in the stage's last finished round."),
     "clipped": ("clipped_ratio", "The released share of units that were clipped, in that round."),
     "signal_to_noise": ("signal_to_noise_ratio", "The norm of a total's signal over that of its noise."),
@@ -24,7 +24,7 @@ Histories = Mapping[str, Sequence[StepRecord]]
 """By data set."""
 
 
-def reading_metrics(histories: Histories) -> Iterator[Metric]:
+def learning_metrics(histories: Histories) -> Iterator[Metric]:
     rounds = {dataset: summarise(records) for dataset, records in histories.items()}
     latest = {
         (dataset, summary.stage, name): value
@@ -32,11 +32,11 @@ def reading_metrics(histories: Histories) -> Iterator[Metric]:
         for summary in summaries
         for name, value in summary.readings.items()
     }
-    for reading, (name, meaning) in _ENGINE_READINGS.items():
-        samples = [(key[:2], value) for key, value in latest.items() if key[2] == reading]
+    for metric, (name, meaning) in _ENGINE_METRICS.items():
+        samples = [(key[:2], value) for key, value in latest.items() if key[2] == metric]
         yield gauge(f"fedkg_job_{name}", meaning, ["dataset", "stage"], samples)
-    own = [(key, value) for key, value in latest.items() if key[2] not in _ENGINE_READINGS]
-    meaning = "The task's own readings, such as ST-GAN's and GKD's losses."
+    own = [(key, value) for key, value in latest.items() if key[2] not in _ENGINE_METRICS]
+    meaning = "The task's own metrics, such as ST-GAN's and GKD's losses."
     yield gauge("fedkg_job_reading", meaning, ["dataset", "stage", "reading"], own)
 
     # The ratio falls as a stage converges, so only the best round tells whether there ever was a signal.
