@@ -6,24 +6,24 @@ Every released model runs on its task's synthetic example: on one silo, and on u
 import argparse
 import copy
 import tempfile
+from collections import defaultdict
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from timing import print_table, side_by_side
 
+from fedkg.engine.planning import plan_job
 from fedkg.privacy.batching import UnitBatch
-from fedkg.privacy.clipping import sum_gradients
-from fedkg.privacy.population import Population
-from fedkg.simulation import plan_job, private_steps
+from fedkg.simulation import private_steps
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, task_names
 from fedkg.task.stage import Gradient
 from fedkg.task.units import Units
-from fedkg.tasks.poi import config as spec
 from fedkg.tasks.poi.common import released, scorer
 from fedkg.tasks.poi.common.examples import Examples
 
@@ -37,8 +37,8 @@ def plain_scorer_step(weights, batches):
     """Without privacy, the recommender would not give each user a copy of the weights."""
     for batch in batches:
         targets = Examples(**{field.name: batch[field.name].flatten(0, 1) for field in fields(Examples)})
-        logits = batch["guess"].flatten(0, 1) + scorer.SHARED(weights, targets)
-        (scorer.surprise(logits, targets.label) * batch["say"].flatten()).sum().backward()
+        logits = batch["prior"].flatten(0, 1) + scorer.SHARED(weights, targets)
+        (scorer.surprise(logits, targets.label) * batch["sample_weight"].flatten()).sum().backward()
 
 
 def stock_opacus(query, batches, clip):
@@ -61,19 +61,29 @@ def stock_opacus(query, batches, clip):
     return step
 
 
+def packed(batches):
+    keys = np.concatenate([batch.keys[batch.used] for batch in batches])
+    tensors = {name: torch.cat([batch[name][batch.used] for batch in batches]) for name in batches[0].tensors}
+    for start in range(0, len(keys), 1024):
+        some = slice(start, start + 1024)
+        yield UnitBatch(
+            keys[some], {name: each[some] for name, each in tensors.items()}, np.arange(len(keys[some]))
+        )
+
+
 def compare(job, step, state, units):
-    query = job.track.query(step, state)
-    batches = list(Population(job.track, units, seed=0).batches(step, state, query))
-    # The others have no need of the repeats that fill a private batch.
-    bare = [
-        UnitBatch(b.keys[: b.units], {name: t[: b.units] for name, t in b.tensors.items()}, b.units)
-        for b in batches
-    ]
-    plain = [partial(plain_step, job.track.query(step, state), bare)]
-    if step.stage.name == spec.RECOMMENDER:
+    query = step.stage.query(job.context, state)
+    population = job.population(units, secret=b"")
+    # The others have no need of a unit's fixed row, and take each shape in batches of up to 1,024.
+    by_shape = defaultdict(list)
+    for batch in population.batches(step, state):
+        by_shape[tuple(tensor.shape for tensor in batch.tensors.values())].append(batch)
+    bare = [batch for alike in by_shape.values() for batch in packed(alike)]
+    plain = [partial(plain_step, step.stage.query(job.context, state), bare)]
+    if step.stage.name == "recommender":
         plain.append(partial(plain_scorer_step, state[released.WEIGHTS].clone().requires_grad_(), bare))
     ours, opacus, *plain = side_by_side(
-        partial(sum_gradients, query, batches, step.stage.clip),
+        partial(population.clipped_sum, step, state, query),
         stock_opacus(query, bare, step.stage.clip),
         *plain,
     )
@@ -87,7 +97,7 @@ def rows_for(task, folder, large):
     own = task.units(tables[0], job.context)
     many = Units([str(number) for number in range(large)], lambda number: own.rows_of(number % len(own)))
     for step, snapshot, _ in private_steps(job, tables):
-        if step.ends_stage and isinstance(job.track.query(step, snapshot.state), Gradient):
+        if step.ends_stage and isinstance(step.stage.query(job.context, snapshot.state), Gradient):
             for units in own, many:
                 yield [step.stage.name, len(units), *compare(job, step, snapshot.state, units)]
 

@@ -17,7 +17,8 @@ import poi_protocol as protocol
 from scipy.stats import mannwhitneyu, norm
 from timing import print_table
 
-from fedkg.simulation import plan_job, private_steps, train_without_privacy
+from fedkg.engine.planning import plan_job
+from fedkg.simulation import private_steps, train_without_privacy
 from fedkg.tables.write import write_csv
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi.common import examples, released, statistics

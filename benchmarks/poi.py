@@ -18,7 +18,8 @@ import pandas as pd
 import poi_protocol as protocol
 import poi_tables
 
-from fedkg.simulation import plan_job, private_steps
+from fedkg.engine.planning import plan_job
+from fedkg.simulation import private_steps
 from fedkg.task.context import Context
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi import config as spec

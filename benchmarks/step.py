@@ -27,23 +27,21 @@ from fedkg_crypto.certificates import TlsKey
 from fedkg_proto import fedkg_pb2 as wire
 
 SPELL_S, SPELLS = 2.0, 3
-WITH_IDLE_TASK = f"""
-import fedkg.tasks, fedkg_cli.main
-fedkg.tasks.__path__.append({str(Path(__file__).with_name("tasks"))!r})
-fedkg_cli.main.main()
-"""
 
 
 class IdleFederation(LocalFederation):
-    def program(self, name):
-        return [sys.executable, "-c", WITH_IDLE_TASK]
-
     def begin(self, names):
+        # All that installing a package does to register its task.
+        (installed := self.folder / "idle-1.dist-info").mkdir()
+        (installed / "METADATA").write_text("Name: idle\nVersion: 1\n")
+        (installed / "entry_points.txt").write_text("[fedkg.tasks]\nidle = idle_task:IdleTask\n")
+        paths = self.folder, Path(__file__).parent, *sys.path
+        self.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
         self.start_coordinator()
         self.enrol({name: ["--task=idle", "--data", __file__] for name in names})
         for name in names:
             self.start(name)
-        self.run(COORDINATOR, "admin", "submit", "idle", "--rounds=1000", "--least-cohort", len(names))
+        self.run(COORDINATOR, "admin", "submit", "idle", "--least-cohort", len(names))
         self.warm_up()
 
     def warm_up(self):

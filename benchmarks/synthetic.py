@@ -13,18 +13,18 @@ import numpy as np
 import poi_protocol as protocol
 from timing import print_table
 
-from fedkg.simulation import plan_job, private_steps
+from fedkg.engine.planning import plan_job
+from fedkg.simulation import private_steps
 from fedkg.tables.write import write_csv
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal import local
 from fedkg.tasks.poi.report import fidelity
-from fedkg.tasks.poi.stgan import spec
 from fedkg.tasks.poi.stgan import stages as shared
 from fedkg.tasks.poi.stgan.walk import sample_units
 
-PHASES = {spec.LIKELIHOOD: "private, likelihood only", spec.ADVERSARIAL: "private, all three phases"}
+PHASES = {"stgan_likelihood": "private, likelihood only", "stgan_adversarial": "private, all three phases"}
 
 
 def with_moves(real, catalog, place, gaps):
@@ -62,7 +62,7 @@ def private_states(job, tables):
     for step, snapshot, _ in private_steps(job, tables):
         if step.ends_stage and step.stage.name in PHASES:
             yield PHASES[step.stage.name], snapshot.state
-            if step.stage.name == spec.ADVERSARIAL:
+            if step.stage.name == "stgan_adversarial":
                 return
 
 

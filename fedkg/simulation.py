@@ -1,6 +1,5 @@
 """A whole federation in one process. It opens no socket. Nothing else trains without privacy."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,25 +8,26 @@ from typing import Any
 
 import numpy as np
 
+from fedkg.engine.device_check import checked_device
 from fedkg.engine.history import StepRecord
 from fedkg.engine.job import Job, Summed, advance
-from fedkg.engine.plan import Step
+from fedkg.engine.planning import plan_job
 from fedkg.engine.snapshot import Snapshot
-from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
-from fedkg.privacy.accounting import cost_of, guarantee_of
+from fedkg.privacy import faults
+from fedkg.privacy.accounting import guarantee_of
 from fedkg.privacy.clipping import read_total
 from fedkg.privacy.population import Population
 from fedkg.privacy.release import make_release
 from fedkg.reports.run import Run
 from fedkg.service.names import checked_name
 from fedkg.tables.options import ReadOptions
-from fedkg.task.base import Experiment, Task
+from fedkg.task.base import Experiment
 from fedkg.task.baselines import DEFAULT_BASELINES
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.model import Fit
 from fedkg.task.registry import get_task
-from fedkg.task.stage import State
+from fedkg.task.stage import State, Step
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
 from fedkg_crypto.masks import Masks
@@ -100,26 +100,6 @@ def simulate(
     )
 
 
-def plan_job(
-    task: Task,
-    tables: Sequence[Any],
-    public: Any,
-    options: ReadOptions | None = None,
-    *,
-    settings: Mapping[str, Any],
-    **choices: Any,
-) -> Job:
-    """The job that an admin would submit for these silos. `choices` are fields of `JobRequest`."""
-    settings = task.suggest_settings(tables, settings)
-    least_cohort = 2 if len(tables) == 2 else None
-    request = JobRequest.parse(
-        {"task": task.name, "settings": settings, "least_cohort": least_cohort} | choices
-    )
-    packed = task.pack_public(public, options)
-    cost = cost_of(request.epsilon, request.delta)
-    return Job(request.fix(number=0, cost=cost, public=packed, roster_size=len(tables)), packed)
-
-
 def _private(
     job: Job, tables: Mapping[str, Any], progress: Progress
 ) -> tuple[Mapping[str, Fit], State | None, list[StepRecord]]:
@@ -142,7 +122,11 @@ def _private(
 
 
 def _populations(job: Job, tables: Sequence[Any]) -> list[Population]:
-    return [job.population(job.units(table), group_key=os.urandom(32)) for table in tables]
+    """Only here do the units' draws come from the seed, so that a run can be repeated."""
+    options = {"device": checked_device(job.task), "on_fault": faults.stop}
+    return [
+        job.population(job.units(table), secret=job.context.seed.to_bytes(8), **options) for table in tables
+    ]
 
 
 def form_cohort(size: int, job: bytes = b"") -> list[Masks]:
@@ -166,11 +150,13 @@ def private_steps(job: Job, tables: Sequence[Any]) -> Iterator[tuple[Step, Snaps
 
 def train_without_privacy(job: Job, tables: Sequence[Any]) -> State:
     populations = _populations(job, tables)
-    state = job.track.start()
+    state = job.task.initial_state(job.context, None)
     for step in job.spec.steps:
-        query = job.track.query(step, state)
+        query = step.stage.query(job.context, state)
         summed = np.sum(
             [each.clipped_sum(step, state, query, clipping=False) for each in populations], axis=0
         )
-        state = job.track.apply_update(step, state, read_total(query, summed, step.stage.clip, deviation=0.0))
+        state = step.stage.apply_update(
+            job.context, step, state, read_total(query, summed, step.stage.clip, deviation=0.0)
+        )
     return state

@@ -1,9 +1,34 @@
 """Populations of units that a test lists itself."""
 
+import numpy as np
+
 from fedkg.privacy.population import Population
+from fedkg.task.stage import Stage, Statistic
 from fedkg.task.units import Units
 
 
-def population_of(track, units, **options):
-    listed = Units([unit.id for unit in units], lambda number: units[number].rows)
-    return Population(track, listed, seed=0, **options)
+def listed(units):
+    return Units([unit.id for unit in units], lambda number: units[number].rows)
+
+
+def population_of(context, units, secret=bytes(8), **options):
+    return Population(context, listed(units), secret=secret, **options)
+
+
+class Bins(Stage):
+    """Each unit adds its draw to its own bin. The test gives the query, and the state the sample rate."""
+
+    def sample_rate(self, context, state):
+        return state.get("rate", 1.0)
+
+    @staticmethod
+    def encode(prepared, unit, rng):
+        if unit.id == "13":
+            raise ValueError("unlucky")
+        return {"index": np.array([int(unit.id)]), "value": np.array([0.5 + rng.random() / 2], np.float32)}
+
+    def query(self, context, state):
+        return Statistic(200)
+
+    def apply_update(self, context, step, state, total):
+        return state

@@ -56,8 +56,8 @@ def set_policy(home, **changes):
 class StandInCoordinator:
     """Talks to real silos' state and logic in memory. Its methods send what an honest one would."""
 
-    def __init__(self, folder, names="abcd"):
-        self.data = write_town(folder / "data", names)
+    def __init__(self, folder, names="abcd", **town):
+        self.data = write_town(folder / "data", names, **town)
         self.homes = {}
         for name in names:
             credentials = credentials_from(Authority.generate(), Subject(name, Role.SILO, "1"))

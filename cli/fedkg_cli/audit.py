@@ -45,6 +45,9 @@ def audit(
     else:
         print_table(["attack", "epsilon is at least"], list(found.lower_bounds.items()))
         print(f"\nThese hold with 95% confidence. The claim is {found.claimed}.")
-        print(f"Removing a unit moved the others' sum by at most {found.coupling:.1g} of the clip.")
+        print(
+            f"Under crafted states, one user or series moved a sum by at most {found.move:.3f} of the clip,"
+        )
+        print(f"and the others' contributions by {found.coupling:.1g} of it.")
     if found.faults:
         raise RefusedError(f"the audit refutes the claim: {'; '.join(found.faults)}")

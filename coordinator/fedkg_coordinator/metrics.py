@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from prometheus_client import Counter, Gauge, Histogram, Metric
 
 from fedkg.engine.history import StepRecord
-from fedkg.engine.plan import Step
 from fedkg.service.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
+from fedkg.task.stage import Step
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.learning_metrics import learning_metrics
 from fedkg_coordinator.mailbox import Mailboxes

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Collection
 
 from fedkg.engine.job import Job, Summed, advance
-from fedkg.engine.plan import Step
 from fedkg.engine.snapshot import Snapshot
 from fedkg.service import logs
+from fedkg.task.stage import Step
 from fedkg.transport.messages import params_to_wire
 from fedkg.transport.options import PIECE_BYTES
 from fedkg_coordinator.cohort import CohortManager

@@ -4,22 +4,23 @@ Each canary has a coordinate of its own and is far longer than the clip, so one 
 trials of the worst case. Its gradient changes sign at every step, so that repeated noise cancels.
 """
 
-import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.special import betaincinv, ndtri
 from torch import nn
 
 from fedkg.engine.job import Job, StepRequest
-from fedkg.engine.plan import Step
 from fedkg.engine.snapshot import Snapshot
 from fedkg.privacy.release import make_release
 from fedkg.simulation import form_cohort
-from fedkg.task.stage import Gradient, Inputs, Query, State, Statistic, Total
+from fedkg.task.context import Context
+from fedkg.task.stage import Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit, Units
 
 MEMBERS = 4
@@ -32,45 +33,54 @@ Guesses: TypeAlias = Mapping[str, NDArray[np.bool_]]
 """By attack, [2, canaries]: whether each was planted, and whether the attack says so."""
 
 
-class _CanaryTrack:
-    """Asks for a statistic or a gradient wherever the real track does."""
+class _Canaries(Stage[float]):
+    """Stands in for a real stage, with its plan. The state holds only the gradient's sign."""
 
-    def __init__(self, job: Job) -> None:
-        firsts = job.first_requests(job.start(), MEMBERS)
-        self._statistics = {first.step.stage for first in firsts if isinstance(first.query, Statistic)}
+    def prepare(self, context: Context, state: State) -> float:
+        return _OVERSIZE * self.clip
 
-    def start(self, earlier: State | None = None) -> State:
-        return {}
-
-    def encode(self, step: Step, state: State, unit: Unit, rng: np.random.Generator) -> Inputs:
-        index, length = int(unit.id), _OVERSIZE * step.stage.clip
-        if step.stage in self._statistics:
-            return {"index": np.array([index]), "value": np.array([length])}
-        return {"vector": length * np.eye(1, CANARIES, index, np.float32)[0]}
-
-    def query(self, step: Step, state: State) -> Query:
-        if step.stage in self._statistics:
-            return Statistic(CANARIES)
-        sign, layer = self.sign(step), nn.Linear(CANARIES, 1, bias=False)
-        return Gradient(layer, lambda module, batch: sign * module(batch["vector"])[:, 0], largest_loss=1.0)
-
-    def apply_update(self, step: Step, state: State, total: Total | None) -> State:
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         return state
 
-    def sign(self, step: Step) -> int:
-        return 1 if step.stage in self._statistics or step.in_stage % 2 == 0 else -1
+
+class _CanaryStatistic(_Canaries):
+    @staticmethod
+    def encode(length: float, unit: Unit, rng: np.random.Generator) -> Inputs:
+        return {"index": np.array([int(unit.id)]), "value": np.array([length])}
+
+    def query(self, context: Context, state: State) -> Statistic:
+        return Statistic(CANARIES)
 
 
-def attack(real: Job) -> Guesses:
-    """One whole job with the real plan and params, in which each canary is planted on a coin's toss."""
-    job, track = copy.copy(real), _CanaryTrack(real)
-    job.track = track
-    requests = [job.request(step, Snapshot(), MEMBERS) for step in job.spec.steps]
+class _CanaryGradient(_Canaries):
+    @staticmethod
+    def encode(length: float, unit: Unit, rng: np.random.Generator) -> Inputs:
+        return {"vector": length * np.eye(1, CANARIES, int(unit.id), np.float32)[0]}
+
+    def query(self, context: Context, state: State) -> Gradient:
+        sign, layer = float(state["sign"]), nn.Linear(CANARIES, 1, bias=False)
+        return Gradient(layer, lambda module, batch: sign * module(batch["vector"])[:, 0], max_loss=1.0)
+
+
+def _requests(job: Job) -> Iterator[StepRequest]:
+    """A statistic or a gradient, wherever the real job asks for one."""
+    firsts = job.first_requests(job.start(), MEMBERS)
+    statistics = {first.step.stage for first in firsts if isinstance(first.query, Statistic)}
+    for step in job.spec.steps:
+        kind = _CanaryStatistic if step.stage in statistics else _CanaryGradient
+        sign = torch.tensor(-1.0 if kind is _CanaryGradient and step.in_stage % 2 else 1.0)
+        stage = kind(**{field.name: getattr(step.stage, field.name) for field in fields(Stage)})
+        yield job.request(replace(step, stage=stage), Snapshot().followed_by({"sign": sign}), MEMBERS)
+
+
+def attack(job: Job) -> Guesses:
+    """One whole job with the real plan and noise, in which each canary is planted on a coin's toss."""
+    requests = list(_requests(job))
     planted = np.random.default_rng().random(CANARIES) < 0.5
     honest, colluder, alone = np.stack(list(_observe(job, requests, planted)), axis=1)
     replayed, _, _ = np.stack(list(_observe(job, requests, np.zeros(CANARIES, bool))), axis=1)
 
-    signal = np.array([track.sign(r.step) * r.step.stage.clip / r.params.grid for r in requests])
+    signal = np.array([float(r.model.state["sign"]) * r.step.stage.clip / r.params.grid for r in requests])
     matched = signal / np.square([request.params.share_deviation for request in requests])
     in_pairs = np.zeros(len(requests))
     for first in np.flatnonzero((signal[:-1] > 0) & (signal[1:] < 0)):
@@ -91,7 +101,7 @@ def attack(real: Job) -> Guesses:
 def _observe(job: Job, requests: Sequence[StepRequest], planted: NDArray[np.bool_]) -> Iterator[Values]:
     """Each step's [3, canaries], in grid steps: the honest silos' sum, the colluder's noise, one release."""
     holdings = [[str(index) for index in np.flatnonzero(planted)], *[[]] * (MEMBERS - 1)]
-    populations = [job.population(Units(ids, lambda number: {}), group_key=b"") for ids in holdings]
+    populations = [job.population(Units(ids, lambda number: {}), secret=b"") for ids in holdings]
     cohort = form_cohort(MEMBERS)
     for request in requests:
         params = request.params

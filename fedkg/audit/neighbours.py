@@ -24,7 +24,7 @@ def compare(job: Job, table: Any) -> tuple[float, float]:
     chosen = {unit.id for unit in by_size[:1] + by_size[len(by_size) // 2 :][:1] + by_size[-1:]}
 
     def population(ids: set[str]) -> Population:
-        return job.population(job.units(_only(job, table, ids)), group_key=b"")
+        return job.population(job.units(_only(job, table, ids)), secret=b"")
 
     whole, pairs = population(everyone), [(population(everyone - {c}), population({c})) for c in chosen]
     costs, coupling, snapshot = np.zeros(len(pairs)), 0.0, job.start()
@@ -33,11 +33,14 @@ def compare(job: Job, table: Any) -> tuple[float, float]:
         asked, params = (step, request.model.state, request.query), request.params
         with_all = whole.clipped_sum(*asked)
         for number, (others, alone) in enumerate(pairs):
-            moved = (with_all - others.clipped_sum(*asked)) / params.clip
+            difference = with_all - others.clipped_sum(*asked)
+            moved = difference / params.clip
             costs[number] += (
                 params.cost * moved @ moved * (params.clip / params.grid / params.sensitivity) ** 2
             )
-            coupling = max(coupling, float(np.linalg.norm(moved - alone.clipped_sum(*asked) / params.clip)))
+            coupling = max(
+                coupling, float(np.linalg.norm(difference - alone.clipped_sum(*asked))) / params.clip
+            )
     return float(costs.max(initial=0)), coupling
 
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from fedkg.engine.bounds import Bounds
 from fedkg.engine.history import StepRecord
-from fedkg.engine.plan import Step
 from fedkg.engine.snapshot import Snapshot
 from fedkg.engine.spec import JobSpec
 from fedkg.errors import RefusedError
@@ -14,7 +14,7 @@ from fedkg.privacy.params import ReleaseParams, choose_params
 from fedkg.privacy.population import Population
 from fedkg.task.context import Context
 from fedkg.task.registry import get_task
-from fedkg.task.stage import READING, Gradient, Query, State, Total
+from fedkg.task.stage import METRIC, Gradient, Query, State, Step, Total
 from fedkg.task.units import Units
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.secure_sum import RunningSum
@@ -39,23 +39,24 @@ class Job:
         self.context = Context(
             settings=spec.task_settings(), public=self.task.open_public(public), seed=spec.seed
         )
-        self.track = self.task.shared_track(self.context)
+        self.bounds = Bounds(self.task.state_bounds())
 
     def start(self, earlier: State | None = None) -> Snapshot:
-        return Snapshot().followed_by(self.track.start(earlier))
+        return Snapshot().followed_by(
+            self.bounds.clamp(self.task.initial_state(self.context, earlier), unless_in={})
+        )
 
     def units(self, table: Any) -> Units:
         return self.task.units(table, self.context)
 
-    def population(self, units: Units, *, group_key: bytes) -> Population:
-        return Population(
-            self.track, units, seed=self.spec.seed, groups=self.spec.groups, group_key=group_key
-        )
+    def population(self, units: Units, *, secret: bytes, **options: Any) -> Population:
+        """`secret` keys every unit's draws. `options` are those of `Population`."""
+        return Population(self.context, units, secret=secret, groups=self.spec.groups, **options)
 
     def request(self, step: Step, snapshot: Snapshot, members: int) -> StepRequest:
         """Raises unless the sum has headroom."""
         model = snapshot.for_silos
-        query = self.track.query(step, model.state)
+        query = step.stage.query(self.context, model.state)
         params = choose_params(
             step=step.index,
             group=step.group,
@@ -90,11 +91,13 @@ def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> 
             query, summed.words.total(grid=params.grid), step.stage.clip, params.total_deviation
         )
         readings = _readings(query, total)
-    state = job.track.apply_update(step, snapshot.state, total)
+    state = job.bounds.clamp(
+        step.stage.apply_update(job.context, step, snapshot.state, total), unless_in=snapshot.state
+    )
     readings |= {
-        name.removeprefix(READING): float(tensor)
+        name.removeprefix(METRIC): float(tensor)
         for name, tensor in state.items()
-        if name.startswith(READING) and tensor is not snapshot.state.get(name) and tensor.isfinite()
+        if name.startswith(METRIC) and tensor is not snapshot.state.get(name) and tensor.isfinite()
     }
     record = StepRecord(step.index, step.stage.name, step.round, total is None, readings)
     return snapshot.followed_by(state), record

@@ -63,7 +63,7 @@ class Snapshot:
         )
 
     def updated(self, digests: Mapping[str, bytes], fetch: Callable[[bytes, int], bytes]) -> "Snapshot":
-        """The snapshot with these parts, which must be finite and have the shapes of this one's.
+        """The snapshot with these parts, which must have the shapes of this one's.
 
         `fetch(digest, length)` is called for the parts that differ.
         """
@@ -75,8 +75,6 @@ class Snapshot:
                 parts[name] = new = Part.unpack(fetch(digests[name], len(old.data)))
                 if new.layout != old.layout:
                     raise RefusedError(f"the model's {name} does not have the shape that the job calls for")
-                if not all(tensor.isfinite().all() for tensor in new.tensors.values()):
-                    raise RefusedError(f"the model's {name} holds values that are not finite")
         return Snapshot(parts)
 
     @cached_property

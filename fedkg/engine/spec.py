@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from fedkg.engine.plan import Step, lay_out
+from fedkg.engine.plan import lay_out
 from fedkg.errors import InputError, RefusedError
 from fedkg.service.names import NAME
 from fedkg.service.settings import Settings
 from fedkg.task.registry import get_task
+from fedkg.task.stage import Step
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import PROTOCOL
 

@@ -1,8 +1,8 @@
-"""Stacks units' inputs for speed, in such a way that no unit can notice its batch-mates.
+"""Stacks units' inputs for speed, in such a way that no unit can notice the others in its batch.
 
-The coordinator chooses the weights, and can make a model blow the smallest difference up to a whole clip.
-So only units of one shape share a batch, and none is padded to another's length. And a batch is filled up
-with repeats to a multiple of 16, because kernels round otherwise in a small batch or an odd tail.
+Kernels round by a row's position and by the batch's size, and the coordinator can choose weights that blow
+the smallest difference up to a whole clip. So only units of one shape share a batch, the number of rows
+follows from that shape alone, and a unit's row follows from its own key. Unused rows are discarded.
 """
 
 from collections import defaultdict
@@ -17,24 +17,30 @@ from torch import Tensor
 
 from fedkg.task.stage import Inputs
 
-_MULTIPLE = 16
-_MAX_UNITS = 1024
-_MAX_BYTES = 32 << 20
+# Tuned: larger batches leave more rows unused in a small silo, and smaller ones pay more for each call.
+_BATCH_BYTES = 1 << 20
+_MIN_ROWS, _MAX_ROWS = 8, 128
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
     key: int
-    """64 bits that come from the unit's id and the job's seed."""
+    """64 bits from the unit's id and the silo's secret for this job."""
     inputs: Inputs
 
     @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.inputs.values())
+    def batch_size(self) -> int:
+        size = sum(array.nbytes for array in self.inputs.values())
+        return min(max(_BATCH_BYTES >> size.bit_length(), _MIN_ROWS), _MAX_ROWS)
+
+    @property
+    def row(self) -> int:
+        """From the key's high bits, because its low ones choose the group."""
+        return (self.key >> 32) % self.batch_size
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's step. These draws pick units and targets, and need not be secret."""
+    """SplitMix64's step. Nobody outside the silo knows a key or sees a draw, so it need not be a cipher."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -51,17 +57,24 @@ def draws(keys: NDArray[np.uint64], first: int, count: int) -> NDArray[np.float3
 class UnitBatch:
     keys: NDArray[np.uint64]
     tensors: dict[str, Tensor]
-    units: int
-    """The rows after so many are repeats."""
+    used: NDArray[np.intp]
+    """The rows that hold a unit. The others repeat one, so that they are valid inputs."""
     step: int = 0
     drawn: int = 0
 
     @classmethod
-    def of(cls, units: Sequence[Encoded]) -> Self:
-        rows = [*units, *[units[-1]] * (-len(units) % _MULTIPLE)]
-        stacked = {name: np.stack([row.inputs[name] for row in rows]) for name in rows[0].inputs}
-        keys = np.array([row.key for row in rows], np.uint64)
-        return cls(keys, {name: torch.from_numpy(array) for name, array in stacked.items()}, len(units))
+    def of(cls, rows: Sequence[Encoded | None]) -> Self:
+        filler = next(filter(None, rows))
+        units = [row or filler for row in rows]
+        # Cloned into torch's aligned memory, because kernels also round by an address's alignment.
+        tensors = {
+            name: torch.from_numpy(np.stack([unit.inputs[name] for unit in units])).clone(
+                memory_format=torch.contiguous_format
+            )
+            for name in filler.inputs
+        }
+        keys = np.array([unit.key for unit in units], np.uint64)
+        return cls(keys, tensors, np.flatnonzero([row is not None for row in rows]))
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
@@ -76,31 +89,44 @@ class UnitBatch:
     def uniform(self, count: int) -> Tensor:
         fresh = draws(self.keys, (self.step << 40) + self.drawn, count)
         self.drawn += count
-        return torch.from_numpy(fresh).to(next(iter(self.tensors.values())).device)
+        return torch.tensor(fresh, device=next(iter(self.tensors.values())).device)
 
     def at(self, step: int) -> Self:
         return replace(self, step=step, drawn=0)
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
+        """A copy, so that a loss which changes its inputs in place cannot change those that are kept."""
+        tensors = {name: tensor.to(device, copy=True) for name, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors)
 
     def halves(self) -> list["UnitBatch"]:
-        """With the same draws."""
-        units = [
-            Encoded(key, {name: tensor[row].numpy() for name, tensor in self.tensors.items()})
-            for row, key in enumerate(self.keys[: self.units].tolist())
-        ]
-        middle = self.units // 2
-        return [UnitBatch.of(half).at(self.step) for half in (units[:middle], units[middle:])]
+        """Each unit keeps its row and its draws."""
+        return [self._only(half) for half in np.array_split(self.used, 2)]
+
+    def _only(self, used: NDArray[np.intp]) -> "UnitBatch":
+        source = np.full(len(self), used[0])
+        source[used] = used
+        tensors = {name: tensor[source] for name, tensor in self.tensors.items()}
+        return UnitBatch(self.keys[source], tensors, used, self.step)
 
 
 def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
-    waiting: dict[object, list[Encoded]] = defaultdict(list)
+    """Each shape has a queue for each row. A batch leaves when every row has a unit, or at the end."""
+    waiting: dict[object, dict[int, list[Encoded]]] = defaultdict(dict)
+
+    def take(queues: dict[int, list[Encoded]]) -> UnitBatch:
+        rows: list[Encoded | None] = [None] * next(iter(queues.values()))[0].batch_size
+        for row in list(queues):
+            rows[row] = queues[row].pop()
+            if not queues[row]:
+                del queues[row]
+        return UnitBatch.of(rows)
+
     for unit in units:
-        form = tuple((name, array.shape, array.dtype) for name, array in unit.inputs.items())
-        waiting[form].append(unit)
-        count = len(waiting[form])
-        if count % _MULTIPLE == 0 and (count == _MAX_UNITS or count * unit.nbytes > _MAX_BYTES):
-            yield UnitBatch.of(waiting.pop(form))
-    while waiting:
-        yield UnitBatch.of(waiting.popitem()[1])
+        queues = waiting[tuple((name, array.shape, array.dtype) for name, array in unit.inputs.items())]
+        queues.setdefault(unit.row, []).append(unit)
+        if len(queues) == unit.batch_size:
+            yield take(queues)
+    for queues in waiting.values():
+        while queues:
+            yield take(queues)

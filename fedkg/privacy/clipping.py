@@ -2,10 +2,13 @@
 
 A unit's vector is its gradient or statistic followed by three meters for the dashboard: 1, its
 loss, and whether it was clipped. Each part has a fixed portion of the one clip norm.
+
+Every value is rounded towards zero, to a multiple of a power of two. Sums of such values are exact in
+float64, so the order of addition does not matter, and one unit moves the sum by exactly its own vector.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,14 +16,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedkg.privacy.batching import Encoded, UnitBatch
-from fedkg.privacy.gradients import trainable, unit_gradients
+from fedkg.privacy.batching import Encoded
+from fedkg.privacy.faults import OnFault
+from fedkg.privacy.gradients import trainable
 from fedkg.task.stage import Gradient, Inputs, Query, Statistic, Total
+
+Floats = NDArray[np.float64]
 
 _METERS = 3
 # Relative to the stage's clip. Together the meters add 3% to the noise.
 _METER_WEIGHT = 0.15
 _STATISTICS_AT_ONCE = 1024
+# Of float64's 53 bits, this leaves 28 for the number of units: more than a table may have rows.
+_PRECISION_BITS = 25
+# Covers the rounding error in a norm of up to 2**29 values.
+_NORM_MARGIN = 1 - 2.0**-24
 
 
 def vector_size(query: Query) -> int:
@@ -34,45 +44,45 @@ def whole_clip(clip: float) -> float:
     return clip * math.sqrt(1 + _METERS * _METER_WEIGHT * _METER_WEIGHT)
 
 
-def sum_gradients(
-    query: Gradient, batches: Iterable[UnitBatch], clip: float, *, clipping: bool = True
-) -> NDArray[np.float64]:
-    total = np.zeros(vector_size(query))
-    for gradients, losses in unit_gradients(query, batches):
-        vectors = gradients.double()
-        norms = torch.linalg.vector_norm(vectors, dim=1).numpy(force=True)
-        factors, meters = _weigh(norms, losses.numpy(force=True) / query.largest_loss, clip, clipping)
-        if not factors.all():
-            vectors.nan_to_num_(0, 0, 0)
-        total[:-_METERS] += (torch.from_numpy(factors).to(vectors.device) @ vectors).numpy(force=True)
-        total[-_METERS:] += meters
-    return total
+class ClippedSum:
+    """`clipping` is off only for the baselines of `simulate`."""
+
+    def __init__(self, query: Query, clip: float, on_fault: OnFault, *, clipping: bool = True) -> None:
+        self.total = np.zeros(vector_size(query))
+        self._clip, self._on_fault, self._clipping = clip, on_fault, clipping
+        self._quantum = 2.0 ** (math.ceil(math.log2(clip)) - _PRECISION_BITS)
+
+    def add_gradients(self, gradients: NDArray[np.floating], losses: NDArray[np.floating]) -> None:
+        """[units, size] gradients, and [units] losses as parts of the largest."""
+        vectors = gradients.astype(np.float64)
+        factors = self._weigh(np.sqrt(np.square(vectors).sum(1)), losses.astype(np.float64))
+        vectors[factors == 0] = 0
+        self.total[:-_METERS] += self._rounded(vectors * factors[:, None]).sum(0)
+
+    def add_statistics(self, units: Iterator[Encoded]) -> None:
+        while some := [unit.inputs for unit in islice(units, _STATISTICS_AT_ONCE)]:
+            owner, index, values = _merged(some, len(self.total) - _METERS)
+            norms = np.sqrt(np.bincount(owner, np.square(values), len(some)))
+            factors = self._weigh(norms, np.zeros(len(some)))
+            np.add.at(self.total, index, self._rounded(factors[owner] * np.nan_to_num(values)))
+
+    def _weigh(self, norms: Floats, losses: Floats) -> Floats:
+        """Adds the units' meters. Gives the factor that clips each vector, or 0 where it is not finite."""
+        finite = np.isfinite(norms) & np.isfinite(losses)
+        if not finite.all():
+            self._on_fault(ValueError("it is not finite"))
+        limit = self._clip * _NORM_MARGIN if self._clipping else math.inf
+        meters = np.array([finite, losses.clip(0, 1), norms > limit])[:, finite]
+        self.total[-_METERS:] += self._rounded(meters * (_METER_WEIGHT * self._clip)).sum(1)
+        factors = finite.astype(np.float64)
+        np.divide(limit, norms, out=factors, where=finite & (norms > limit))
+        return factors
+
+    def _rounded(self, values: Floats) -> Floats:
+        return np.trunc(values / self._quantum) * self._quantum if self._clipping else values
 
 
-def sum_statistics(
-    query: Statistic, units: Iterator[Encoded], clip: float, *, clipping: bool = True
-) -> NDArray[np.float64]:
-    total = np.zeros(vector_size(query))
-    while some := [unit.inputs for unit in islice(units, _STATISTICS_AT_ONCE)]:
-        owner, index, values = _merged(some, query.size)
-        norms = np.sqrt(np.bincount(owner, np.square(values), len(some)))
-        factors, meters = _weigh(norms, np.zeros(len(some)), clip, clipping)
-        np.add.at(total, index, factors[owner] * np.nan_to_num(values))
-        total[-_METERS:] += meters
-    return total
-
-
-def _weigh(
-    norms: NDArray[np.float64], losses: NDArray[np.floating], clip: float, clipping: bool
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The factor that clips each unit's vector, or 0 if that is not finite, and the sum of their meters."""
-    sound = np.isfinite(norms) & np.isfinite(losses)
-    clipped = sound & (norms > clip) & clipping
-    meters = np.array([sound.sum(), losses[sound].clip(0, 1).sum(dtype=float), clipped.sum()])
-    return np.divide(clip, norms, out=sound.astype(float), where=clipped), meters * (_METER_WEIGHT * clip)
-
-
-def _merged(units: Sequence[Inputs], size: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[np.float64]]:
+def _merged(units: Sequence[Inputs], size: int) -> tuple[NDArray[Any], NDArray[Any], Floats]:
     """(unit, index, value), with each unit's values at one index added up, or its norm would be understated.
 
     An index out of range makes the unit's vector not finite, and so zero.
@@ -85,12 +95,12 @@ def _merged(units: Sequence[Inputs], size: int) -> tuple[NDArray[Any], NDArray[A
     return cells // size, cells % size, np.bincount(cell, values).astype(np.float64)
 
 
-def read_total(query: Query, summed: NDArray[np.float64], clip: float, deviation: float) -> Total:
+def read_total(query: Query, summed: Floats, clip: float, deviation: float) -> Total:
     units, loss, clipped = (summed[-_METERS:] / (_METER_WEIGHT * clip)).tolist()
     return Total(
         vector=torch.from_numpy(summed[:-_METERS]).float(),
         deviation=deviation,
         units=units,
-        loss=loss * query.largest_loss if isinstance(query, Gradient) else 0.0,
+        loss=loss * query.max_loss if isinstance(query, Gradient) else 0.0,
         clipped=clipped,
     )

@@ -1,6 +1,5 @@
 """One gradient per unit, from Opacus."""
 
-import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -12,10 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedkg.errors import RefusedError
 from fedkg.privacy.batching import UnitBatch
-from fedkg.privacy.device import copy_to, gradient_device
+from fedkg.privacy.device import copy_to
+from fedkg.privacy.faults import OnFault, raise_unless_the_units_own
 from fedkg.task.stage import Gradient
-
-log = logging.getLogger(__name__)
 
 # Opacus reads only a layer's output gradient, which is what torch warns that the hook will get.
 warnings.filterwarnings("ignore", message="Full backward hook is firing")
@@ -25,36 +23,37 @@ def trainable(module: nn.Module, *, recurse: bool = True) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters(recurse) if parameter.requires_grad]
 
 
-def unit_gradients(query: Gradient, batches: Iterable[UnitBatch]) -> Iterator[tuple[Tensor, Tensor]]:
+def unit_gradients(
+    query: Gradient, batches: Iterable[UnitBatch], device: torch.device, on_fault: OnFault
+) -> Iterator[tuple[Tensor, Tensor]]:
     """([units, size] gradients, [units] losses) by batch. A unit that cannot be computed is left out."""
     with ExitStack() as cleanup:
-        hooked = _Hooked(query, cleanup)
+        hooked = _Hooked(query, device, cleanup)
         for whole in batches:
             pending = [whole]
             while pending:
                 batch = pending.pop()
                 try:
                     yield hooked.gradients(batch)
-                except (RefusedError, torch.AcceleratorError):
-                    raise
-                except Exception:
-                    if batch.units > 1:
+                except Exception as error:
+                    raise_unless_the_units_own(error)
+                    if len(batch.used) > 1:
                         pending += batch.halves()
                     else:
-                        log.exception("a unit's gradient could not be computed and counts as zero")
+                        on_fault(error)
                     # The hooks may hold a part of the batch that failed.
                     cleanup.close()
-                    hooked = _Hooked(query, cleanup)
+                    hooked = _Hooked(query, device, cleanup)
 
 
 class _Hooked:
     """A copy of the query's module with Opacus's hooks."""
 
-    def __init__(self, query: Gradient, cleanup: ExitStack) -> None:
+    def __init__(self, query: Gradient, device: torch.device, cleanup: ExitStack) -> None:
         # Opacus's own check lets a BatchNorm without parameters through.
         if any(isinstance(m, _BatchNorm | nn.modules.dropout._DropoutNd) for m in query.module.modules()):
             raise RefusedError("a released model may hold no BatchNorm or Dropout: both tie units together")
-        self._loss, self._device = query.loss, gradient_device()
+        self._loss, self._device = query.loss, device
         self._module = copy_to(query.module, self._device).train()
         # The hooks form a cycle with the copy, which would keep its tensors until the next full collection.
         cleanup.callback(GradSampleModule(self._module, loss_reduction="sum").remove_hooks)
@@ -69,7 +68,7 @@ class _Hooked:
             raise RefusedError(f"a loss must have one value per unit, not the shape {list(losses.shape)}")
         losses.sum().backward(inputs=self._triggers)
         gradients = torch.cat([_take_samples(p, len(batch)) for p in self._parameters], dim=1)
-        return gradients[: batch.units], losses.detach()[: batch.units]
+        return gradients[batch.used], losses.detach()[batch.used]
 
 
 def _take_samples(parameter: nn.Parameter, units: int) -> Tensor:

@@ -1,106 +1,170 @@
-"""A silo's units for one job: dealt into groups, encoded one at a time, and summed."""
+"""A silo's units for one job: sampled, dealt into groups, encoded one at a time, and summed.
 
-import logging
-from collections.abc import Iterator, Sequence
+A unit's vector is a pure function of its own rows, its secret key, the job and the state:
+
+- A stage is prepared once, before any unit is read, and what it prepared cannot be changed.
+- Inputs that are kept and inputs that are encoded again both come from that one preparation.
+- A unit's group, its place in a sample, its draws and its row in a batch come from its key alone.
+"""
+
+import inspect
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from fedkg.engine.plan import Step
+from fedkg.errors import RefusedError
+from fedkg.privacy import faults
 from fedkg.privacy.batching import Encoded, UnitBatch, batched, draws
-from fedkg.privacy.clipping import sum_gradients, sum_statistics
-from fedkg.task.stage import Query, SharedTrack, State, Statistic
-from fedkg.task.units import Units
+from fedkg.privacy.clipping import ClippedSum
+from fedkg.privacy.device import CPU, reproducible_kernels
+from fedkg.privacy.gradients import unit_gradients
+from fedkg.privacy.immutable import frozen
+from fedkg.task.context import Context
+from fedkg.task.stage import Inputs, Query, Stage, State, Statistic, Step
+from fedkg.task.units import Unit, Units
 from fedkg_crypto.hashing import keyed_hash
 
-log = logging.getLogger(__name__)
-
-# Units past this are encoded again at every step. The result is the same.
-_KEPT_BYTES = 3 << 30
+CACHE_BYTES = 3 << 30
 # A part of each unit's stream of draws that no step reaches.
-_LOTS = 1 << 63
-
-
-def _numbers(key: bytes, ids: Sequence[str]) -> NDArray[np.uint64]:
-    return np.fromiter((int.from_bytes(keyed_hash(key, each)[:8]) for each in ids), np.uint64, len(ids))
+_SAMPLING_DRAWS = 1 << 63
 
 
 class Summing(Protocol):
     """A population, or several that share out one silo's units."""
 
+    def prepare(self, step: Step, state: State) -> None: ...
+
     def clipped_sum(self, step: Step, state: State, query: Query) -> NDArray[np.float64]: ...
+
+    def drop(self, ids: Collection[str]) -> None: ...
 
 
 @dataclass
-class _Kept:
+class _Cache:
     """What one group keeps until its stage ends."""
 
-    remaining: NDArray[np.intp]
+    uncached: NDArray[np.intp]
     """The units that take part, and are not in `batches`."""
     batches: list[UnitBatch] = field(default_factory=list)
     statistic: NDArray[np.float64] | None = None
 
 
+@dataclass(frozen=True)
+class _PreparedStage:
+    stage: Stage
+    first_step: int
+    prepared: Any
+    sample_rate: float
+    caches: dict[int, _Cache] = field(default_factory=dict)
+
+
 class Population:
     def __init__(
-        self, track: SharedTrack, units: Units, *, seed: int, groups: int = 1, group_key: bytes = b""
+        self,
+        context: Context,
+        units: Units,
+        *,
+        secret: bytes,
+        groups: int = 1,
+        device: torch.device = CPU,
+        on_fault: faults.OnFault = faults.count_as_zero,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
-        self._track, self._units, self._room = track, units, _KEPT_BYTES // groups
-        self._keys = _numbers(seed.to_bytes(8), units.ids)
-        self._groups = _numbers(group_key, units.ids) % groups if groups > 1 else np.zeros(len(units), int)
-        self._stage_start = -1
-        self._kept: dict[int, _Kept] = {}
+        """Units past `cache_bytes` are encoded again at every step, with the same result."""
+        self._context, self._units, self._groups = context, units, groups
+        self._device, self._on_fault, self._room = device, on_fault, cache_bytes // groups
+        keys = (int.from_bytes(keyed_hash(secret, each)[:8]) for each in units.ids)
+        self._keys = np.fromiter(keys, np.uint64, len(units))
+        self._present = np.ones(len(units), bool)
+        self._current: _PreparedStage | None = None
+        self._faulted = False
+
+    def prepare(self, step: Step, state: State) -> None:
+        """Begin the step's stage with this state, unless it has begun. It reads no unit."""
+        stage, first_step = step.stage, step.index - step.in_stage
+        if self._current and self._current.first_step == first_step:
+            return
+        if not isinstance(inspect.getattr_static(stage, "encode"), staticmethod):
+            raise RefusedError(f"encode must be a static method in the stage {stage.name}, and keep nothing")
+        self._current = None
+        with reproducible_kernels():
+            prepared = frozen(stage.prepare(self._context, state))
+        self._current = _PreparedStage(stage, first_step, prepared, stage.sample_rate(self._context, state))
+
+    def drop(self, ids: Collection[str]) -> None:
+        """Leave these units out from now on. The stage stays prepared, so the others' vectors stay."""
+        self._present &= np.fromiter((each not in ids for each in self._units.ids), bool, len(self._units))
+        if self._current:
+            self._current.caches.clear()
 
     def clipped_sum(
         self, step: Step, state: State, query: Query, *, clipping: bool = True
     ) -> NDArray[np.float64]:
         """`clipping` is off only for the baselines of `simulate`."""
-        if not isinstance(query, Statistic):
-            return sum_gradients(query, self.batches(step, state, query), step.stage.clip, clipping=clipping)
-        kept = self._kept_for(step, query)
-        if kept.statistic is None:
-            units = self._encode(step, state, kept.remaining)
-            kept.statistic = sum_statistics(query, units, step.stage.clip, clipping=clipping)
-        return kept.statistic.copy()
+        cache, self._faulted = self._cache_for(step, state), False
+        summed = ClippedSum(query, step.stage.clip, self._fault, clipping=clipping)
+        with reproducible_kernels(), np.errstate(all="ignore"):
+            if not isinstance(query, Statistic):
+                batches = self.batches(step, state)
+                for gradients, losses in unit_gradients(query, batches, self._device, self._fault):
+                    summed.add_gradients(
+                        gradients.numpy(force=True), losses.numpy(force=True) / query.max_loss
+                    )
+                return summed.total
+            if cache.statistic is None:
+                summed.add_statistics(self._encode(cache.uncached))
+                cache.statistic = summed.total
+        return cache.statistic.copy()
 
-    def batches(self, step: Step, state: State, query: Query) -> Iterator[UnitBatch]:
-        kept = self._kept_for(step, query)
-        yield from (batch.at(step.index) for batch in kept.batches)
-        batches, spilt = list(kept.batches), [self._keys[:0]]
+    def batches(self, step: Step, state: State) -> Iterator[UnitBatch]:
+        cache = self._cache_for(step, state)
+        yield from (batch.at(step.index) for batch in cache.batches)
+        batches, overflow = list(cache.batches), [self._keys[:0]]
         room = self._room - sum(batch.nbytes for batch in batches)
-        for batch in batched(self._encode(step, state, kept.remaining)):
+        for batch in batched(self._encode(cache.uncached)):
             room -= batch.nbytes
             if room >= 0:
                 batches.append(batch)
             else:
-                spilt.append(batch.keys)
+                overflow.append(batch.keys)
             yield batch.at(step.index)
-        kept.batches = batches
-        kept.remaining = kept.remaining[np.isin(self._keys[kept.remaining], np.concatenate(spilt))]
+        cache.batches = batches
+        cache.uncached = cache.uncached[np.isin(self._keys[cache.uncached], np.concatenate(overflow))]
 
-    def _kept_for(self, step: Step, query: Query) -> _Kept:
-        stage_start = step.index - step.in_stage
-        if stage_start != self._stage_start:
-            self._stage_start, self._kept = stage_start, {}
-        if step.group not in self._kept:
-            members = np.flatnonzero(self._groups == step.group)
-            lots = draws(self._keys[members], _LOTS + stage_start, 1)[:, 0]
-            self._kept[step.group] = _Kept(members[lots < query.portion])
-        return self._kept[step.group]
+    def _cache_for(self, step: Step, state: State) -> _Cache:
+        self.prepare(step, state)
+        current = self._current
+        assert current
+        if step.group not in current.caches:
+            members = np.flatnonzero(self._present & (self._keys % self._groups == step.group))
+            lots = draws(self._keys[members], _SAMPLING_DRAWS + current.first_step, 1)[:, 0]
+            current.caches[step.group] = _Cache(members[lots < current.sample_rate])
+        return current.caches[step.group]
 
-    def _encode(self, step: Step, state: State, members: NDArray[np.intp]) -> Iterator[Encoded]:
-        faults = 0
+    def _encode(self, members: NDArray[np.intp]) -> Iterator[Encoded]:
         for member, key in zip(members.tolist(), self._keys[members].tolist(), strict=True):
             try:
-                rng = np.random.default_rng([key, self._stage_start])
-                inputs = self._track.encode(step, state, self._units[member], rng)
-            except Exception:
-                # Raising would let one unit silence the whole silo, which the coordinator would see.
-                faults += 1
-                if faults == 1:
-                    log.exception("a unit could not be encoded and counts as zero")
+                inputs = self._inputs_of(self._units[member], key)
+            except Exception as error:
+                faults.raise_unless_the_units_own(error)
+                self._fault(error)
                 continue
             if inputs:
                 yield Encoded(key, inputs)
+
+    def _inputs_of(self, unit: Unit, key: int) -> Inputs | None:
+        current = self._current
+        assert current
+        # Copies, since a slice of the silo's table would lead back to all of it.
+        own = Unit(unit.id, {name: column.copy() for name, column in unit.rows.items()})
+        return current.stage.encode(current.prepared, own, np.random.default_rng([key, current.first_step]))
+
+    def _fault(self, error: Exception) -> None:
+        """Once a step, so that a crafted state cannot fill the log."""
+        if not self._faulted:
+            self._faulted = True
+            self._on_fault(error)

@@ -21,13 +21,12 @@ from fedkg.task.context import Context, PublicT
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from fedkg.engine.plan import Stage
     from fedkg.reports.section import Section
     from fedkg.tables.options import ReadOptions
     from fedkg.tables.split import Splittable
     from fedkg.task.card import ModelCard
     from fedkg.task.model import Fit, Model
-    from fedkg.task.stage import SharedTrack, State
+    from fedkg.task.stage import Stage, State
     from fedkg.task.units import Units
 
 
@@ -113,7 +112,12 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
         """The job's stages, in order."""
 
     @abstractmethod
-    def shared_track(self, context: Context[SettingsT, PublicT]) -> SharedTrack: ...
+    def initial_state(self, context: Context[SettingsT, PublicT], earlier: State | None) -> State:
+        """`earlier` is the last state of a job with the same task and public table."""
+
+    def state_bounds(self) -> Mapping[str, tuple[float, float]]:
+        """The range of each tensor in the state, where it is not -1000 to 1000. Silos refuse the rest."""
+        return {}
 
     # The personal track
 

@@ -1,18 +1,20 @@
-"""What a task's shared track and the engine hand to each other.
+"""A stage of the shared track, and what it and the engine hand to each other.
 
-The shared track sees one unit's rows and the public state, and nothing else. The engine does the
-rest of a release: batching, Opacus, clipping, noise and masks.
+A stage sees one unit's rows and the public state, and nothing else. The engine does the rest of a
+release: sampling, batching, per-unit gradients, clipping, noise and masks.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Generic, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
-from fedkg.engine.plan import Step
+from fedkg.task.context import Context
 from fedkg.task.units import Unit
 
 State: TypeAlias = Mapping[str, Tensor]
@@ -20,14 +22,15 @@ State: TypeAlias = Mapping[str, Tensor]
 
 The first part of a dotted name says what is sent together, so keep large tensors that rarely change
 under a name of their own. Names under `coordinator.` never go to a silo. All others keep the shape and
-type that `start` gave them, and stay finite.
+type that `Task.initial_state` gave them, and are held within `Task.state_bounds`.
 """
 
 COORDINATOR_ONLY = "coordinator."
-READING = "coordinator.reading."
+METRIC = "coordinator.reading."
 """A scalar kept under this prefix, such as the GKD loss, is shown on the dashboard and in the report."""
 
 Inputs: TypeAlias = Mapping[str, NDArray[Any]]
+Prepared = TypeVar("Prepared", default=Any)
 
 
 class Batch(Protocol):
@@ -38,29 +41,23 @@ class Batch(Protocol):
     def __len__(self) -> int: ...
 
     def uniform(self, count: int) -> Tensor:
-        """[units, count] fresh draws from [0, 1), keyed by each unit's id and the step."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Asking:
-    portion: float = 1.0
-    """Each unit takes part in the stage with this chance, by a lot of its own. It saves time, not budget."""
+        """[units, count] fresh draws from [0, 1), from each unit's secret key and the step."""
 
 
 @dataclass(frozen=True)
-class Gradient(_Asking):
+class Gradient:
     """Asks for the sum of the units' clipped gradients of `loss` in the module's trainable parameters."""
 
     module: nn.Module
     """Every layer that has trainable parameters must see the unit on axis 0."""
     loss: Callable[[Any, Batch], Tensor]
     """(module, batch) -> one loss per unit, of shape [units]. It reads no tensor but theirs."""
-    largest_loss: float
-    """A unit's loss is cut to [0, largest_loss] for the dashboard. Its gradient is not affected."""
+    max_loss: float
+    """A unit's loss is cut to [0, max_loss] for the dashboard. Its gradient is not affected."""
 
 
 @dataclass(frozen=True)
-class Statistic(_Asking):
+class Statistic:
     """Asks for the sum of the units' clipped sparse vectors, which `encode` gives as `index` and `value`."""
 
     size: int
@@ -85,20 +82,80 @@ class Total:
     """How many units were clipped."""
 
 
-class SharedTrack(Protocol):
-    """Built from the job's settings, its public data and its seed. Keeps nothing of any unit."""
+@dataclass(frozen=True, kw_only=True)
+class Stage(ABC, Generic[Prepared]):
+    """In a silo, `prepare` and `sample_rate` run once, then `encode` for each unit and `query` at each
+    step. The coordinator runs `apply_update` on each step's total.
+    """
 
-    def start(self, earlier: State | None = None) -> State:
-        """The first state. `earlier` is the last state of a job with the same task and public data."""
+    name: str
+    rounds: int
+    steps: int
+    """Steps in each round. A step is one release by every member of the cohort."""
+    weight: float
+    """The stage's claim on the job's mu², relative to the other stages."""
+    clip: float = 1.0
+    """The largest L2 norm of one unit's gradient or statistic."""
+    personalise: bool = False
+    """Silos refit their personal models after each round. They always do after the job's last step."""
 
-    def encode(self, step: Step, state: State, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        """One unit's inputs, or None if it has nothing to add. `rng` is this unit's own.
+    @property
+    def total_steps(self) -> int:
+        return self.rounds * self.steps
 
-        The engine reuses the result for the rest of the stage, so read no state that the stage changes.
+    def prepare(self, context: Context, state: State) -> Prepared:
+        """All that `encode` needs, derived before any unit is read. The engine makes it immutable.
+
+        Return arrays, scalars, tuples, mappings and frozen dataclasses of these.
+        """
+        return None  # type: ignore[return-value]
+
+    def sample_rate(self, context: Context, state: State) -> float:
+        """The probability that a unit takes part in the stage. Sampling saves time, not budget."""
+        return 1.0
+
+    @staticmethod
+    @abstractmethod
+    def encode(prepared: Prepared, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        """One unit's inputs for the whole stage, or None if it has nothing to add. `rng` is its own.
+
         For a gradient, `fedkg.task.padding` gives units few enough shapes to be batched.
         """
 
-    def query(self, step: Step, state: State) -> Query: ...
+    @abstractmethod
+    def query(self, context: Context, state: State) -> Query: ...
 
-    def apply_update(self, step: Step, state: State, total: Total | None) -> State:
-        """The next state, at the coordinator. `total` is None when the step was lost."""
+    @abstractmethod
+    def apply_update(self, context: Context, step: "Step", state: State, total: Total | None) -> State:
+        """The next state. `total` is None when the step was lost."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    index: int
+    """The step's place in the whole plan, from 0."""
+    stage: Stage
+    round: int
+    position: int
+    """The step's place in its round, from 0."""
+    group: int
+    share: float
+    """The part of the job's mu² that this step costs the units in its group."""
+
+    @property
+    def in_stage(self) -> int:
+        """How many steps of this stage came before."""
+        return self.round * self.stage.steps + self.position
+
+    @property
+    def progress(self) -> float:
+        """The part of the stage that came before, from 0 to below 1."""
+        return self.in_stage / self.stage.total_steps
+
+    @property
+    def ends_round(self) -> bool:
+        return self.position == self.stage.steps - 1
+
+    @property
+    def ends_stage(self) -> bool:
+        return self.ends_round and self.round == self.stage.rounds - 1

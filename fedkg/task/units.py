@@ -30,5 +30,8 @@ class Units:
     def __getitem__(self, number: int) -> Unit:
         return Unit(self.ids[number], self.rows_of(number))
 
+    def take(self, numbers: Sequence[int]) -> "Units":
+        return Units([self.ids[number] for number in numbers], lambda at: self.rows_of(numbers[at]))
+
     def __iter__(self) -> Iterator[Unit]:
         return (self[number] for number in range(len(self)))

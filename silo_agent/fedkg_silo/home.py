@@ -82,8 +82,11 @@ class Home:
             raise StateError(f"{self.database.description} is damaged: its secret has changed")
         return secret
 
-    def group_key(self, job: bytes) -> bytes:
-        """The same after a restart, or a unit could be charged in one group and released in another."""
+    def job_secret(self, job: bytes) -> bytes:
+        """Keys the units' groups, samples and draws, so that nobody outside can aim at one unit.
+
+        It is the same after a restart, or a unit could be charged in one group and released in another.
+        """
         return keyed_hash(self._secret, f"groups {job.hex()}")
 
     def unit_hash(self, unit: str) -> str:

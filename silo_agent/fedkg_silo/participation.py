@@ -27,10 +27,14 @@ def open_job(spec: JobSpec, fetch: Fetch) -> Job:
         return Job(spec, fetch(bytes.fromhex(spec.public), None))
 
 
-def receive_model(held: Snapshot, model: wire.Model, fetch: Fetch) -> Snapshot:
+def receive_model(job: Job, held: Snapshot, model: wire.Model, fetch: Fetch) -> Snapshot:
     enclosed = {sha256(data): data for data in model.enclosed}
     with refusing(wire.BAD_MODEL):
-        return held.updated(model.parts, lambda digest, length: enclosed.get(digest) or fetch(digest, length))
+        snapshot = held.updated(
+            model.parts, lambda digest, length: enclosed.get(digest) or fetch(digest, length)
+        )
+        job.bounds.check(snapshot.state, unless_in=held.state)
+    return snapshot
 
 
 class Participation:
@@ -41,19 +45,17 @@ class Participation:
         self.snapshot = self.job.start().for_silos
         self._dataset = home.registry.now().dataset(spec.dataset)
         self.table = datasets.read(home, self._dataset, strict=False)
-        self._take_units()
+        units = self.job.units(self.table)
+        self._ids = units.ids
+        self._population = ranks.population(self.job, self._dataset, units, secret=home.job_secret(job_hash))
+        if len(units) > spec.max_units:
+            # Only the operator is told, since a refusal would leak.
+            logs.warning("more users or series than the job's bound; sums may overflow", bound=spec.max_units)
         self._members: Sequence[Identity] = ()
         self._handshake: Handshake | None = None
         self._masks: Masks | None = None
         self._answered = b""
         self.last_release = memoryview(b"")
-
-    def _take_units(self) -> None:
-        units, group_key = self.job.units(self.table), self._home.group_key(self.job_hash)
-        self._population = ranks.population(self.job, self._dataset, units, group_key=group_key)
-        if len(units) > self.job.spec.max_units:
-            # Only the operator is told, since a refusal would leak.
-            logs.warning("more units than the job's bound; sums may overflow", bound=self.job.spec.max_units)
 
     def propose(self, members: Sequence[Identity]) -> Offer:
         with refusing(wire.BAD_PARAMS):
@@ -76,7 +78,7 @@ class Participation:
         spec = self.job.spec
         check_job(self._home, self.job_hash, spec)
         check_cohort(self._home, spec, self._members)
-        snapshot = receive_model(self.snapshot, model, self._fetch)
+        snapshot = receive_model(self.job, self.snapshot, model, self._fetch)
         asked = params.request(snapshot.digest)
         if asked == self._answered:
             return
@@ -87,6 +89,8 @@ class Participation:
         if params != request.params:
             raise Refusal(wire.BAD_PARAMS)
         self._home.ledger.check_affordable(self.job_hash, params)
+        with refusing(wire.BAD_MODEL):
+            self._population.prepare(request.step, request.model.state)
         self._drop_forgotten()
         release = make_release(request, self._population, self._masks)
         self._home.ledger.draw(self.job_hash, params, release)
@@ -96,4 +100,6 @@ class Participation:
         dataset = self._home.registry.now().dataset(self._dataset.name)
         if dataset.forgotten != self._dataset.forgotten:
             self._dataset, self.table = dataset, datasets.without_forgotten(self._home, dataset, self.table)
-            self._take_units()
+            self._population.drop(
+                {unit for unit in self._ids if self._home.unit_hash(unit) in dataset.forgotten}
+            )

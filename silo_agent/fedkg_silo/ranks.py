@@ -7,30 +7,28 @@ each other is not noised, so it must stay inside the silo's firewall.
 import json
 import os
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import distributed
 
+from fedkg.engine.device_check import checked_device
 from fedkg.engine.job import Job
-from fedkg.engine.plan import Step
 from fedkg.engine.snapshot import Part
 from fedkg.engine.spec import JobSpec
-from fedkg.privacy.population import Summing
+from fedkg.privacy.population import Population, Summing
 from fedkg.tables.options import ReadOptions
-from fedkg.task.stage import Query, State
+from fedkg.task.stage import Query, State, Step
 from fedkg.task.units import Units
+from fedkg_crypto.hashing import keyed_hash
 from fedkg_silo.registry import Dataset
 
-Item = TypeVar("Item")
-
-_JOB, _STEP, _STOP = b"job", b"step", b"stop"
+_JOB, _PREPARE, _STEP, _DROP, _STOP = b"job", b"prepare", b"step", b"drop", b"stop"
 _MAX_FIELDS = 8
 # The other ranks wait in a broadcast for as long as there is no job.
 _FOREVER = timedelta(days=36_500)
@@ -50,15 +48,24 @@ def joined() -> Iterator[int]:
         _broadcast([_STOP])
 
 
-def population(job: Job, dataset: Dataset, units: Units, *, group_key: bytes) -> Summing:
+def population(job: Job, dataset: Dataset, units: Units, *, secret: bytes) -> Summing:
     """Rank 0's `units`, shared out among the ranks if there are several."""
     if not distributed.is_initialized():
-        return job.population(units, group_key=group_key)
+        return job.population(units, secret=secret, device=checked_device(job.task))
     source = json.dumps([str(dataset.path), dataset.options, units.ids]).encode()
-    _broadcast([_JOB, job.spec.to_bytes(), job.public, group_key, source])
-    own = _share_of(range(len(units)))
-    share = Units(_share_of(units.ids), lambda number: units.rows_of(own[number]))
-    return _Leading(job.population(share, group_key=group_key))
+    _broadcast([_JOB, job.spec.to_bytes(), job.public, secret, source])
+    return _Leading(_own_share(job, units, secret))
+
+
+def _own_share(job: Job, units: Units, secret: bytes) -> Population:
+    """By each unit's own id, because ranks on different hardware may round differently."""
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    own = [
+        at
+        for at, unit in enumerate(units.ids)
+        if int.from_bytes(keyed_hash(secret, unit)[-8:]) % ranks == rank
+    ]
+    return job.population(units.take(own), secret=secret, device=checked_device(job.task))
 
 
 def follow() -> None:
@@ -71,18 +78,23 @@ def follow() -> None:
         message = _follow_job(*message[1:5])
 
 
-def _follow_job(spec: bytes, public: bytes, group_key: bytes, source: bytes) -> list[bytes]:
+def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> list[bytes]:
     """Returns the first message that is not one of this job's steps."""
     job, (path, options, ids) = Job(JobSpec.from_bytes(spec), public), json.loads(source)
     # By rank 0's list, so that none is counted twice or after being forgotten, even if the file has changed.
-    own = set(_share_of(ids))
+    listed = set(ids)
     table = job.task.read(Path(path), ReadOptions.parse(options), strict=False)
-    table = job.task.without(table, lambda unit: unit not in own)
-    share = job.population(job.units(table), group_key=group_key)
+    table = job.task.without(table, lambda unit: unit not in listed)
+    share = _own_share(job, job.units(table), secret)
     state: State = {}
-    while (message := _broadcast())[0] == _STEP:
+    while (message := _broadcast())[0] in (_PREPARE, _STEP, _DROP):
+        if message[0] == _DROP:
+            share.drop(set(json.loads(message[1])))
+            continue
         step, state = job.spec.steps[int(message[1])], {**state, **Part.unpack(message[2]).tensors}
-        _over_all_ranks(share.clipped_sum(step, state, job.track.query(step, state)))
+        share.prepare(step, state)
+        if message[0] == _STEP:
+            _over_all_ranks(share.clipped_sum(step, state, step.stage.query(job.context, state)))
     return message
 
 
@@ -91,15 +103,23 @@ class _Leading:
         self._share = share
         self._sent: State = {}
 
+    def prepare(self, step: Step, state: State) -> None:
+        # Rank 0 first, so that a state which cannot be prepared is refused before it reaches the others.
+        self._share.prepare(step, state)
+        self._send(_PREPARE, step, state)
+
     def clipped_sum(self, step: Step, state: State, query: Query) -> NDArray[np.float64]:
-        changed = {name: tensor for name, tensor in state.items() if tensor is not self._sent.get(name)}
-        _broadcast([_STEP, b"%d" % step.index, Part.pack(changed).data])
-        self._sent = state
+        self._send(_STEP, step, state)
         return _over_all_ranks(self._share.clipped_sum(step, state, query))
 
+    def drop(self, ids: Collection[str]) -> None:
+        _broadcast([_DROP, json.dumps(list(ids)).encode()])
+        self._share.drop(ids)
 
-def _share_of(everyone: Sequence[Item]) -> Sequence[Item]:
-    return everyone[distributed.get_rank() :: distributed.get_world_size()]
+    def _send(self, kind: bytes, step: Step, state: State) -> None:
+        changed = {name: tensor for name, tensor in state.items() if tensor is not self._sent.get(name)}
+        _broadcast([kind, b"%d" % step.index, Part.pack(changed).data])
+        self._sent = state
 
 
 def _over_all_ranks(summed: NDArray[np.float64]) -> NDArray[np.float64]:

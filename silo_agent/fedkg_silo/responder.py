@@ -116,7 +116,7 @@ class Responder:
         current = current if job_hash == outcome.job else None
         job = current.job if current else open_job(spec, self._fetch)
         snapshot = receive_model(
-            current.snapshot if current else job.start().for_silos, outcome.model, self._fetch
+            job, current.snapshot if current else job.start().for_silos, outcome.model, self._fetch
         )
         shared = SharedModel(job_hash, job, snapshot.state, final=True)
         shared.store(self._home)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 
+import fedkg
 from fedkg import simulate
 from fedkg.engine.plan import lay_out
 from fedkg.tasks.poi import config as spec
@@ -17,7 +18,7 @@ from fedkg.tasks.poi.personal import lessons
 from fedkg.tasks.poi.personal.knowledge import Knowledge
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 from fedkg.tasks.poi.shared import descent, gkd
-from fedkg.tasks.poi.shared.stages import SharedTrack
+from fedkg.tasks.poi.shared.stages import initial_state, stages
 
 LATER = "2024-01-09T08:30:00Z"
 
@@ -85,21 +86,22 @@ def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
 @pytest.mark.parametrize("rows", [0, 1, 2, 5])
 def test_a_silo_with_next_to_no_data_still_gets_a_model(run, frames, ask, rows, tmp_path):
     table = run.tables["east"].select(np.arange(len(run.tables["east"])) < rows).compact()
-    personal.fit(table, run.context, run.state, None).model.save(tmp_path)
-    answer = ask(personal.load(tmp_path), frames["east"], "east-0", LATER)
+    personal.fit(table, run.context, run.state, None).carded(
+        task="poi", method="private", guarantee=None
+    ).save(tmp_path)
+    answer = ask(fedkg.load(tmp_path), frames["east"], "east-0", LATER)
     assert len({place.poi_id for place in answer}) == 10
 
 
 def test_lost_steps_leave_a_usable_state(plain):
-    track = SharedTrack(plain)
-    state = first = track.start()
-    for step in lay_out(spec.stages(plain.settings)):
-        state = track.apply_update(step, state, None)
+    state = first = initial_state(plain, None)
+    for step in lay_out(stages(plain.settings)):
+        state = step.stage.apply_update(plain, step, state, None)
     assert all(state[name].shape == first[name].shape and state[name].isfinite().all() for name in first)
 
 
 def test_a_new_job_starts_from_the_earlier_scorer(run):
-    assert SharedTrack(run.context).start(run.state)[released.WEIGHTS].equal(run.state[released.WEIGHTS])
+    assert initial_state(run.context, run.state)[released.WEIGHTS].equal(run.state[released.WEIGHTS])
 
 
 def test_the_basis_evens_out_directions_and_gkd_moves_towards_the_teacher(run, model):

@@ -9,16 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from federations import write_town
-from fedkg.engine.plan import LARGEST_SHARE, Stage, lay_out
+from fedkg.engine.plan import MAX_SHARE, lay_out
+from fedkg.engine.planning import plan_job
 from fedkg.errors import RefusedError
 from fedkg.privacy.accounting import cost_of, epsilon_of
 from fedkg.privacy.params import choose_params
 from fedkg.privacy.release import make_release
-from fedkg.simulation import form_cohort, plan_job
+from fedkg.simulation import form_cohort
 from fedkg.task.registry import get_task
 from fedkg_crypto.noise import LARGEST_DEVIATE
 from fedkg_crypto.secure_sum import CHECK_WORDS
-from populations import population_of
+from populations import Bins, population_of
 
 pytestmark = pytest.mark.promises
 
@@ -52,7 +53,7 @@ def test_a_whole_job_composes_to_its_epsilon_in_dp_accounting(tmp_path):
 @pytest.mark.parametrize(("members", "colluders"), [(2, 1), (3, 1), (5, 1), (6, 2)])
 def test_the_shares_of_those_who_do_not_collude_have_the_variance_charged_for(tmp_path, members, colluders):
     job = job_for(tmp_path, members, colluders=colluders)
-    snapshot, nobody = job.start().for_silos, population_of(job.track, [])
+    snapshot, nobody = job.start().for_silos, population_of(job.context, [])
     request = max(job.first_requests(snapshot, members), key=lambda each: each.params.size)
     step, params = request.step, request.params
     with pytest.raises(RefusedError, match="another cohort"):
@@ -117,6 +118,6 @@ def test_words_are_narrow_where_the_bound_on_units_leaves_headroom():
     st.integers(1, 12),
 )
 def test_no_plan_overspends_a_group_or_a_step(stages, groups):
-    steps = lay_out([Stage(name="s", rounds=r, steps=s, weight=w) for r, s, w in stages], groups)
-    assert max(step.share for step in steps) <= LARGEST_SHARE
+    steps = lay_out([Bins(name="s", rounds=r, steps=s, weight=w) for r, s, w in stages], groups)
+    assert max(step.share for step in steps) <= MAX_SHARE
     assert all(math.fsum(s.share for s in steps if s.group == g) <= 1 + 1e-12 for g in range(groups))

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,9 @@ import pytest
 
 from federations import write_town
 from fedkg.audit import audit, canaries
-from fedkg.privacy import clipping, release
+from fedkg.privacy import clipping, population, release
+from fedkg.privacy.batching import UnitBatch
+from fedkg.privacy.population import Population
 from fedkg.task.registry import get_task
 from fedkg.task.units import Units
 from fedkg.tasks.poi.personal.knowledge import Knowledge
@@ -38,8 +41,7 @@ def test_the_audited_lower_bound_stays_under_the_claimed_epsilon(task, epsilon):
 
 
 def no_clipping(patch):
-    weigh = clipping._weigh
-    patch.setattr(clipping, "_weigh", lambda norms, losses, clip, _: weigh(norms, losses, clip, False))
+    patch.setattr(clipping, "_NORM_MARGIN", np.inf)
 
 
 def a_quarter_of_the_noise(patch):
@@ -121,4 +123,57 @@ def test_the_audit_catches_a_scaler_fitted_on_the_silo_however_little_it_leaks(t
         return honest(replace(table, time=table.time - start), context)
 
     monkeypatch.setattr(get_task("poi"), "units", units)
+    assert "units depend on each other" in audit("poi", town, runs=1, settings=SHORT).faults
+
+
+def a_cache_filled_by_the_first_unit(patch):
+    """The stage is prepared with whatever the state is when its first unit turns up."""
+    clipped_sum, inputs_of = Population.clipped_sum, Population._inputs_of
+
+    def remembering(population, step, state, query):
+        population.latest = state
+        return clipped_sum(population, step, state, query)
+
+    def late(population, unit, key):
+        current = population._current
+        if getattr(population, "filled", None) is not current:
+            population.filled = current
+            vars(current)["prepared"] = current.stage.prepare(population._context, population.latest)
+        return inputs_of(population, unit, key)
+
+    patch.setattr(Population, "clipped_sum", remembering)
+    patch.setattr(Population, "_inputs_of", late)
+
+
+def overflowed_units_encoded_under_a_later_state(patch):
+    batches = Population.batches
+
+    def afresh(population, step, state):
+        if step.in_stage >= population._groups:
+            vars(population._current)["prepared"] = step.stage.prepare(population._context, state)
+        return batches(population, step, state)
+
+    patch.setattr(Population, "batches", afresh)
+
+
+def rows_in_order_of_arrival(patch):
+    def batched(units):
+        by_shape = defaultdict(list)
+        for unit in units:
+            by_shape[tuple(array.shape for array in unit.inputs.values())].append(unit)
+        return (UnitBatch.of([*alike, *[None] * (-len(alike) % 16)]) for alike in by_shape.values())
+
+    patch.setattr(population, "batched", batched)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        a_cache_filled_by_the_first_unit,
+        overflowed_units_encoded_under_a_later_state,
+        rows_in_order_of_arrival,
+    ],
+)
+def test_the_audit_catches_units_that_depend_on_each_other(town, monkeypatch, fault):
+    fault(monkeypatch)
     assert "units depend on each other" in audit("poi", town, runs=1, settings=SHORT).faults

@@ -8,24 +8,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedkg.engine.plan import Stage, lay_out
+from fedkg.engine.plan import lay_out
 from fedkg.errors import RefusedError
-from fedkg.privacy import batching, population
+from fedkg.privacy import batching
 from fedkg.privacy.batching import Encoded, batched
-from fedkg.privacy.clipping import read_total, sum_gradients, sum_statistics, whole_clip
+from fedkg.privacy.clipping import ClippedSum, read_total, whole_clip
+from fedkg.privacy.device import CPU
+from fedkg.privacy.faults import count_as_zero
+from fedkg.privacy.gradients import unit_gradients
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.stage import Gradient, Statistic
 from fedkg.task.units import Unit
-from populations import population_of
+from populations import Bins, population_of
 
 pytestmark = pytest.mark.promises
 
 
 def summed(query, *inputs, clip=1.0):
-    units = (Encoded(key, each) for key, each in enumerate(inputs))
+    units = (Encoded(key << 32, each) for key, each in enumerate(inputs))
+    total = ClippedSum(query, clip, count_as_zero)
     if isinstance(query, Statistic):
-        return sum_statistics(query, units, clip)
-    return sum_gradients(query, batched(units), clip)
+        total.add_statistics(units)
+    else:
+        for gradients, losses in unit_gradients(query, batched(units), CPU, count_as_zero):
+            total.add_gradients(gradients.detach().numpy(), losses.numpy())
+    return total.total
 
 
 def rows(*values):
@@ -38,7 +45,7 @@ def linear_loss(module, batch):
     return module(batch["x"]).sum((1, 2))
 
 
-LINEAR = Gradient(nn.Linear(1, 1, bias=False), linear_loss, largest_loss=1.0)
+LINEAR = Gradient(nn.Linear(1, 1, bias=False), linear_loss, max_loss=1.0)
 
 
 @given(st.lists(st.tuples(st.integers(-1, 5), st.floats(width=32)), max_size=12), st.floats(0.01, 100))
@@ -47,12 +54,12 @@ def test_no_statistic_exceeds_the_clip(entries, clip):
         "index": np.array([e[0] for e in entries], int),
         "value": np.array([e[1] for e in entries], np.float32),
     }
-    assert np.linalg.norm(summed(Statistic(5), unit, clip=clip)) <= whole_clip(clip) * (1 + 1e-12)
+    assert np.linalg.norm(summed(Statistic(5), unit, clip=clip)) <= whole_clip(clip)
 
 
 @given(st.lists(st.floats(width=32), min_size=1, max_size=5), st.floats(0.01, 100))
 def test_no_gradient_exceeds_the_clip(values, clip):
-    assert np.linalg.norm(summed(LINEAR, rows(*values), clip=clip)) <= whole_clip(clip) * (1 + 1e-12)
+    assert np.linalg.norm(summed(LINEAR, rows(*values), clip=clip)) <= whole_clip(clip)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 13])
@@ -99,20 +106,7 @@ def test_a_long_unit_cannot_silence_short_ones_through_padding():
 
     query, short = replace(LINEAR, loss=loss), [rows(3)] * 20
     moved = summed(query, rows(3, 3), *short) - summed(query, *short)
-    assert np.linalg.norm(moved) <= whole_clip(1.0) * (1 + 1e-12)
-
-
-class Counting:
-    """Each unit adds its draw to its own bin, as a statistic or as a gradient."""
-
-    def __init__(self):
-        self.encoded = 0
-
-    def encode(self, step, state, unit, rng):
-        self.encoded += 1
-        if unit.id == "13":
-            raise ValueError("unlucky")
-        return {"index": np.array([int(unit.id)]), "value": np.array([0.5 + rng.random() / 2], np.float32)}
+    assert np.linalg.norm(moved) <= whole_clip(1.0)
 
 
 BINS = Statistic(200)
@@ -121,41 +115,40 @@ BINS_AS_GRADIENT = Gradient(
 )
 
 
-def counts(steps, units, track, query=BINS, **options):
-    people = population_of(track, [Unit(str(n), {}) for n in units], **options)
-    return np.array([people.clipped_sum(step, {}, query)[:200] for step in steps])
+def counts(steps, units, query=BINS, rate=1.0, **options):
+    people = population_of(None, [Unit(str(n), {}) for n in units], **options)
+    return np.array([people.clipped_sum(step, {"rate": rate}, query)[:200] for step in steps])
 
 
-STEPS = lay_out([Stage(name="count", rounds=2, steps=2, weight=1)], groups=4)
+STEPS = lay_out([Bins(name="count", rounds=2, steps=2, weight=1)], groups=4)
 
 
 def test_each_unit_is_in_one_group_which_depends_on_its_id_and_the_key_alone():
-    dealt = counts(STEPS, range(200), Counting(), groups=4, group_key=b"a") > 0
+    dealt = counts(STEPS, range(200), groups=4, secret=b"a") > 0
     assert dealt.sum(0).tolist() == [n != 13 for n in range(200)]
     assert dealt.sum(1).min() > 25
-    fewer = counts(STEPS, range(100, 200), Counting(), groups=4, group_key=b"a") > 0
+    fewer = counts(STEPS, range(100, 200), groups=4, secret=b"a") > 0
     assert np.array_equal(fewer[:, 100:], dealt[:, 100:])
-    assert not np.array_equal(counts(STEPS, range(200), Counting(), groups=4, group_key=b"b") > 0, dealt)
+    assert not np.array_equal(counts(STEPS, range(200), groups=4, secret=b"b") > 0, dealt)
 
 
 @pytest.mark.parametrize("query", [BINS, BINS_AS_GRADIENT], ids=["statistic", "gradient"])
-def test_whether_a_unit_is_in_a_stages_sample_depends_on_its_id_alone(query):
-    steps, query = lay_out([STEPS[0].stage] * 2), replace(query, portion=0.25)
-    sampled = counts(steps, range(200), Counting(), query)
+def test_whether_a_unit_is_in_a_stages_sample_depends_on_its_key_alone(query):
+    steps = lay_out([STEPS[0].stage] * 2)
+    sampled = counts(steps, range(200), query, 0.25)
     assert 30 < np.count_nonzero(sampled[0]) < 70
     assert np.array_equal(sampled[0], sampled[3]) and not np.array_equal(sampled[0] > 0, sampled[4] > 0)
-    assert np.array_equal(counts(steps, range(100, 200), Counting(), query)[:, 100:], sampled[:, 100:])
+    assert np.array_equal(counts(steps, range(100, 200), query, 0.25)[:, 100:], sampled[:, 100:])
 
 
 @pytest.mark.parametrize(("room", "encoded"), [(0, 200 + 3 * 199), (12 * 64, 200 + 3 * 135), (1 << 20, 200)])
 def test_keeping_encoded_units_changes_nothing(monkeypatch, room, encoded):
-    steps, track = lay_out([STEPS[0].stage]), Counting()
-    monkeypatch.setattr(population, "_KEPT_BYTES", room)
-    monkeypatch.setattr(batching, "_MAX_UNITS", 16)
-    assert np.array_equal(
-        counts(steps, range(200), track, BINS_AS_GRADIENT), counts(steps, range(200), Counting())
-    )
-    assert track.encoded == encoded
+    steps, calls, encode = lay_out([STEPS[0].stage]), [], Bins.encode
+    expected = counts(steps, range(200))
+    monkeypatch.setattr(Bins, "encode", staticmethod(lambda *given: calls.append(1) or encode(*given)))
+    monkeypatch.setattr(batching, "_MAX_ROWS", 16)
+    assert np.array_equal(counts(steps, range(200), BINS_AS_GRADIENT, cache_bytes=room), expected)
+    assert len(calls) == encoded
 
 
 @given(st.integers(1, 10_000))

@@ -11,10 +11,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedkg.privacy import gradients
+from fedkg.engine.planning import plan_job
+from fedkg.privacy import faults, gradients
 from fedkg.privacy.batching import Encoded, UnitBatch
 from fedkg.privacy.clipping import read_total, vector_size, whole_clip
-from fedkg.simulation import plan_job
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, task_names
 from fedkg.task.stage import Statistic
@@ -42,12 +42,16 @@ def trained(tmp_path_factory):
         job = plan_job(task, tables, public_file(task, folder), settings=settings)
         # From every silo, so that their sizes differ.
         units = [u for table in tables for u in islice(task.units(table, job.context), UNITS // len(tables))]
-        population, state, last = population_of(job.track, units), job.track.start(), {}
+        population, state, last = (
+            population_of(job.context, units),
+            job.task.initial_state(job.context, None),
+            {},
+        )
         for step in job.spec.steps:
-            last[step.stage.name], query = (step, state), job.track.query(step, state)
+            last[step.stage.name], query = (step, state), step.stage.query(job.context, state)
             summed = population.clipped_sum(step, state, query)
-            state = job.track.apply_update(
-                step, state, read_total(query, summed, step.stage.clip, deviation=0.01)
+            state = step.stage.apply_update(
+                job.context, step, state, read_total(query, summed, step.stage.clip, deviation=0.01)
             )
         return job, units, last
 
@@ -62,27 +66,28 @@ def case(request, trained, caplog):
 
 
 def batches(job, units, step, state):
-    return population_of(job.track, units).batches(step, state, job.track.query(step, state))
+    return population_of(job.context, units).batches(step, state)
 
 
 def unnoised(job, units, step, state, clip=None):
     step = replace(step, stage=replace(step.stage, clip=clip or step.stage.clip))
-    return population_of(job.track, units).clipped_sum(step, state, job.track.query(step, state))
+    return population_of(job.context, units).clipped_sum(step, state, step.stage.query(job.context, state))
 
 
 def plain_vector(query, batch):
     """One unit, with no Opacus and no clipping."""
+    [row] = batch.used
     if isinstance(query, Statistic):
-        return np.bincount(batch["index"][0].numpy(), batch["value"][0].numpy(), query.size)
+        return np.bincount(batch["index"][row].numpy(), batch["value"][row].numpy(), query.size)
     module = copy.deepcopy(query.module)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(query.loss(module, batch)[0], parameters, materialize_grads=True)
+    gradients = torch.autograd.grad(query.loss(module, batch)[row], parameters, materialize_grads=True)
     return torch.cat([gradient.flatten() for gradient in gradients]).double().numpy()
 
 
-def test_the_clipped_sum_equals_a_loop_over_single_units(case):
+def test_the_clipped_sum_equals_a_loop_over_single_units(case, monkeypatch):
     job, units, step, state = case
-    query = job.track.query(step, state)
+    query = step.stage.query(job.context, state)
     singles = [(unit, batch) for unit in units for batch in batches(job, [unit], step, state)]
     vectors = np.array([plain_vector(query, batch) for _, batch in singles])
     norms = np.linalg.norm(vectors, axis=1)
@@ -92,33 +97,35 @@ def test_the_clipped_sum_equals_a_loop_over_single_units(case):
         clipped = vectors * (clip / np.maximum(norms, clip))[:, None]
         fast = unnoised(job, units, step, state, clip)[: vectors.shape[1]]
         assert np.linalg.norm(fast - clipped.sum(0)) < 1e-3 * clip
-    # Also a batch of as many units as some axis is long, where a wrong broadcast would go unnoticed.
+    # Also batches of as many rows as some axis is long, where a wrong broadcast would go unnoticed.
     unit, batch = singles[0]
     for count in {length for tensor in batch.tensors.values() for length in tensor.shape if length < 100}:
-        fast = unnoised(job, [unit] * count, step, state, clip)[: vectors.shape[1]]
-        assert np.linalg.norm(fast / count - clipped[0]) < 1e-4 * clip
+        monkeypatch.setattr(Encoded, "batch_size", count)
+        fast = unnoised(job, [unit], step, state, clip)[: vectors.shape[1]]
+        assert np.linalg.norm(fast - clipped[0]) < 1e-4 * clip
 
 
 def test_one_more_unit_moves_the_sum_by_its_own_vector_and_at_most_the_clip(case):
     job, units, step, state = case
     everyone, bound = unnoised(job, units, step, state), whole_clip(step.stage.clip)
-    assert len(everyone) == vector_size(job.track.query(step, state))
+    assert len(everyone) == vector_size(step.stage.query(job.context, state))
     for left_out in 0, UNITS // 2, UNITS - 1:
         others = units[:left_out] + units[left_out + 1 :]
         moved = everyone - unnoised(job, others, step, state)
-        assert np.linalg.norm(moved) <= bound * (1 + 1e-4)
-        assert np.linalg.norm(moved - unnoised(job, [units[left_out]], step, state)) < 1e-3 * bound
+        assert np.linalg.norm(moved) <= bound
+        assert np.array_equal(moved, unnoised(job, [units[left_out]], step, state))
 
 
 def test_the_clip_holds_under_weights_that_a_coordinator_made_to_overflow_or_amplify_rounding(case):
     job, units, step, state = case
-    rng, bound = torch.Generator().manual_seed(0), whole_clip(step.stage.clip) * (1 + 1e-9)
+    rng, bound = torch.Generator().manual_seed(0), whole_clip(step.stage.clip)
     for scale in 1e2, 1e4, 1e12, 1e37:
         crafted = {n: scale * torch.randn(t.shape, generator=rng) for n, t in state.items()}
         # The units are encoded under the honest state, as when the weights change within a stage.
-        query = replace(job.track.query(step, crafted), portion=1.0)
+        query = step.stage.query(job.context, crafted)
         sums = [
-            population_of(job.track, units[:count]).clipped_sum(step, state, query) for count in range(12)
+            population_of(job.context, units[:count], on_fault=lambda _: None).clipped_sum(step, state, query)
+            for count in range(12)
         ]
         assert np.linalg.norm(np.diff(sums, axis=0), axis=1).max() <= bound
 
@@ -132,22 +139,22 @@ class OneDevice(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def test_a_loss_leaves_no_tensor_behind_on_the_cpu(case, monkeypatch):
+def test_a_loss_leaves_no_tensor_behind_on_the_cpu(case):
     job, units, step, state = case
-    query = job.track.query(step, state)
+    query = step.stage.query(job.context, state)
     if isinstance(query, Statistic):
         pytest.skip("statistics are summed on the CPU")
     batch = next(batches(job, units, step, state))
-    monkeypatch.setattr(gradients, "gradient_device", lambda: torch.device("meta"))
     with OneDevice():
-        [(vectors, losses)] = gradients.unit_gradients(query, [batch])
-    assert vectors.is_meta and losses.is_meta and len(vectors) == batch.units
+        [(vectors, losses)] = gradients.unit_gradients(query, [batch], torch.device("meta"), faults.stop)
+    assert vectors.is_meta and losses.is_meta and len(vectors) == len(batch.used)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_agrees_with_the_cpu(case, monkeypatch):
-    on_gpu = unnoised(*case)
-    monkeypatch.setattr(gradients, "gradient_device", lambda: torch.device("cpu"))
+def test_a_gpu_agrees_with_the_cpu(case):
+    job, units, step, state = case
+    population = population_of(job.context, units, device=torch.device("cuda"))
+    on_gpu = population.clipped_sum(step, state, step.stage.query(job.context, state))
     assert np.linalg.norm(on_gpu - unnoised(*case)) < 1e-3 * case[2].stage.clip
 
 
@@ -156,7 +163,7 @@ def test_a_silo_without_units_sums_to_zero_and_a_lost_step_keeps_the_shapes(case
     assert not unnoised(job, [], step, state).any()
     before, after = (
         job.start().for_silos,
-        job.start().followed_by(job.track.apply_update(step, state, None)).for_silos,
+        job.start().followed_by(step.stage.apply_update(job.context, step, state, None)).for_silos,
     )
     assert {n: p.layout for n, p in after.parts.items()} == {n: p.layout for n, p in before.parts.items()}
 

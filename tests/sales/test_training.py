@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from fedkg import simulate
+from fedkg.engine.planning import plan_job
 from fedkg.errors import InputError
-from fedkg.simulation import plan_job, train_without_privacy
+from fedkg.simulation import train_without_privacy
 from fedkg.task.registry import get_task
 from fedkg.task.stage import Total
 from fedkg.tasks.sales.common import network
@@ -49,21 +50,21 @@ def test_the_shared_track_gives_a_newcomer_what_it_has_not_seen(job, learnt, sho
 
 def run_on(job, total_of, state):
     for step in job.spec.steps:
-        state = job.track.apply_update(step, state, total_of(step, state))
+        state = step.stage.apply_update(job.context, step, state, total_of(step, state))
     return state
 
 
 def test_lost_steps_leave_an_earlier_jobs_state_as_it_was(job, learnt):
-    start = job.track.start(learnt)
+    start = job.task.initial_state(job.context, learnt)
     end = run_on(job, lambda *_: None, start)
     assert all(torch.equal(end[name], learnt[name]) for name in start)
 
 
 def test_pure_noise_hardly_moves_the_state(job, learnt):
-    generator, start = torch.Generator().manual_seed(0), job.track.start()
+    generator, start = torch.Generator().manual_seed(0), job.task.initial_state(job.context, None)
 
     def noise(step, state):
-        query = job.track.query(step, state)
+        query = step.stage.query(job.context, state)
         size = getattr(query, "size", None) or sum(weight.numel() for weight in query.module.parameters())
         vector = 10 * torch.randn(size, generator=generator)
         # As if by bad luck: the profile's divisor, and the count of units, look like real ones.
@@ -78,7 +79,7 @@ def test_pure_noise_hardly_moves_the_state(job, learnt):
 def test_an_earlier_job_with_other_columns_is_refused(tables, learnt):
     other = plan_job(get_task("sales"), tables, None, settings={"known_ahead": []})
     with pytest.raises(InputError, match="other shared columns"):
-        other.track.start(learnt)
+        other.task.initial_state(other.context, learnt)
 
 
 def test_a_window_to_learn_from_stops_short_of_the_validation_periods(job, tables):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedkg.engine.planning import plan_job
 from fedkg.privacy.clipping import read_total
-from fedkg.simulation import plan_job
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, task_names
 from fedkg_silo import ranks
@@ -22,14 +22,16 @@ def sums(task, folder):
     # The other rank reads the whole file, and must leave the forgotten out too.
     forgotten = job.units(table).ids[::7]
     units = job.units(task.without(table, forgotten.__contains__))
-    sharded = ranks.population(job, dataset, units, group_key=b"key")
-    single, state = job.population(units, group_key=b"key"), job.track.start()
+    sharded = ranks.population(job, dataset, units, secret=b"key")
+    single, state = job.population(units, secret=b"key"), job.task.initial_state(job.context, None)
     for step in job.spec.steps:
-        query = job.track.query(step, state)
+        for each in (single, sharded) if step.index == 12 else ():
+            each.drop(set(units.ids[::5]))
+        query = step.stage.query(job.context, state)
         pair = [each.clipped_sum(step, state, query) for each in (single, sharded)]
         yield f"{task.name}-{step.index}", np.array(pair) / step.stage.clip
-        state = job.track.apply_update(
-            step, state, read_total(query, pair[0], step.stage.clip, deviation=0.01)
+        state = step.stage.apply_update(
+            job.context, step, state, read_total(query, pair[0], step.stage.clip, deviation=0.01)
         )
 
 

@@ -22,7 +22,7 @@ from stand_ins import credentials_from
 pytestmark = pytest.mark.promises
 
 METHODS = [method.name for method in wire.DESCRIPTOR.services_by_name["Coordinator"].methods]
-READING = {
+METRIC = {
     "Renew",
     "Describe",
     "Fetch",
@@ -35,8 +35,8 @@ READING = {
 MAY_CALL = {
     "invitation": {"Enrol"},
     "silo": {"Renew", "Describe", "Fetch", "Exchange"},
-    "viewer": READING,
-    "admin": READING | {"Invite", "SetStanding", "Upload", "Submit", "Steer", "Unschedule"},
+    "viewer": METRIC,
+    "admin": METRIC | {"Invite", "SetStanding", "Upload", "Submit", "Steer", "Unschedule"},
 }
 HOUR = timedelta(hours=1)
 

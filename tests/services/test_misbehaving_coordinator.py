@@ -193,7 +193,7 @@ def test_one_group_cannot_be_asked_again_and_groups_are_charged_apart(hub):
     assert hub.step("a", 1, group=0).refused == wire.BAD_PARAMS
     assert all(hub.step("a", index).HasField("release") for index in range(3))
     assert hub.homes["a"].ledger.spent("poi") == pytest.approx(hub.params(0).cost + hub.params(2).cost)
-    assert hub.homes["a"].group_key(hub.hash) == Home(hub.homes["a"].folder).group_key(hub.hash)
+    assert hub.homes["a"].job_secret(hub.hash) == Home(hub.homes["a"].folder).job_secret(hub.hash)
 
 
 def test_two_jobs_cannot_share_what_is_left_and_an_end_returns_only_the_unsent(hub):

@@ -25,7 +25,7 @@ def test_two_ranks_sum_to_what_one_process_does(federation, tmp_path):
     steps = np.load(tmp_path / "sums.npz")
     assert len(steps) > 25
     for single, sharded in steps.values():
-        assert np.linalg.norm(single) > 1 and np.linalg.norm(single - sharded) < 1e-4
+        assert np.linalg.norm(single) > 1 and np.array_equal(single, sharded)
 
 
 def test_a_silo_under_torchrun_finishes_a_job_with_one_ledger_and_stops_cleanly(federation):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import fedkg
 from fedkg.errors import InputError
 from fedkg.task.context import Context
 from fedkg.tasks.poi import config as spec
@@ -11,7 +12,6 @@ from fedkg.tasks.poi import published
 from fedkg.tasks.poi.baselines import procedure, ranker, training
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import fitting as personal
 from fedkg.tasks.poi.personal.search import Wish
 
 
@@ -98,10 +98,10 @@ def test_only_the_published_method_personalises_and_has_a_generator(fits):
 
 def test_answers_survive_saving_and_ignore_later_check_ins(fits, tables, tmp_path):
     model, table = fits["west"].model, tables["west"]
-    model.save(tmp_path)
+    fits["west"].carded(task="poi", method="fedavg", guarantee=None).save(tmp_path)
     user, times, offsets = table.users[0], table.time[[6, 20]], table.utc_offset[:2]
     answers = model.suggest(table, user, times, offsets, 10)
-    assert personal.load(tmp_path).suggest(table, user, times, offsets, 10) == answers
+    assert fedkg.load(tmp_path).suggest(table, user, times, offsets, 10) == answers
     (blind,) = model.suggest(table.select(np.arange(len(table)) < 6), user, times[:1], offsets[:1], 10)
     assert [(place.poi_id, place.new) for place in blind] == [
         (place.poi_id, place.new) for place in answers[0]
@@ -110,7 +110,7 @@ def test_answers_survive_saving_and_ignore_later_check_ins(fits, tables, tmp_pat
 
     (tmp_path / ranker.FILE).write_bytes(b"cut short")
     with pytest.raises(InputError, match="damaged"):
-        personal.load(tmp_path)
+        fedkg.load(tmp_path)
 
 
 def test_a_wish_narrows_the_answers(fits, tables, town):

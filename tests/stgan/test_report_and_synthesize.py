@@ -17,7 +17,7 @@ from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 from fedkg.tasks.poi.personal.sampling import generator_state
 from fedkg.tasks.poi.report import sections as report
-from fedkg.tasks.poi.shared.stages import SharedTrack
+from fedkg.tasks.poi.shared.stages import initial_state
 from fedkg_cli.synthesize import synthesize
 
 
@@ -32,7 +32,7 @@ def model_of(context):
         return PlaceModel(
             Knowledge.of(table, context.public, None, 0),
             PersonalRanker(),
-            generator_state(SharedTrack(context).start()),
+            generator_state(initial_state(context, None)),
             {"personal": evaluation.score(ranks, new)},
         )
 
@@ -83,7 +83,7 @@ def test_a_model_without_a_generator_has_no_synthetic_section(context, model_of,
 @pytest.mark.parametrize("stgan", [True, False])
 def test_the_released_section_draws_a_job_that_has_not_begun(context, stgan):
     context = replace(context, settings=spec.Settings(stgan=stgan))
-    (section,) = drawn(report.released_sections(context, SharedTrack(context).start())).values()
+    (section,) = drawn(report.released_sections(context, initial_state(context, None))).values()
     assert len(section.figure.axes) == 1 + stgan
 
 

@@ -9,42 +9,48 @@ from fedkg.privacy.accounting import cost_of
 from fedkg.privacy.clipping import read_total
 from fedkg.task.context import Context
 from fedkg.task.optimisers import with_weights
-from fedkg.task.stage import COORDINATOR_ONLY, READING
+from fedkg.task.stage import COORDINATOR_ONLY, METRIC
+from fedkg.tasks.poi.common.released import UNITS
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal import local, sampling
 from fedkg.tasks.poi.report import fidelity
-from fedkg.tasks.poi.stgan import adversarial, discriminator, homes, spec, walk
+from fedkg.tasks.poi.stgan import adversarial, discriminator, homes, walk
 from fedkg.tasks.poi.stgan import stages as shared
 from fedkg.tasks.poi.stgan.atlas import atlas_of
 from fedkg.tasks.poi.stgan.trails import Trails
 from populations import population_of
 
-STEPS = lay_out(spec.stages(rounds=6, weight=1.0))
+STEPS = lay_out(shared.stages(rounds=6, weight=1.0))
+HOMES, LIKELIHOOD, DISCRIMINATOR, ADVERSARIAL = dict.fromkeys(step.stage.name for step in STEPS)
+
+
+def start(earlier=None):
+    return {**shared.initial_state(earlier), UNITS: torch.tensor(0.0)}
 
 
 @pytest.fixture(scope="module")
-def track(town):
-    return shared.StGanTrack(Context(settings=None, public=town, seed=0))
+def context(town):
+    return Context(settings=None, public=town, seed=0)
 
 
-def train(track, units, steps):
+def train(context, units, steps):
     """The state after each stage, with the noise of epsilon 4."""
-    population, draws = population_of(track, units), torch.Generator().manual_seed(0)
-    state, after = track.start(), {}
+    population, draws = population_of(context, units), torch.Generator().manual_seed(0)
+    state, after = start(), {}
     for step in steps:
-        query, clip = track.query(step, state), step.stage.clip
+        query, clip = step.stage.query(context, state), step.stage.clip
         deviation = clip / (cost_of(4.0, 1e-6) * step.share) ** 0.5
         total = read_total(query, population.clipped_sum(step, state, query), clip, deviation=deviation)
         noise = deviation * torch.randn(len(total.vector), generator=draws)
-        after[step.stage.name] = state = track.apply_update(
-            step, state, replace(total, vector=total.vector + noise)
+        after[step.stage.name] = state = step.stage.apply_update(
+            context, step, state, replace(total, vector=total.vector + noise)
         )
     return after
 
 
 @pytest.fixture(scope="module")
-def states(track, regulars, units_of):
-    return train(track, units_of(regulars), STEPS)
+def states(context, regulars, units_of):
+    return train(context, units_of(regulars), STEPS)
 
 
 def unlikeness(synthetic, real, catalog):
@@ -53,29 +59,29 @@ def unlikeness(synthetic, real, catalog):
 
 @pytest.mark.parametrize("rounds", [1, 2, 10])
 def test_every_phase_runs_and_the_weights_add_up(rounds):
-    stages = spec.stages(rounds, 0.25)
+    stages = shared.stages(rounds, 0.25)
     assert sum(stage.weight for stage in stages) == pytest.approx(0.25)
     assert all(stage.name.startswith("stgan") and stage.rounds for stage in stages)
 
 
-def test_noised_releases_teach_the_generator(states, track, town, regulars, units_of):
+def test_noised_releases_teach_the_generator(states, context, town, regulars, units_of):
     before, after = (
         unlikeness(walk.sample_units(state, town, 100, 0), units_of(regulars), town)
-        for state in (track.start(), states[spec.ADVERSARIAL])
+        for state in (start(), states[ADVERSARIAL])
     )
     for name in fidelity.EDGES:
         assert after[name] < 0.6 * before[name], name
 
 
-def test_released_homes_lie_where_the_users_live(track, town, regulars_of, units_of):
-    state = train(track, units_of(regulars_of(town, 600, west=True)), STEPS[:2])[spec.HOMES]
+def test_released_homes_lie_where_the_users_live(context, town, regulars_of, units_of):
+    state = train(context, units_of(regulars_of(town, 600, west=True)), STEPS[:2])[HOMES]
     units = walk.sample_units(state, town, 200, 0)
     assert np.mean([unit.rows["longitude"][0] < 0 for unit in units]) > 0.7
     assert np.mean([20 <= len(unit.rows["time"]) < 32 for unit in units]) > 0.8
 
 
 def test_the_discriminator_learns_to_tell_real_from_generated(states, town, regulars, units_of):
-    state = states[spec.DISCRIMINATOR]
+    state = states[DISCRIMINATOR]
     real = torch.from_numpy(discriminator.sequences_of(Trails.of_units(units_of(regulars), town)))
     model = with_weights(discriminator.Discriminator(), state, discriminator.NAME)
     assert (
@@ -109,36 +115,36 @@ def test_a_discriminator_that_knows_nothing_leaves_the_generator_alone(town):
     assert weights and all(torch.equal(state[name], tensor) for name, tensor in weights.items())
 
 
-def test_what_silos_get_keeps_its_shapes_and_the_losses_are_published(states, track):
-    last = states[spec.ADVERSARIAL]
+def test_what_silos_get_keeps_its_shapes_and_the_losses_are_published(states, context):
+    last = states[ADVERSARIAL]
     sent = {name: (t.shape, t.dtype) for name, t in last.items() if not name.startswith(COORDINATOR_ONLY)}
-    assert sent == {name: (t.shape, t.dtype) for name, t in track.start().items()}
-    assert last[f"{READING}generator_adversarial_loss"] > 0
-    assert all(torch.equal(tensor, last[name]) for name, tensor in track.start(last).items())
+    assert sent == {name: (t.shape, t.dtype) for name, t in start().items()}
+    assert last[f"{METRIC}generator_adversarial_loss"] > 0
+    assert all(torch.equal(tensor, last[name]) for name, tensor in start(last).items())
 
 
-def test_a_job_survives_losing_every_step(track):
-    state = {**track.start(), "other.weights": torch.ones(2)}
-    for step in lay_out(spec.stages(1, 1.0)):
-        state = track.apply_update(step, state, None)
+def test_a_job_survives_losing_every_step(context):
+    state = {**start(), "other.weights": torch.ones(2)}
+    for step in lay_out(shared.stages(1, 1.0)):
+        state = step.stage.apply_update(context, step, state, None)
     assert "other.weights" in state
     assert state[shared.FAKES].any() and all(tensor.isfinite().all() for tensor in state.values())
 
 
-@pytest.mark.parametrize("stage", [spec.LIKELIHOOD, spec.ADVERSARIAL])
-def test_a_unit_adds_the_same_whoever_else_is_there(stage, states, track, town):
-    step, state = next(step for step in STEPS if step.stage.name == stage), states[spec.DISCRIMINATOR]
-    units, query = walk.sample_units(track.start(), town, 5, seed=0), track.query(step, state)
+@pytest.mark.parametrize("stage", [LIKELIHOOD, ADVERSARIAL])
+def test_a_unit_adds_the_same_whoever_else_is_there(stage, states, context, town):
+    step, state = next(step for step in STEPS if step.stage.name == stage), states[DISCRIMINATOR]
+    units, query = walk.sample_units(start(), town, 5, seed=0), step.stage.query(context, state)
 
     def total(some):
-        return torch.from_numpy(population_of(track, some).clipped_sum(step, state, query)[:-3])
+        return torch.from_numpy(population_of(context, some).clipped_sum(step, state, query)[:-3])
 
     alone = [total([unit]) for unit in units]
     assert all(0 < vector.norm() <= step.stage.clip + 1e-6 for vector in alone)
-    torch.testing.assert_close(total(units), sum(alone), atol=1e-5, rtol=1e-4)
+    assert torch.equal(total(units), sum(alone))
 
 
-def test_users_off_the_map_or_with_one_check_in_add_what_they_can(track, units_of):
+def test_users_off_the_map_or_with_one_check_in_add_what_they_can(context, units_of):
     nowhere = np.full(2, np.nan)
     table = CheckIns.from_rows(
         ["lost", "lost", "once", "unlisted", "unlisted"],
@@ -151,10 +157,10 @@ def test_users_off_the_map_or_with_one_check_in_add_what_they_can(track, units_o
         (unit.id, step.stage.name)
         for unit in units_of(table)
         for step in STEPS
-        if track.encode(step, track.start(), unit, np.random.default_rng(0))
+        if step.stage.encode(step.stage.prepare(context, start()), unit, np.random.default_rng(0))
     }
-    moves = {("unlisted", name) for name in (spec.LIKELIHOOD, spec.DISCRIMINATOR, spec.ADVERSARIAL)}
-    assert added == {("once", spec.HOMES)} | moves
+    moves = {("unlisted", name) for name in (LIKELIHOOD, DISCRIMINATOR, ADVERSARIAL)}
+    assert added == {("once", HOMES)} | moves
 
 
 def test_homes_fall_back_on_popularity_when_the_counts_are_all_noise(town):
@@ -165,7 +171,7 @@ def test_homes_fall_back_on_popularity_when_the_counts_are_all_noise(town):
 
 
 def test_a_silo_tunes_a_copy_towards_its_own_users(states, town, regulars_of, units_of):
-    east, state = regulars_of(town, 40, west=False, seed=1), states[spec.ADVERSARIAL]
+    east, state = regulars_of(town, 40, west=False, seed=1), states[ADVERSARIAL]
     kept = {name: tensor.clone() for name, tensor in state.items()}
     own, common = local.synthetic_check_ins(east, town, state, 60, 0), sampling.sample(state, town, 60, 0)
     tuned, untuned = (unlikeness(units_of(table), units_of(east), town) for table in (own, common))

@@ -1,13 +1,8 @@
-"""The settings and the plan of a next-place job."""
+"""The settings of a next-place job."""
 
 from pydantic import Field
 
-from fedkg.engine.plan import Stage
 from fedkg.service import settings as base
-from fedkg.tasks.poi.stgan import spec as stgan
-
-STATISTICS = "statistics"
-RECOMMENDER = "recommender"
 
 
 class Settings(base.Settings):
@@ -20,18 +15,3 @@ class Settings(base.Settings):
     pkd: bool = True
     refit_each_round: bool = False
     """Silos fit personal models after every round of the recommender, and not only after the last."""
-
-
-def stages(settings: Settings) -> list[Stage]:
-    return [
-        Stage(name=STATISTICS, rounds=1, steps=7, weight=0.3),
-        *(stgan.stages(settings.rounds, 0.1) if settings.stgan else ()),
-        Stage(
-            name=RECOMMENDER,
-            rounds=settings.rounds,
-            steps=settings.steps,
-            weight=0.6,
-            clip=0.15,
-            personalise=settings.refit_each_round,
-        ),
-    ]

@@ -11,14 +11,13 @@ from fedkg.task.base import Baseline, Endpoint, Task
 from fedkg.tasks.poi.config import Settings
 
 if TYPE_CHECKING:
-    from fedkg.engine.plan import Stage
     from fedkg.reports.section import Section
     from fedkg.tables.options import ReadOptions
     from fedkg.tables.split import Splittable
     from fedkg.task.card import ModelCard
     from fedkg.task.context import Context
     from fedkg.task.model import Fit
-    from fedkg.task.stage import SharedTrack, State
+    from fedkg.task.stage import Stage, State
     from fedkg.task.units import Units
     from fedkg.tasks.poi.common.catalog import Catalog
     from fedkg.tasks.poi.data.check_ins import CheckIns
@@ -64,14 +63,19 @@ class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
         return Catalog.unpack(packed)
 
     def stages(self, settings: Settings) -> Sequence[Stage]:
-        from fedkg.tasks.poi.config import stages
+        from fedkg.tasks.poi.shared.stages import stages
 
         return stages(settings)
 
-    def shared_track(self, context: Context[Settings, Catalog]) -> SharedTrack:
-        from fedkg.tasks.poi.shared.stages import SharedTrack
+    def initial_state(self, context: Context[Settings, Catalog], earlier: State | None) -> State:
+        from fedkg.tasks.poi.shared.stages import initial_state
 
-        return SharedTrack(context)
+        return initial_state(context, earlier)
+
+    def state_bounds(self) -> Mapping[str, tuple[float, float]]:
+        from fedkg.tasks.poi.shared.stages import STATE_BOUNDS
+
+        return STATE_BOUNDS
 
     def fit(
         self,

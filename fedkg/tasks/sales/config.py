@@ -1,10 +1,9 @@
-"""The settings and the plan of a sales job."""
+"""The settings of a sales job."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedkg.engine.plan import Stage
 from fedkg.service import settings as base
 from fedkg.tables.names import key
 from fedkg.tables.options import Frequency
@@ -69,16 +68,3 @@ class Settings(base.Settings):
     @property
     def periods_ahead(self) -> int:
         return self.horizon or _DEFAULT_HORIZON[self.frequency]
-
-
-def stages(settings: Settings) -> list[Stage]:
-    return [
-        Stage(name=PROFILE, rounds=1, steps=6, weight=0.3),
-        Stage(
-            name=TEACHER,
-            rounds=settings.rounds,
-            steps=settings.steps,
-            weight=0.7,
-            personalise=settings.refit_each_round,
-        ),
-    ]

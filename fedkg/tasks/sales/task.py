@@ -10,14 +10,13 @@ from fedkg.task.base import Baseline, Endpoint, Task
 from fedkg.tasks.sales.config import Settings
 
 if TYPE_CHECKING:
-    from fedkg.engine.plan import Stage
     from fedkg.reports.section import Section
     from fedkg.tables.options import ReadOptions
     from fedkg.tables.split import Splittable
     from fedkg.task.card import ModelCard
     from fedkg.task.context import Context
     from fedkg.task.model import Fit
-    from fedkg.task.stage import SharedTrack, State
+    from fedkg.task.stage import Stage, State
     from fedkg.task.units import Units
     from fedkg.tasks.sales.data.table import SalesTable
     from fedkg.tasks.sales.personal.model import SalesModel
@@ -53,14 +52,19 @@ class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
         return suggest_settings(tables, given)
 
     def stages(self, settings: Settings) -> Sequence[Stage]:
-        from fedkg.tasks.sales.config import stages
+        from fedkg.tasks.sales.shared.stages import stages
 
         return stages(settings)
 
-    def shared_track(self, context: Context[Settings, None]) -> SharedTrack:
-        from fedkg.tasks.sales.shared.stages import SharedTrack
+    def initial_state(self, context: Context[Settings, None], earlier: State | None) -> State:
+        from fedkg.tasks.sales.shared.stages import initial_state
 
-        return SharedTrack(context)
+        return initial_state(context, earlier)
+
+    def state_bounds(self) -> Mapping[str, tuple[float, float]]:
+        from fedkg.tasks.sales.shared.stages import STATE_BOUNDS
+
+        return STATE_BOUNDS
 
     def fit(
         self,

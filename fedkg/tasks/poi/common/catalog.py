@@ -45,7 +45,8 @@ class Catalog:
 
     def find(self, ids: Any) -> NDArray[np.int32]:
         """The index of each id, or -1."""
-        return np.fromiter((self._index.get(each, -1) for each in ids), np.int32, len(ids))
+        index = self._index
+        return np.fromiter((index.get(each, -1) for each in ids), np.int32, len(ids))
 
     def match(self, ids: Any, latitude: ArrayLike, longitude: ArrayLike) -> NDArray[np.int32]:
         """Each row's place, from that row alone: by id, else the nearest within the radius, else -1."""
@@ -57,10 +58,11 @@ class Catalog:
         """Replace each -1 in `place` by the nearest place within the radius, if there is one."""
         north, east = np.asarray(latitude, float), np.asarray(longitude, float)
         rows = np.flatnonzero((place < 0) & np.isfinite(north) & np.isfinite(east))
-        if len(rows):
-            points = on_sphere(north[rows], east[rows])
-            nearest = self._tree.query(points, distance_upper_bound=MATCH_RADIUS_METRES)[1]
-            place[rows] = np.where(nearest < len(self), nearest, -1)
+        # Even with no such row: building the tree takes time, which must not show that one user has one.
+        nearest = self._tree.query(
+            on_sphere(north[rows], east[rows]), distance_upper_bound=MATCH_RADIUS_METRES
+        )[1]
+        place[rows] = np.where(nearest < len(self), nearest, -1)
         return place
 
     @cached_property

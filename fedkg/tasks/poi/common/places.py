@@ -1,7 +1,7 @@
 """The places that can be recommended, and how to find likely ones without looking at them all."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,8 @@ EARTH_RADIUS_KM = public.EARTH_RADIUS_METRES / 1000
 LEVELS = 4
 NEAREST = 12
 SMALLEST_LEVEL = 96
+# One tree holds all levels, far apart along a fourth axis, so one query serves them all.
+_HEIGHTS = 10 * EARTH_RADIUS_KM * np.arange(LEVELS)
 
 
 def position_km(latitude: NDArray[Any], longitude: NDArray[Any]) -> NDArray[np.float64]:
@@ -56,32 +58,31 @@ class Places:
         return np.unique(corner @ [side * side, side, 1], return_inverse=True)[1]
 
 
-class Retriever:
-    def __init__(self, places: Places, popularity: NDArray[Any]) -> None:
-        self.by_popularity = np.argsort(-popularity, kind="stable")
-        sizes = np.geomspace(len(places), min(SMALLEST_LEVEL, len(places)), LEVELS).round().astype(int)
-        self._entries = np.concatenate([self.by_popularity[:size] for size in sizes])
-        # One tree holds all levels, far apart along a fourth axis, so one query serves them all.
-        self._heights = 10 * EARTH_RADIUS_KM * np.arange(LEVELS)
-        points = np.column_stack([places.position[self._entries], np.repeat(self._heights, sizes)])
-        self._tree = KDTree(points, balanced_tree=False)
-        self._neighbours = np.zeros((len(places), LEVELS * min(NEAREST, len(places))), np.int32)
-        self._remembered = np.zeros(len(places), bool)
+@lru_cache(maxsize=2)
+def places_of(catalog: public.Catalog) -> Places:
+    return Places.of(catalog)
 
-    def around_places(self, place: NDArray[Any], position: NDArray[np.float64]) -> NDArray[np.int32]:
-        """`around(position)`. The answer for a listed place is kept, since many users share it."""
-        found: NDArray[np.int32] = self._neighbours[place]
-        missing = ~self._remembered[place] | (place < 0)
-        if missing.any():
-            found[missing] = self.around(position[missing])
-            fresh = missing & (place >= 0)
-            self._neighbours[place[fresh]] = found[fresh]
-            self._remembered[place[fresh]] = True
-        return found
+
+@dataclass(frozen=True)
+class Retriever:
+    by_popularity: NDArray[np.intp]
+    _entries: NDArray[np.intp]
+    _tree: KDTree
+
+    @classmethod
+    def of(cls, places: Places, popularity: NDArray[Any]) -> Self:
+        by_popularity = np.argsort(-popularity, kind="stable")
+        sizes = np.geomspace(len(places), min(SMALLEST_LEVEL, len(places)), LEVELS).round().astype(int)
+        entries = np.concatenate([by_popularity[:size] for size in sizes])
+        points = np.column_stack([places.position[entries], np.repeat(_HEIGHTS, sizes)])
+        return cls(by_popularity, entries, KDTree(points, balanced_tree=False))
+
+    def around_places(self, place: NDArray[Any], position: NDArray[np.float64]) -> NDArray[Any]:
+        return self.around(position)
 
     def around(self, anchors: NDArray[np.float64], nearest: int = NEAREST) -> NDArray[np.intp]:
         """[anchors, a fixed number] of places, with repeats."""
-        points = np.column_stack([np.repeat(anchors, LEVELS, axis=0), np.tile(self._heights, len(anchors))])
+        points = np.column_stack([np.repeat(anchors, LEVELS, axis=0), np.tile(_HEIGHTS, len(anchors))])
         found: NDArray[np.intp] = self._entries[
             self._tree.query(points, min(nearest, len(self.by_popularity)))[1]
         ]

@@ -48,7 +48,7 @@ class World:
 
     @cached_property
     def retriever(self) -> Retriever:
-        return Retriever(self.places, self.profile.popularity)
+        return Retriever.of(self.places, self.profile.popularity)
 
     @cached_property
     def by_category(self) -> list[Array]:

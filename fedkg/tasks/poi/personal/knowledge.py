@@ -15,6 +15,7 @@ from fedkg.tasks.poi.common.places import Places
 from fedkg.tasks.poi.common.scene import Scene, World
 from fedkg.tasks.poi.common.statistics import Profile
 from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal.cached_retrieval import CachingWorld
 from fedkg.tasks.poi.personal.crowd import Crowd, CrowdFeatures, Visits
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 
@@ -48,7 +49,7 @@ class Knowledge:
 
     @cached_property
     def world(self) -> World:
-        return World(self.own_places.places, self.profile)
+        return CachingWorld(self.own_places.places, self.profile)
 
     @cached_property
     def _crowd(self) -> Crowd:

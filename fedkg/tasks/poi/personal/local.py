@@ -87,7 +87,7 @@ def _fit_likelihood(state: State, trails: Trails, catalog: Catalog, rng: np.rand
         with_weights(model, state, generator.NAME)
         loss = torch.cat([model(batch).weighted() for batch in batches]).mean()
         gradient = adversarial.flat_gradient(loss, model)
-        rate = shared.generator_rate(done, _LIKELIHOOD_STEPS)
+        rate = shared.generator_rate(done / _LIKELIHOOD_STEPS)
         state = adam_step(state, generator.NAME, model, gradient, rate=rate, betas=shared.BETAS)
     return state
 

@@ -1,137 +1,181 @@
-"""The shared track: what one user adds to each release, and what the coordinator makes of the totals."""
+"""The stages of a next-place job: popularity counts, ST-GAN, then the shared scorer."""
 
 import math
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedkg.engine.plan import Step
 from fedkg.task.context import Context
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.stage import (
     COORDINATOR_ONLY,
-    READING,
+    METRIC,
     Batch,
     Gradient,
     Inputs,
-    Query,
+    Stage,
     State,
     Statistic,
+    Step,
     Total,
 )
 from fedkg.task.units import Unit
-from fedkg.tasks.poi import config as spec
 from fedkg.tasks.poi.common import examples, statistics
 from fedkg.tasks.poi.common.examples import Examples
 from fedkg.tasks.poi.common.history import History, latest
-from fedkg.tasks.poi.common.places import Places
-from fedkg.tasks.poi.common.released import COUNTS, DEVIATION, POPULARITY, UNITS, WEIGHTS
+from fedkg.tasks.poi.common.places import Places, places_of
+from fedkg.tasks.poi.common.released import (
+    COUNTS,
+    DEVIATION,
+    ENOUGH_USERS,
+    POPULARITY,
+    UNITS,
+    WEIGHTS,
+    sample_rate,
+)
 from fedkg.tasks.poi.common.scene import CONTEXT, World
 from fedkg.tasks.poi.common.scorer import SHARED, first_guess, surprise
+from fedkg.tasks.poi.config import Settings
 from fedkg.tasks.poi.shared import descent, gkd
-from fedkg.tasks.poi.stgan.stages import StGanTrack
+from fedkg.tasks.poi.stgan import homes
+from fedkg.tasks.poi.stgan import stages as stgan
 
-_HEARD = f"{COORDINATOR_ONLY}counts.heard"
+_RELEASES = f"{COORDINATOR_ONLY}counts.heard"
 _AVERAGE = f"{COORDINATOR_ONLY}recommender.average"
 _TEACHER = f"{COORDINATOR_ONLY}recommender.teacher"
 
 # The more targets a user has, the less of their clipped gradient is chance. That matters most, and costs
 # least, when users are few.
 TARGETS_IN_ALL = 50_000
-# The shared models have about a thousand weights, and noise no longer matters with so many users. Past
-# that, all users are counted for popularity, and each later stage takes a fresh sample of this size.
-ENOUGH_USERS = 20_000
+
+_MAX_COUNT = 1e10
+STATE_BOUNDS = {
+    COUNTS: (-_MAX_COUNT, _MAX_COUNT),
+    UNITS: (-_MAX_COUNT, _MAX_COUNT),
+    POPULARITY: (0.0, _MAX_COUNT),
+    DEVIATION: (0.0, _MAX_COUNT),
+    homes.CELL_SHARES: (0.0, 1.0),
+    homes.LENGTH_SHARES: (0.0, 1.0),
+}
 
 
-class SharedTrack:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._places = Places.of(context.public)
-        self._stgan = StGanTrack(context)
-        self._world: tuple[Tensor, World] | None = None
-        self._synthetic: Examples | None = None
+def stages(settings: Settings) -> list[Stage]:
+    """The budget's split is tuned: 30% for counts, 10% for ST-GAN and 60% for the scorer."""
+    return [
+        Counts(name="statistics", rounds=1, steps=7, weight=0.3),
+        *(stgan.stages(settings.rounds, 0.1, last=_AdversarialThenBasis) if settings.stgan else ()),
+        Recommender(
+            name="recommender",
+            rounds=settings.rounds,
+            steps=settings.steps,
+            weight=0.6,
+            clip=0.15,
+            personalise=settings.refit_each_round,
+        ),
+    ]
 
-    def start(self, earlier: State | None = None) -> State:
-        state = {
-            WEIGHTS: earlier[WEIGHTS] if earlier else SHARED.start(self._context.seed, output=0.3),
-            **descent.start(reduced=self._context.settings.stgan),
-            POPULARITY: torch.zeros(len(self._places)),
-            COUNTS: torch.zeros(statistics.size(self._places)),
-            DEVIATION: torch.tensor(0.0),
-            UNITS: torch.tensor(0.0),
-        }
-        return {**state, **self._stgan.start(earlier)} if self._context.settings.stgan else state
 
-    def encode(self, step: Step, state: State, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        if step.stage.name == spec.STATISTICS:
-            history = History.of(latest(unit.rows), self._places)
-            index, value = statistics.contribution(history.place, statistics.manners(history), self._places)
-            return {"index": index, "value": value} if len(index) else None
-        if step.stage.name != spec.RECOMMENDER:
-            return self._stgan.encode(step, state, unit, rng)
-        targets = max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 3)
-        found = examples.of_unit(unit.rows, self._world_in(state), targets, rng)
-        if found is None:
-            return None
-        # A moment with little history behind it teaches little, so it has less say in the user's loss.
-        say = found.context[:, CONTEXT.index("length")].add(0.7).sigmoid()
-        inputs = found.tensors() | {"guess": first_guess(found), "say": say / say.sum()}
-        return {name: padded(tensor.numpy(), bucket_length(len(found))) for name, tensor in inputs.items()}
+def initial_state(context: Context, earlier: State | None) -> State:
+    places = places_of(context.public)
+    state = {
+        WEIGHTS: earlier[WEIGHTS] if earlier else SHARED.start(context.seed, output=0.3),
+        **descent.start(reduced=context.settings.stgan),
+        POPULARITY: torch.zeros(len(places)),
+        COUNTS: torch.zeros(statistics.size(places)),
+        DEVIATION: torch.tensor(0.0),
+        UNITS: torch.tensor(0.0),
+    }
+    return {**state, **stgan.initial_state(earlier)} if context.settings.stgan else state
 
-    def query(self, step: Step, state: State) -> Query:
-        if step.stage.name == spec.STATISTICS:
-            return Statistic(statistics.size(self._places))
-        portion = ENOUGH_USERS / max(float(state[UNITS]), ENOUGH_USERS)
-        if step.stage.name == spec.RECOMMENDER:
-            return Gradient(descent.Probe(state), _loss, largest_loss=6.0, portion=portion)
-        return replace(self._stgan.query(step, state), portion=portion)
 
-    def apply_update(self, step: Step, state: State, total: Total | None) -> State:
-        if step.stage.name == spec.STATISTICS:
-            state = state if total is None else _count(state, total)
-            return self._with_popularity(state) if step.ends_stage else state
-        if step.stage.name == spec.RECOMMENDER:
-            return self._learn(step, state, total)
-        state = self._stgan.apply_update(step, state, total)
-        generator_done = step.ends_stage and step.stage == spec.stages(self._context.settings)[-2]
-        synthetic = self._synthetic_examples(state) if generator_done else None
-        return state if synthetic is None else descent.with_basis(state, synthetic, step.index)
+class Counts(Stage[Places]):
+    """Each place's visitors and each category's hours. Every step releases the same counts."""
 
-    def _with_popularity(self, state: State) -> State:
-        noisy = state[COUNTS][: len(self._places)].double().numpy()
-        popularity = statistics.denoise(noisy, float(state[DEVIATION]), self._places)
+    def prepare(self, context: Context, state: State) -> Places:
+        return places_of(context.public)
+
+    @staticmethod
+    def encode(places: Places, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        history = History.of(latest(unit.rows), places)
+        index, value = statistics.contribution(history.place, statistics.manners(history), places)
+        return {"index": index, "value": value} if len(index) else None
+
+    def query(self, context: Context, state: State) -> Statistic:
+        return Statistic(statistics.size(places_of(context.public)))
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
+        state = state if total is None else _running_mean(state, total)
+        if not step.ends_stage:
+            return state
+        places = places_of(context.public)
+        noisy = state[COUNTS][: len(places)].double().numpy()
+        popularity = statistics.denoise(noisy, float(state[DEVIATION]), places)
         return {**state, POPULARITY: torch.from_numpy(popularity).float()}
 
-    def _world_in(self, state: State) -> World:
-        """Its search trees take a while to build, so the latest is kept."""
-        if self._world is None or self._world[0] is not state[POPULARITY]:
-            self._world = state[POPULARITY], World(self._places, _profile_in(state, self._places))
-        return self._world[1]
 
-    def _synthetic_examples(self, state: State) -> Examples | None:
-        """The global synthetic data. The generator no longer changes, so they are sampled once."""
-        context = self._context
-        if self._synthetic is None and context.settings.stgan:
-            self._synthetic = gkd.synthetic_examples(
-                state, context.public, self._world_in(state), context.seed
-            )
-        return self._synthetic
+def _running_mean(state: State, total: Total) -> State:
+    count = state.get(_RELEASES, torch.tensor(0.0)) + 1
+    return {
+        **state,
+        _RELEASES: count,
+        COUNTS: state[COUNTS].lerp(total.vector, 1 / count),
+        UNITS: state[UNITS] + (total.units - state[UNITS]) / count,
+        DEVIATION: ((state[DEVIATION] * (count - 1)).square() + total.deviation**2).sqrt() / count,
+    }
 
-    def _learn(self, step: Step, state: State, total: Total | None) -> State:
-        steps = step.stage.rounds * step.stage.steps
-        progress = step.in_stage / steps
+
+class _AdversarialThenBasis(stgan.Discrimination):
+    """ST-GAN's last stage. The finished generator gives the scorer its first natural gradient basis."""
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
+        state = super().apply_update(context, step, state, total)
+        synthetic = _synthetic_examples(context, state) if step.ends_stage else None
+        return state if synthetic is None else descent.with_basis(state, synthetic, step.index)
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    world: World
+    targets: int
+    """How many of each user's check-ins to learn from."""
+
+
+class Recommender(Stage[_Sampling]):
+    """The shared scorer: natural gradient steps, GKD after each round, and iterate averaging."""
+
+    def prepare(self, context: Context, state: State) -> _Sampling:
+        return _Sampling(_world_in(context, state), max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 3))
+
+    def sample_rate(self, context: Context, state: State) -> float:
+        return sample_rate(state)
+
+    @staticmethod
+    def encode(sampling: _Sampling, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        found = examples.of_unit(unit.rows, sampling.world, sampling.targets, rng)
+        if found is None:
+            return None
+        # A target with little history before it teaches little, so it weighs less in the user's loss.
+        weight = found.context[:, CONTEXT.index("length")].add(0.7).sigmoid()
+        inputs = found.tensors() | {"prior": first_guess(found), "sample_weight": weight / weight.sum()}
+        return {name: padded(tensor.numpy(), bucket_length(len(found))) for name, tensor in inputs.items()}
+
+    def query(self, context: Context, state: State) -> Gradient:
+        return Gradient(descent.Probe(state), _loss, max_loss=6.0)
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if step.position == 0:
             state = {**state, _TEACHER: state[WEIGHTS]}
         if total is not None:
-            state = descent.step(state, _direction(step, state, total), progress)
-        synthetic = self._synthetic_examples(state)
-        if synthetic is not None and step.ends_round and self._context.settings.gkd:
-            weights, loss = gkd.distil(state, state[_TEACHER], synthetic, progress)
-            state = {**state, WEIGHTS: weights, f"{READING}gkd_loss": loss}
+            state = descent.step(state, self._direction(state, total), step.progress)
+        synthetic = _synthetic_examples(context, state)
+        if synthetic is not None and step.ends_round and context.settings.gkd:
+            weights, loss = gkd.distil(state, state[_TEACHER], synthetic, step.progress)
+            state = {**state, WEIGHTS: weights, f"{METRIC}gkd_loss": loss}
         # The mean over the second half holds far less noise than any one step's weights.
-        newest = 1 / max(step.in_stage - steps // 2 + 1, 1)
+        newest = 1 / max(step.in_stage - self.total_steps // 2 + 1, 1)
         state = {**state, _AVERAGE: state.get(_AVERAGE, state[WEIGHTS]).lerp(state[WEIGHTS], newest)}
         if step.ends_stage:
             return {**state, WEIGHTS: state[_AVERAGE]}
@@ -139,37 +183,39 @@ class SharedTrack:
             return state
         return descent.with_basis(state, synthetic, step.index)
 
+    def _direction(self, state: State, total: Total) -> Tensor:
+        """The mean clipped gradient in units of the clip, shrunk where noise would swamp it."""
+        noise = total.deviation * math.sqrt(len(total.vector))
+        signal = min(max(float(state[UNITS]), 1), ENOUGH_USERS) * self.clip
+        # Scaling alone would take full steps on pure noise, and so would a count that noise has inflated.
+        length = math.hypot(signal, noise)
+        direction = total.vector / length * (signal / length) ** 2
+        # No mean of clipped gradients is longer than the clip, whatever a silo sent.
+        return direction / max(float(direction.norm()), 1)
+
 
 def _loss(probe: descent.Probe, batch: Batch) -> Tensor:
     targets = Examples(**{field.name: batch[field.name] for field in fields(Examples)})
-    logits = batch["guess"] + SHARED(probe(len(batch)), targets)
-    return (surprise(logits, targets.label) * batch["say"]).sum(1)
+    logits = batch["prior"] + SHARED(probe(len(batch)), targets)
+    return (surprise(logits, targets.label) * batch["sample_weight"]).sum(1)
 
 
-def _profile_in(state: State, places: Places) -> statistics.Profile:
+def _world_in(context: Context, state: State) -> World:
+    places = places_of(context.public)
     popularity, table = state[POPULARITY].numpy(), state[COUNTS][len(places) :].numpy()
     table = statistics.discounted(table, float(state[DEVIATION]), popularity, places)
-    return statistics.Profile.of(np.concatenate([popularity, table]), places)
+    return World(places, statistics.Profile.of(np.concatenate([popularity, table]), places))
 
 
-def _count(state: State, total: Total) -> State:
-    """Every step releases the same counts, so keep their running mean."""
-    heard = state.get(_HEARD, torch.tensor(0.0)) + 1
-    return {
-        **state,
-        _HEARD: heard,
-        COUNTS: state[COUNTS].lerp(total.vector, 1 / heard),
-        UNITS: state[UNITS] + (total.units - state[UNITS]) / heard,
-        DEVIATION: ((state[DEVIATION] * (heard - 1)).square() + total.deviation**2).sqrt() / heard,
-    }
+# At the coordinator only: by job, the fakes that stand for a generator, and what was sampled from it.
+_sampled: WeakKeyDictionary[Context, tuple[Tensor, Examples | None]] = WeakKeyDictionary()
 
 
-def _direction(step: Step, state: State, total: Total) -> Tensor:
-    """The mean clipped gradient in units of the clip, shrunk where noise would swamp it."""
-    noise = total.deviation * math.sqrt(len(total.vector))
-    signal = min(max(float(state[UNITS]), 1), ENOUGH_USERS) * step.stage.clip
-    # Scaling alone would take full strides on pure noise, and so would a count that noise has inflated.
-    length = math.hypot(signal, noise)
-    direction = total.vector / length * (signal / length) ** 2
-    # No mean of clipped gradients is longer than the clip, whatever a silo sent.
-    return direction / max(float(direction.norm()), 1)
+def _synthetic_examples(context: Context, state: State) -> Examples | None:
+    """The global synthetic data. The generator no longer changes, so they are sampled once."""
+    if not context.settings.stgan:
+        return None
+    if context not in _sampled or _sampled[context][0] is not state[stgan.FAKES]:
+        found = gkd.synthetic_examples(state, context.public, _world_in(context, state), context.seed)
+        _sampled[context] = state[stgan.FAKES], found
+    return _sampled[context][1]

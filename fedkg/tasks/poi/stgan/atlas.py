@@ -4,6 +4,7 @@ Equal runs of the curve are the home cells. They follow the catalogue's density,
 town and a continent.
 """
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -30,31 +31,48 @@ def hilbert_index(x: Array, y: Array, bits: int) -> Array:
     return index
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Atlas:
     """All that the generator derives from the catalogue alone."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
-        size = len(catalog)
-        x, y = (
-            ((degrees + 180) / 360 * (2**_BITS - 1)).astype(np.int64)
-            for degrees in (catalog.longitude, catalog.latitude)
-        )
-        along = np.argsort(hilbert_index(x, y, _BITS), kind="stable")
-        self.rank = np.argsort(along)
-        self.cell = self.rank * CELLS // size
-        self.point = on_sphere(catalog.latitude, catalog.longitude).T.astype(np.float32, order="C")
-        # The curve twice over: with every place, then category by category.
-        by_category = along[np.argsort(catalog.category[along], kind="stable")]
-        self.places = np.concatenate([along, by_category])
-        groups = np.concatenate([np.full(size, _ANY_CATEGORY), catalog.category[by_category]])
-        self.keys = groups * size + self.rank[self.places]
-        self.category_share = np.bincount(catalog.category + 1, minlength=1)[1:] / size
+    latitude: Array
+    longitude: Array
+    category: Array
+    category_share: Array
+    """Each category's part of all places."""
+    point: Array
+    rank: Array
+    """Each place's position along the curve."""
+    cell: Array
+    places: Array
+    """The curve twice over: with every place, then category by category."""
+    keys: Array
+    """Rising, one for each entry of `places`."""
 
 
 @lru_cache(maxsize=2)
 def atlas_of(catalog: Catalog) -> Atlas:
-    return Atlas(catalog)
+    size = len(catalog)
+    x, y = (
+        ((degrees + 180) / 360 * (2**_BITS - 1)).astype(np.int64)
+        for degrees in (catalog.longitude, catalog.latitude)
+    )
+    along = np.argsort(hilbert_index(x, y, _BITS), kind="stable")
+    rank = np.argsort(along)
+    by_category = along[np.argsort(catalog.category[along], kind="stable")]
+    places = np.concatenate([along, by_category])
+    groups = np.concatenate([np.full(size, _ANY_CATEGORY), catalog.category[by_category]])
+    return Atlas(
+        latitude=catalog.latitude,
+        longitude=catalog.longitude,
+        category=catalog.category,
+        category_share=np.bincount(catalog.category + 1, minlength=1)[1:] / size,
+        point=on_sphere(catalog.latitude, catalog.longitude).T.astype(np.float32, order="C"),
+        rank=rank,
+        cell=rank * CELLS // size,
+        places=places,
+        keys=groups * size + rank[places],
+    )
 
 
 class Neighbourhoods:

@@ -4,24 +4,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedkg.engine.plan import Step
 from fedkg.task.context import Context
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.stage import (
     COORDINATOR_ONLY,
-    READING,
+    METRIC,
     Batch,
     Gradient,
     Inputs,
-    Query,
+    Stage,
     State,
     Statistic,
+    Step,
     Total,
 )
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes, spec
-from fedkg.tasks.poi.stgan.atlas import atlas_of
+from fedkg.tasks.poi.common.released import sample_rate
+from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes
+from fedkg.tasks.poi.stgan.atlas import Atlas, atlas_of
 from fedkg.tasks.poi.stgan.trails import Trails
 
 FAKES = "discriminator_fakes.sequences"
@@ -34,6 +35,8 @@ _SHORTEST_PAST = 32
 _GENERATOR_RATE = 0.12
 DISCRIMINATOR_RATE = 0.05
 BETAS = (0.6, 0.99)
+# Wide, or the discriminator would take the typical user for everyone and push the rest out of the generator.
+_PAIR_CLIP = 2.0
 
 
 def first_state() -> dict[str, Tensor]:
@@ -44,9 +47,14 @@ def first_state() -> dict[str, Tensor]:
     }
 
 
-def generator_rate(done: int, steps: int) -> float:
+def initial_state(earlier: State | None) -> State:
+    state = first_state() | {FAKES: torch.zeros(_POOL, discriminator.MOVES, discriminator.FEATURES)}
+    return {name: (earlier or {}).get(name, tensor) for name, tensor in state.items()}
+
+
+def generator_rate(progress: float) -> float:
     """Falls to zero, so that the last steps average the noise away."""
-    return _GENERATOR_RATE * (1 - done / steps)
+    return _GENERATOR_RATE * (1 - progress)
 
 
 def _in_shape(moves: Inputs) -> Inputs:
@@ -74,70 +82,100 @@ def _likelihood_loss(module: nn.Module, batch: Batch) -> Tensor:
     return loss
 
 
-class StGanTrack:
-    """A `SharedTrack` for the stages of `spec.stages`. It passes the rest of the state through."""
+class _StGanStage(Stage[Atlas]):
+    def prepare(self, context: Context, state: State) -> Atlas:
+        return atlas_of(context.public)
 
-    def __init__(self, context: Context) -> None:
-        self._catalog = context.public
-        self._seed = context.seed
+    def sample_rate(self, context: Context, state: State) -> float:
+        return sample_rate(state)
 
-    def start(self, earlier: State | None = None) -> State:
-        state = first_state()
-        state[FAKES] = torch.zeros(_POOL, discriminator.MOVES, discriminator.FEATURES)
-        return {name: (earlier or {}).get(name, tensor) for name, tensor in state.items()}
 
-    def encode(self, step: Step, state: State, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        atlas = atlas_of(self._catalog)
-        if step.stage.name == spec.HOMES:
-            index = homes.entries(unit, atlas)
-            return None if index is None else {"index": index, "value": homes.VALUES}
-        trails = Trails.of_units([unit], self._catalog)
-        rows = trails.moves()
-        if not len(rows):
-            return None
-        if step.stage.name == spec.LIKELIHOOD:
-            return _in_shape(generator.describe_moves(trails, rng.permutation(rows)[:_TARGETS], atlas, rng))
-        return {"real": discriminator.sequences_of(trails)[0]}
+class Homes(_StGanStage):
+    """Where histories start, and how long they are."""
 
-    def query(self, step: Step, state: State) -> Query:
-        if step.stage.name == spec.HOMES:
-            return Statistic(homes.SIZE)
-        if step.stage.name == spec.LIKELIHOOD:
-            return Gradient(
-                with_weights(generator.Generator(), state, generator.NAME), _likelihood_loss, 10.0
-            )
+    @staticmethod
+    def encode(atlas: Atlas, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        index = homes.entries(unit, atlas)
+        return None if index is None else {"index": index, "value": homes.VALUES}
 
-        return Gradient(_Contest(state), lambda contest, batch: contest(batch), 3.0)
+    def query(self, context: Context, state: State) -> Statistic:
+        return Statistic(homes.SIZE)
 
-    def apply_update(self, step: Step, state: State, total: Total | None) -> State:
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
+        if total is None:
+            return state
+        steps = state.get(_HOMES_STEPS, torch.tensor(0)) + 1
+        counts = state.get(_HOMES_SUM, 0) + total.vector.double()
+        deviation = total.deviation / int(steps) ** 0.5
+        shares = homes.estimate((counts / steps).numpy(), deviation, state, atlas_of(context.public))
+        return {**state, **shares, _HOMES_SUM: counts, _HOMES_STEPS: steps}
+
+
+class Likelihood(_StGanStage):
+    """The generator, by maximum likelihood."""
+
+    @staticmethod
+    def encode(atlas: Atlas, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        trails = Trails.of_units([unit], atlas)
+        rows = rng.permutation(trails.moves())[:_TARGETS]
+        return _in_shape(generator.describe_moves(trails, rows, atlas, rng)) if len(rows) else None
+
+    def query(self, context: Context, state: State) -> Gradient:
+        return Gradient(with_weights(generator.Generator(), state, generator.NAME), _likelihood_loss, 10.0)
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if total is not None:
-            state = self._learn(step, state, total)
-        rng = np.random.default_rng([self._seed, step.index])
-        contested = step.stage.name in (spec.DISCRIMINATOR, spec.ADVERSARIAL) and step.ends_round
-        if contested:
-            fakes = adversarial.sample_fakes(state, self._catalog, _POOL, rng)
-            weights, loss = adversarial.policy_gradient(state, self._catalog, fakes, rng)
-            state = {**state, **weights, f"{READING}generator_adversarial_loss": loss}
-        if contested or (step.stage.name == spec.LIKELIHOOD and step.ends_stage):
-            state = self._with_new_fakes(state, rng)
-        return state
-
-    def _learn(self, step: Step, state: State, total: Total) -> State:
-        if step.stage.name == spec.HOMES:
-            steps = state.get(_HOMES_STEPS, torch.tensor(0)) + 1
-            counts = state.get(_HOMES_SUM, 0) + total.vector.double()
-            deviation = total.deviation / int(steps) ** 0.5
-            shares = homes.estimate((counts / steps).numpy(), deviation, state, atlas_of(self._catalog))
-            return {**state, **shares, _HOMES_SUM: counts, _HOMES_STEPS: steps}
-        if step.stage.name == spec.LIKELIHOOD:
-            rate = generator_rate(step.in_stage, step.stage.rounds * step.stage.steps)
-            return adam_step(
+            rate = generator_rate(step.progress)
+            state = adam_step(
                 state, generator.NAME, generator.Generator(), total.vector, rate=rate, betas=BETAS
             )
-        judge = discriminator.Discriminator()
-        return adam_step(state, discriminator.NAME, judge, total.vector, rate=DISCRIMINATOR_RATE, betas=BETAS)
+        return _with_new_fakes(context, state, _rng(context, step)) if step.ends_stage else state
 
-    def _with_new_fakes(self, state: State, rng: np.random.Generator) -> State:
-        sequences = discriminator.sequences_of(adversarial.sample_fakes(state, self._catalog, _POOL, rng))
-        # A user with one check-in has no sequence, so the others are repeated to fill the pool.
-        return {**state, FAKES: torch.from_numpy(np.resize(sequences, state[FAKES].shape))}
+
+class Discrimination(_StGanStage):
+    """The discriminator, by binary cross-entropy. After each round the generator takes a REINFORCE step."""
+
+    @staticmethod
+    def encode(atlas: Atlas, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        trails = Trails.of_units([unit], atlas)
+        return {"real": discriminator.sequences_of(trails)[0]} if len(trails.moves()) else None
+
+    def query(self, context: Context, state: State) -> Gradient:
+        return Gradient(_Contest(state), lambda contest, batch: contest(batch), 3.0)
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
+        if total is not None:
+            judge = discriminator.Discriminator()
+            state = adam_step(
+                state, discriminator.NAME, judge, total.vector, rate=DISCRIMINATOR_RATE, betas=BETAS
+            )
+        if not step.ends_round:
+            return state
+        rng = _rng(context, step)
+        fakes = adversarial.sample_fakes(state, context.public, _POOL, rng)
+        weights, loss = adversarial.policy_gradient(state, context.public, fakes, rng)
+        return _with_new_fakes(
+            context, {**state, **weights, f"{METRIC}generator_adversarial_loss": loss}, rng
+        )
+
+
+def stages(rounds: int, weight: float, *, last: type[Discrimination] = Discrimination) -> list[Stage]:
+    """Where histories start, then the three phases. Their weights add up to `weight`."""
+    return [
+        Homes(name="stgan_homes", rounds=1, steps=2, weight=0.15 * weight),
+        Likelihood(name="stgan_likelihood", rounds=rounds, steps=5, weight=0.65 * weight),
+        Discrimination(name="stgan_discriminator", rounds=1, steps=6, weight=0.1 * weight, clip=_PAIR_CLIP),
+        last(
+            name="stgan_adversarial", rounds=(rounds + 2) // 3, steps=2, weight=0.1 * weight, clip=_PAIR_CLIP
+        ),
+    ]
+
+
+def _rng(context: Context, step: Step) -> np.random.Generator:
+    return np.random.default_rng([context.seed, step.index])
+
+
+def _with_new_fakes(context: Context, state: State, rng: np.random.Generator) -> State:
+    sequences = discriminator.sequences_of(adversarial.sample_fakes(state, context.public, _POOL, rng))
+    # A user with one check-in has no sequence, so the others are repeated to fill the pool.
+    return {**state, FAKES: torch.from_numpy(np.resize(sequences, state[FAKES].shape))}

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
-from fedkg.tasks.poi.stgan.atlas import Array
+from fedkg.tasks.poi.stgan.atlas import Array, Atlas
 
 LONGEST = 256
 """A longer history is cut to its latest check-ins."""
@@ -82,7 +82,7 @@ class Trails:
         )
 
     @classmethod
-    def of_units(cls, units: list[Unit], catalog: Catalog) -> Self:
+    def of_units(cls, units: list[Unit], catalog: Catalog | Atlas) -> Self:
         """Real histories, less the check-ins whose position nobody knows."""
         usable = [
             np.flatnonzero((u.rows["place"] >= 0) | np.isfinite(u.rows["latitude"] + u.rows["longitude"]))

@@ -33,8 +33,8 @@ class _Walk:
     def arrive(self, trails: Trails, rows: Array, place: Array, time: Array) -> None:
         trails.place[rows], trails.time[rows] = place, time
         trails.point[:, rows] = self.atlas.point[:, place]
-        trails.category[rows] = self.atlas.catalog.category[place]
-        trails.angle[rows] = sun_angle(time, self.atlas.catalog.longitude[place])
+        trails.category[rows] = self.atlas.category[place]
+        trails.angle[rows] = sun_angle(time, self.atlas.longitude[place])
 
     def step(self, trails: Trails, rows: Array) -> None:
         context, each = trails.context(rows), np.arange(len(rows))
@@ -75,9 +75,9 @@ class _Walk:
     def candidates(self, timed: Tensor, last: Array, anchor: Array) -> tuple[Array, Array]:
         """Places around the last one, and a penalty for lacking the anchor's category if it was emitted."""
         places = self.near.around(last, None, _CANDIDATES, self.rng)
-        if not self.atlas.catalog.categories:
+        if not len(self.atlas.category_share):
             return places, np.zeros(places.shape)
-        categories = self.atlas.catalog.category
+        categories = self.atlas.category
         alike = self.near.around(last, categories[anchor], _CANDIDATES // 3, self.rng)
         insists = self.toss(self.model.taste_logit(timed))
         places[insists, 1::3] = alike[insists]

@@ -49,10 +49,18 @@ class Series:
     """[periods, channels] of the known-ahead columns."""
     after: Array
     """The same of the columns that are known only afterwards."""
+    cache_calendar: bool = True
+    """Off in the shared track, where no cache may be filled by one unit for the next."""
+
+    @cached_property
+    def _own_calendar(self) -> Calendar:
+        return Calendar(self.clock, self.start, len(self.sales))
 
     @property
     def calendar(self) -> Calendar:
-        return calendar(self.clock, self.start, len(self.sales))
+        return (
+            calendar(self.clock, self.start, len(self.sales)) if self.cache_calendar else self._own_calendar
+        )
 
     def since(self, index: int) -> Self:
         """As if the series had begun later."""
@@ -91,7 +99,15 @@ class Layout(base.Settings):
         columns = (column for column in self.columns if column.ahead == ahead)
         return [column.kind == "number" and i == 0 for column in columns for i in range(column.width)]
 
-    def series(self, days: Array, sales: Array, cells: Mapping[str, Array], *, spare: int = 0) -> Series:
+    def series(
+        self,
+        days: Array,
+        sales: Array,
+        cells: Mapping[str, Array],
+        *,
+        spare: int = 0,
+        cache_calendar: bool = True,
+    ) -> Series:
         """Lay out one series' rows, which are sorted by date.
 
         `spare` more periods than the usual years are kept, for rows that are yet to be forecast.
@@ -112,7 +128,9 @@ class Layout(base.Settings):
             return spread_out
 
         ahead = _usual_where_missing(channels(ahead=True), self.clock.week)
-        return Series(self.clock, start, dense, ahead, _last_where_missing(channels(ahead=False)))
+        return Series(
+            self.clock, start, dense, ahead, _last_where_missing(channels(ahead=False)), cache_calendar
+        )
 
     def encode(self, cells: Mapping[str, Array], rows: int, *, ahead: bool) -> Array:
         """[rows, channels] of the columns that are, or are not, known ahead."""

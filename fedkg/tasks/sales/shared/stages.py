@@ -1,25 +1,36 @@
 """The shared track: the consortium's mean profile, then the teacher. Both read the shared columns only."""
 
-from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedkg.engine.plan import Step
 from fedkg.errors import InputError
 from fedkg.task.context import Context
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.padding import padded
-from fedkg.task.stage import COORDINATOR_ONLY, Batch, Gradient, Inputs, Query, State, Statistic, Total
+from fedkg.task.stage import (
+    COORDINATOR_ONLY,
+    Batch,
+    Gradient,
+    Inputs,
+    Stage,
+    State,
+    Statistic,
+    Step,
+    Total,
+)
 from fedkg.task.units import Unit
 from fedkg.tasks.sales.common import network, teacher
+from fedkg.tasks.sales.common.periods import Array
 from fedkg.tasks.sales.common.profile import NO_PRIOR, Prior, Profile, design
 from fedkg.tasks.sales.common.series import Layout, Series
 from fedkg.tasks.sales.common.tcn import TCN
 from fedkg.tasks.sales.common.teacher import MEAN, SPREAD
 from fedkg.tasks.sales.common.windows import join, windows
-from fedkg.tasks.sales.config import PROFILE, TEACHER
+from fedkg.tasks.sales.config import PROFILE, TEACHER, Settings
 
 _POOL = f"{COORDINATOR_ONLY}{PROFILE}.pool"
 _TALLY = 0.4
@@ -34,59 +45,128 @@ _UNITS_PER_DEVIATION = 20
 # Lifts nearly every unit's gradient to the clip, so that none of the budget goes on slack.
 _LOSS_SCALE = 25.0
 
+STATE_BOUNDS = {SPREAD: (_LEAST_SPREAD, 1.0)}
 
-class SharedTrack:
-    def __init__(self, context: Context) -> None:
-        self._seed = context.seed
-        self._layout = Layout.shared(context.settings)
-        self._shapes = network.shapes(teacher.SIZE, teacher.blank_window(self._layout))
-        spread = design(teacher.blank_series(self._layout), self._layout).spread
-        # A profile is sent in these units, in which it has a norm of about 1.
-        self._unit = torch.tensor(spread * np.sqrt(len(spread) / 5), dtype=torch.float32)
 
-    def _module(self) -> TCN:
-        return TCN(self._shapes, self._seed)
+def stages(settings: Settings) -> list[Stage]:
+    return [
+        MeanProfile(name=PROFILE, rounds=1, steps=6, weight=0.3),
+        TeacherTraining(
+            name=TEACHER,
+            rounds=settings.rounds,
+            steps=settings.steps,
+            weight=0.7,
+            personalise=settings.refit_each_round,
+        ),
+    ]
 
-    def start(self, earlier: State | None = None) -> State:
-        state = {
-            MEAN: torch.zeros_like(self._unit),
-            SPREAD: torch.ones(1),
-            **weights_of(self._module(), TEACHER),
-        }
-        if earlier is None:
-            return state
-        if any(name not in earlier or earlier[name].shape != state[name].shape for name in state):
-            raise InputError("the earlier job has another frequency or other shared columns")
-        return {name: earlier[name] for name in state}
 
-    def encode(self, step: Step, state: State, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        members = [series for series in self._series(unit, rng) if (series.sales > 0).sum() > 1]
-        if not members:
-            return None
-        if step.stage.name == PROFILE:
-            return self._profile(members)
-        return self._windows(members, teacher.prior_in(state), rng)
+@dataclass(frozen=True)
+class _Shapes:
+    """What follows from the job's settings."""
 
-    def _series(self, unit: Unit, rng: np.random.Generator) -> Iterator[Series]:
-        rows = unit.rows
-        for member in rng.permutation(np.unique(rows["series"]))[:_SERIES_PER_UNIT]:
-            own = rows["series"] == member
-            cells = {column.name: rows[f"column.{column.name}"][own] for column in self._layout.columns}
-            yield self._layout.series(rows["day"][own], rows["sales"][own], cells)
+    layout: Layout
+    layers: dict[str, tuple[int, int]]
+    profile_scale: Array
+    """A profile is divided by this before it is sent, which gives it a norm of about 1."""
 
-    def _profile(self, members: list[Series]) -> Inputs:
+
+@lru_cache(maxsize=4)
+def _shapes(settings: Settings) -> _Shapes:
+    layout = Layout.shared(settings)
+    spread = design(teacher.blank_series(layout), layout).spread
+    layers = network.shapes(teacher.SIZE, teacher.blank_window(layout))
+    return _Shapes(layout, layers, (spread * np.sqrt(len(spread) / 5)).astype(np.float32))
+
+
+def _module(context: Context) -> TCN:
+    return TCN(_shapes(context.settings).layers, context.seed)
+
+
+def initial_state(context: Context, earlier: State | None) -> State:
+    state = {
+        MEAN: torch.zeros(len(_shapes(context.settings).profile_scale)),
+        SPREAD: torch.ones(1),
+        **weights_of(_module(context), TEACHER),
+    }
+    if earlier is None:
+        return state
+    if any(name not in earlier or earlier[name].shape != state[name].shape for name in state):
+        raise InputError("the earlier job has another frequency or other shared columns")
+    return {name: earlier[name] for name in state}
+
+
+def _sampled_series(layout: Layout, unit: Unit, rng: np.random.Generator) -> list[Series]:
+    """A few of the unit's series, less those with too few sales to learn from."""
+    rows, found = unit.rows, []
+    for member in rng.permutation(np.unique(rows["series"]))[:_SERIES_PER_UNIT]:
+        own = rows["series"] == member
+        cells = {column.name: rows[f"column.{column.name}"][own] for column in layout.columns}
+        found.append(layout.series(rows["day"][own], rows["sales"][own], cells, cache_calendar=False))
+    return [series for series in found if (series.sales > 0).sum() > 1]
+
+
+class MeanProfile(Stage[_Shapes]):
+    """The mean and spread of the series' seasonal profiles, which become each profile's prior."""
+
+    def prepare(self, context: Context, state: State) -> _Shapes:
+        return _shapes(context.settings)
+
+    @staticmethod
+    def encode(shapes: _Shapes, unit: Unit, rng: np.random.Generator) -> Inputs | None:
         """The unit's profile, its squared norm and 1, all times a weight that grows with its history.
 
         Clipping only lowers the weight, so the totals still give a weighted mean and variance.
         """
-        fits = [Profile(s, self._layout, NO_PRIOR).fit(np.array([len(s.sales)]))[0][0] for s in members]
-        profile = np.mean(fits, axis=0) / self._unit.numpy()
-        years = max(np.isfinite(s.sales).sum() for s in members) / self._layout.clock.year
+        layout = shapes.layout
+        if not (members := _sampled_series(layout, unit, rng)):
+            return None
+        fits = [Profile(s, layout, NO_PRIOR).fit(np.array([len(s.sales)]))[0][0] for s in members]
+        profile = np.mean(fits, axis=0) / shapes.profile_scale
+        years = max(np.isfinite(s.sales).sum() for s in members) / layout.clock.year
         value = min(years, 1.5) ** 2 * np.r_[profile, _TALLY * profile @ profile, _TALLY]
         return {"index": np.arange(len(value)), "value": value.astype(np.float32)}
 
-    def _windows(self, members: list[Series], prior: Prior, rng: np.random.Generator) -> Inputs | None:
-        horizon, clock = self._layout.horizon, self._layout.clock
+    def query(self, context: Context, state: State) -> Statistic:
+        return Statistic(len(state[MEAN]) + 2)
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
+        """Pool the stage's releases, then move the prior to their mean, less so where noise prevails."""
+        scale = torch.from_numpy(_shapes(context.settings).profile_scale)
+        pool = state.get(_POOL, torch.zeros(len(scale) + 3))
+        if total is not None:
+            pool = pool + torch.cat([total.vector.float(), torch.tensor([total.deviation**2])])
+        if not step.ends_stage:
+            return {**state, _POOL: pool}
+        squares, weight, variance = (pool[-3:] / torch.tensor([_TALLY, _TALLY, 1])).tolist()
+        if weight <= _TALLY / 100:
+            return {**state, _POOL: torch.zeros_like(pool)}
+        mean, noise = pool[:-3] / weight, len(scale) * variance / weight**2
+        signal = max(float(mean @ mean) - noise, 0)
+        # Shrink as James and Stein would, and again where the divisor is in doubt as well.
+        trust = signal / (signal + noise + 1e-12) * _trust(weight, variance**0.5, 2 * len(mean) ** 0.5)
+        common = signal / max(squares / weight, 1e-3)
+        spread = max(1 - trust * common, _LEAST_SPREAD)
+        return {
+            **state,
+            MEAN: state[MEAN].lerp(mean * scale, trust),
+            SPREAD: torch.tensor([spread]),
+            _POOL: torch.zeros_like(pool),
+        }
+
+
+class TeacherTraining(Stage[tuple[Layout, Prior]]):
+    """KDPFL's teacher: one TCN on the shared columns, by Adam."""
+
+    def prepare(self, context: Context, state: State) -> tuple[Layout, Prior]:
+        return _shapes(context.settings).layout, teacher.prior_in(state)
+
+    @staticmethod
+    def encode(prepared: tuple[Layout, Prior], unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        layout, prior = prepared
+        if not (members := _sampled_series(layout, unit, rng)):
+            return None
+        horizon, clock = layout.horizon, layout.clock
         count = -(-min(max(_PERIODS_KEPT // horizon, 4), 48) // len(members))
         parts = []
         for series in members:
@@ -97,60 +177,34 @@ class SharedTrack:
             else:
                 end = len(series.sales) - 1
             origins = np.sort(1 + np.sqrt(rng.random(count)) * (end - 1)).astype(int)
-            parts.append(windows(series, self._layout, prior, origins, horizon))
+            parts.append(windows(series, layout, prior, origins, horizon))
         joined = join(parts)
         useful = joined["known"].any(axis=1)
         inputs = {name: padded(joined[name][useful], count * len(members)) for name in network.LEARNT_FROM}
         return inputs | {"count": np.array([useful.sum()])} if useful.any() else None
 
-    def query(self, step: Step, state: State) -> Query:
-        if step.stage.name == PROFILE:
-            return Statistic(len(self._unit) + 2)
-        module = with_weights(self._module(), state, TEACHER)
-        return Gradient(module, self._loss, largest_loss=_LOSS_SCALE / 2)
+    def query(self, context: Context, state: State) -> Gradient:
+        windows_a_step = min(max(_PERIODS_PER_STEP // context.settings.periods_ahead, 2), 16)
+        module = with_weights(_module(context), state, TEACHER)
+        return Gradient(module, partial(_loss, windows_a_step), max_loss=_LOSS_SCALE / 2)
 
-    def _loss(self, module: TCN, batch: Batch) -> Tensor:
-        draws = batch.uniform(min(max(_PERIODS_PER_STEP // self._layout.horizon, 2), 16))
-        count = batch["count"]
-        each = torch.arange(len(batch), device=count.device)
-        chosen = each[:, None], torch.minimum((draws * count).long(), count - 1)
-        seen = {name: batch[name][chosen] for name in network.LEARNT_FROM}
-        errors = module(seen)[..., 0] * seen["baseline"] - seen["actual"]
-        losses: Tensor = (network.huber(errors) * seen["known"]).sum(dim=(1, 2))
-        return _LOSS_SCALE * losses / seen["known"].sum(dim=(1, 2)).clamp(min=1)
-
-    def apply_update(self, step: Step, state: State, total: Total | None) -> State:
-        if step.stage.name == PROFILE:
-            return self._absorb_profile(step, state, total)
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if total is None:
             return state
-        # Adam would take full strides on pure noise, so shorten them where units are few.
-        trust = _trust(total.units, total.deviation, _UNITS_PER_DEVIATION)
-        rate = _RATE * trust * (1 - step.in_stage / (step.stage.rounds * step.stage.steps))
-        return adam_step(state, TEACHER, self._module(), total.vector, rate=rate)
+        # Adam would take full steps on pure noise, so shorten them where units are few.
+        rate = _RATE * _trust(total.units, total.deviation, _UNITS_PER_DEVIATION) * (1 - step.progress)
+        return adam_step(state, TEACHER, _module(context), total.vector, rate=rate)
 
-    def _absorb_profile(self, step: Step, state: State, total: Total | None) -> State:
-        """Pool the stage's releases, then move the prior to their mean, less so where noise prevails."""
-        pool = state.get(_POOL, torch.zeros(len(self._unit) + 3))
-        if total is not None:
-            pool = pool + torch.cat([total.vector.float(), torch.tensor([total.deviation**2])])
-        if not step.ends_stage:
-            return {**state, _POOL: pool}
-        squares, weight, variance = (pool[-3:] / torch.tensor([_TALLY, _TALLY, 1])).tolist()
-        if weight <= _TALLY / 100:
-            return {**state, _POOL: torch.zeros_like(pool)}
-        mean, noise = pool[:-3] / weight, len(self._unit) * variance / weight**2
-        signal = max(float(mean @ mean) - noise, 0)
-        # Shrink as James and Stein would, and again where the divisor is in doubt as well.
-        trust = signal / (signal + noise + 1e-12) * _trust(weight, variance**0.5, 2 * len(mean) ** 0.5)
-        common = signal / max(squares / weight, 1e-3)
-        spread = max(1 - trust * common, _LEAST_SPREAD)
-        return {
-            **state,
-            MEAN: state[MEAN].lerp(mean * self._unit, trust),
-            SPREAD: torch.tensor([spread]),
-            _POOL: torch.zeros_like(pool),
-        }
+
+def _loss(windows_a_step: int, module: TCN, batch: Batch) -> Tensor:
+    draws = batch.uniform(windows_a_step)
+    count = batch["count"]
+    each = torch.arange(len(batch), device=count.device)
+    chosen = each[:, None], torch.minimum((draws * count).long(), count - 1)
+    seen = {name: batch[name][chosen] for name in network.LEARNT_FROM}
+    errors = module(seen)[..., 0] * seen["baseline"] - seen["actual"]
+    losses: Tensor = (network.huber(errors) * seen["known"]).sum(dim=(1, 2))
+    return _LOSS_SCALE * losses / seen["known"].sum(dim=(1, 2)).clamp(min=1)
 
 
 def _trust(units: float, deviation: float, needed: float) -> float:

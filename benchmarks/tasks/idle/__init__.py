@@ -1,1 +1,0 @@
-"""A task that learns nothing, so that a step takes only the engine's own time."""
