@@ -17,7 +17,7 @@ import sales_references as references
 
 from fedkg import simulate
 from fedkg.tasks.sales.data import tables as data
-from fedkg.tasks.sales.personal import scores
+from fedkg.tasks.sales.personal import metrics as scores
 
 REFERENCES = {"seasonal-naive": references.seasonal_naive, "lightgbm": references.lightgbm}
 MEASURES = ("WAPE", "MAPE", "RMSSE", "R²", "WAPE, top 5%", "coverage")

@@ -10,7 +10,7 @@ import pytest
 
 import fedkg
 from fedkg.errors import InputError
-from fedkg.tasks.sales.personal.scores import coverage, wape
+from fedkg.tasks.sales.personal.metrics import coverage, wape
 
 ANSWER = ["forecast", "lower", "upper"]
 

@@ -4,8 +4,8 @@ import pytest
 from fedkg.errors import InputError
 from fedkg.reports.page import render
 from fedkg.tasks.sales import report, serving
-from fedkg.tasks.sales.personal import scores
-from fedkg.tasks.sales.personal.bound import Bound
+from fedkg.tasks.sales.personal import metrics as scores
+from fedkg.tasks.sales.personal.rademacher import Bound
 
 
 def as_json(rows, *own):

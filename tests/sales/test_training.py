@@ -11,16 +11,16 @@ from fedkg.simulation import train_without_privacy
 from fedkg.task.registry import get_task
 from fedkg.task.stage import Total
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.profile import NO_PRIOR
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR
 from fedkg.tasks.sales.common.series import Layout
 from fedkg.tasks.sales.common.teacher import MEAN, SPREAD
 from fedkg.tasks.sales.config import Settings
 from fedkg.tasks.sales.data import tables as data
 from fedkg.tasks.sales.personal import fitting as personal
 from fedkg.tasks.sales.personal import student
-from fedkg.tasks.sales.personal.choices import Choices
-from fedkg.tasks.sales.personal.samples import Split
-from fedkg.tasks.sales.personal.scores import wape
+from fedkg.tasks.sales.personal.calibration import Choices
+from fedkg.tasks.sales.personal.metrics import wape
+from fedkg.tasks.sales.personal.splits import Split
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.periods import CLOCKS, calendar
-from fedkg.tasks.sales.common.profile import NO_PRIOR
+from fedkg.tasks.sales.common.calendar import TIME_GRIDS, calendar
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR
 from fedkg.tasks.sales.common.series import Column, Layout
 from fedkg.tasks.sales.common.tcn import TCN
 from fedkg.tasks.sales.common.windows import windows
@@ -20,7 +20,7 @@ COLUMNS = (
 )
 INPUTS = ("past", "summary", "future", "baseline", "scale")
 quickly = settings(max_examples=40, deadline=None, derandomize=True, database=None)
-frequencies = st.sampled_from(list(CLOCKS))
+frequencies = st.sampled_from(list(TIME_GRIDS))
 
 
 def messy(rng, layout, count, size=100.0):
@@ -150,6 +150,6 @@ def test_the_loss_is_lipschitz():
     ],
 )
 def test_holidays_find_their_likes_in_earlier_years(date, kind, a_year_before):
-    dates = calendar(CLOCKS["daily"], 19_000, 1500)
+    dates = calendar(TIME_GRIDS["daily"], 19_000, 1500)
     [place] = np.flatnonzero(dates.days == np.datetime64(date))
     assert str(dates.days[dates.echoes[place, kind, 0]]) == a_year_before

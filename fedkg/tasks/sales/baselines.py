@@ -6,14 +6,14 @@ import numpy as np
 
 from fedkg.task.base import Experiment
 from fedkg.task.model import Fit
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.series import Layout
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import Windows, join
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import student
 from fedkg.tasks.sales.personal.fitting import Lessons
-from fedkg.tasks.sales.personal.own_columns import student_layout
+from fedkg.tasks.sales.personal.student_schema import student_layout
 
 
 def pooled(experiment: Experiment) -> dict[str, Fit]:

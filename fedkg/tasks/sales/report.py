@@ -9,15 +9,16 @@ from matplotlib.figure import Figure
 from fedkg.reports.section import Section
 from fedkg.task.context import Context
 from fedkg.task.stage import State
-from fedkg.tasks.sales.common.periods import Array, calendar
-from fedkg.tasks.sales.common.profile import PARTS
+from fedkg.tasks.sales.common.calendar import Array, calendar
+from fedkg.tasks.sales.common.seasonal_profile import PARTS
 from fedkg.tasks.sales.common.series import Layout
 from fedkg.tasks.sales.common.teacher import prior_in
 from fedkg.tasks.sales.common.windows import Windows, take
 from fedkg.tasks.sales.data.table import SalesTable
-from fedkg.tasks.sales.personal import bound, scores
+from fedkg.tasks.sales.personal import metrics as scores
+from fedkg.tasks.sales.personal import rademacher as bound
 from fedkg.tasks.sales.personal.model import SalesModel
-from fedkg.tasks.sales.personal.samples import Rows, Split
+from fedkg.tasks.sales.personal.splits import Rows, Split
 
 _SERIES_SHOWN = 24
 _SILOS_DRAWN = 12

@@ -11,7 +11,7 @@ from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.tables.names import key, shown
 from fedkg.tables.options import Kind
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal.model import SalesModel
 

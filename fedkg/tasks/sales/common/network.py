@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 
 Layers: TypeAlias = Callable[[str, Any], Any]
 """(a linear layer's name, its input) -> its output."""

@@ -10,7 +10,15 @@ import numpy as np
 
 from fedkg.service import settings as base
 from fedkg.tables.options import Frequency
-from fedkg.tasks.sales.common.periods import CLOCKS, YEARS_KEPT, Array, Calendar, Clock, calendar, one_hot
+from fedkg.tasks.sales.common.calendar import (
+    TIME_GRIDS,
+    YEARS_KEPT,
+    Array,
+    Calendar,
+    Clock,
+    calendar,
+    one_hot,
+)
 from fedkg.tasks.sales.config import Settings, SharedColumn
 
 LARGEST_SALES = 1e18
@@ -84,7 +92,7 @@ class Layout(base.Settings):
 
     @property
     def clock(self) -> Clock:
-        return CLOCKS[self.frequency]
+        return TIME_GRIDS[self.frequency]
 
     @cached_property
     def ahead_numbers(self) -> list[bool]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 
 
 class TCN(nn.Module):

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.periods import Array
-from fedkg.tasks.sales.common.profile import NO_PRIOR, Prior
+from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, Prior
 from fedkg.tasks.sales.common.series import Layout, Series
 from fedkg.tasks.sales.common.windows import Windows, windows
 from fedkg.tasks.sales.config import PROFILE, TEACHER

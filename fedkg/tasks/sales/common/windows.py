@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fedkg.tasks.sales.common.chance import chance_of_sales
-from fedkg.tasks.sales.common.hindsight import Hindsight
-from fedkg.tasks.sales.common.periods import Array
-from fedkg.tasks.sales.common.profile import Prior
+from fedkg.tasks.sales.common.asof_features import Hindsight
+from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.occurrence import chance_of_sales
+from fedkg.tasks.sales.common.seasonal_profile import Prior
 from fedkg.tasks.sales.common.series import Layout, Series
 
 Windows: TypeAlias = dict[str, Array]

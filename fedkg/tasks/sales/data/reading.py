@@ -18,7 +18,7 @@ from fedkg.tables.numerals import BLANKS, TRUTHS, parse_number
 from fedkg.tables.options import Frequency, Kind, ReadOptions
 from fedkg.tables.source import open_table
 from fedkg.tables.zones import named_zone, zone_offsets
-from fedkg.tasks.sales.common.periods import CLOCKS
+from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.data import m5
 from fedkg.tasks.sales.data.table import SalesTable
 
@@ -156,9 +156,9 @@ def _kind(cells: Cells, name: str) -> Kind:
 def _frequency(group: NDArray[np.int64], day: NDArray[np.int32]) -> Frequency:
     steps = (np.diff(group) == 0) & (np.diff(day) > 0)
     gaps = np.diff(day)[steps]
-    if len(gaps) and gaps.min() >= 25 and np.diff(CLOCKS["monthly"].period(day))[steps].all():
+    if len(gaps) and gaps.min() >= 25 and np.diff(TIME_GRIDS["monthly"].period(day))[steps].all():
         return "monthly"
-    if len(gaps) and np.mean(gaps % 7 == 0) >= 0.9 and np.diff(CLOCKS["weekly"].period(day))[steps].all():
+    if len(gaps) and np.mean(gaps % 7 == 0) >= 0.9 and np.diff(TIME_GRIDS["weekly"].period(day))[steps].all():
         return "weekly"
     return "daily"
 
@@ -172,7 +172,7 @@ def _in_order(
     frequency = cells.options.frequency or (_frequency(group[rows], day[rows]) if cells.strict else "daily")
     cells.settle(frequency=frequency)
     repeats = np.zeros(len(rows), bool)
-    repeats[1:] = (np.diff(group[rows]) == 0) & (np.diff(CLOCKS[frequency].period(day[rows])) == 0)
+    repeats[1:] = (np.diff(group[rows]) == 0) & (np.diff(TIME_GRIDS[frequency].period(day[rows])) == 0)
     if not repeats.any():
         return rows
     later = np.flatnonzero(repeats)

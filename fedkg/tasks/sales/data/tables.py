@@ -12,7 +12,7 @@ from fedkg.tables.options import ReadOptions
 from fedkg.tables.summary import summary
 from fedkg.task.context import Context
 from fedkg.task.units import Rows, Units
-from fedkg.tasks.sales.common.periods import CLOCKS
+from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.data import reading
 from fedkg.tasks.sales.data.table import SalesTable
 
@@ -25,7 +25,7 @@ def describe(table: SalesTable) -> dict[str, Any]:
     first, last = (
         str(np.datetime64(int(end(table.day)), "D")) if len(table) else None for end in (np.min, np.max)
     )
-    period = CLOCKS[table.frequency].period(table.day)
+    period = TIME_GRIDS[table.frequency].period(table.day)
     spans = period[table.starts[1:] - 1] - period[table.starts[:-1]] + 1
     noted = {"dates missing within a series": int(spans.sum()) - len(table)} | {
         f"labels in {name} spelt almost alike": _spelt_alike(values) for name, values in table.texts.items()

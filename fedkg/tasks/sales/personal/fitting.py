@@ -13,18 +13,18 @@ from fedkg.task.context import Context
 from fedkg.task.model import Comparison, Fit
 from fedkg.task.stage import State
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.periods import YEAR, Array
+from fedkg.tasks.sales.common.calendar import YEAR, Array
 from fedkg.tasks.sales.common.series import LARGEST_SALES, Layout
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import Windows, join, take
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import student
-from fedkg.tasks.sales.personal.choices import Choices
+from fedkg.tasks.sales.personal.calibration import Choices
 from fedkg.tasks.sales.personal.forecaster import Forecaster, look
+from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.model import SalesModel
-from fedkg.tasks.sales.personal.own_columns import student_layout, with_closures
-from fedkg.tasks.sales.personal.samples import Split
-from fedkg.tasks.sales.personal.scores import wape
+from fedkg.tasks.sales.personal.splits import Split
+from fedkg.tasks.sales.personal.student_schema import student_layout, with_closures
 
 # Two fits of equal merit differ by about this much, and the newer has seen later data.
 _TOLERANCE = 0.01

@@ -7,12 +7,12 @@ from typing import TypeAlias
 import numpy as np
 
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.periods import Array
-from fedkg.tasks.sales.common.profile import NO_PRIOR, Prior
+from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, Prior
 from fedkg.tasks.sales.common.series import Layout
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import Windows
-from fedkg.tasks.sales.personal.choices import Choices
+from fedkg.tasks.sales.personal.calibration import Choices
 
 # The teacher's factor carries the releases' noise, and effects that a silo's own columns may explain already.
 _TEMPERATURE = 2

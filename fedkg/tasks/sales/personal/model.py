@@ -12,16 +12,16 @@ from fedkg.service import settings as base
 from fedkg.tables.names import shown
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.task.model import Model
-from fedkg.tasks.sales.common.periods import YEARS_KEPT, Array
-from fedkg.tasks.sales.common.profile import Prior
+from fedkg.tasks.sales.common.calendar import YEARS_KEPT, Array
+from fedkg.tasks.sales.common.seasonal_profile import Prior
 from fedkg.tasks.sales.common.series import Layout
 from fedkg.tasks.sales.common.teacher import Teacher, named, under
 from fedkg.tasks.sales.common.windows import Windows, windows
 from fedkg.tasks.sales.data import tables as data
 from fedkg.tasks.sales.data.table import SalesTable, read_future
-from fedkg.tasks.sales.personal.choices import Choices
+from fedkg.tasks.sales.personal.calibration import Choices
 from fedkg.tasks.sales.personal.forecaster import Forecaster, View
-from fedkg.tasks.sales.personal.samples import Rows
+from fedkg.tasks.sales.personal.splits import Rows
 
 _DESCRIPTION, _WEIGHTS = "sales.json", "sales.safetensors"
 _FURTHEST_YEARS = 3

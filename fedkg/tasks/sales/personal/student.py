@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.tcn import TCN
 from fedkg.tasks.sales.common.windows import Windows
 

@@ -24,8 +24,8 @@ from fedkg.task.stage import (
 )
 from fedkg.task.units import Unit
 from fedkg.tasks.sales.common import network, teacher
-from fedkg.tasks.sales.common.periods import Array
-from fedkg.tasks.sales.common.profile import NO_PRIOR, Prior, Profile, design
+from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, Prior, Profile, design
 from fedkg.tasks.sales.common.series import Layout, Series
 from fedkg.tasks.sales.common.tcn import TCN
 from fedkg.tasks.sales.common.teacher import MEAN, SPREAD

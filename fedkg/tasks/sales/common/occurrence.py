@@ -6,7 +6,7 @@ of any: the past year is split by whichever known-ahead channel, or the weekday,
 
 import numpy as np
 
-from fedkg.tasks.sales.common.periods import Array, one_hot
+from fedkg.tasks.sales.common.calendar import Array, one_hot
 from fedkg.tasks.sales.common.series import Layout, Series
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from fedkg.tables.names import key
 from fedkg.tables.options import Kind
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.series import Column, Layout
 from fedkg.tasks.sales.config import Settings
 from fedkg.tasks.sales.data.table import SalesTable
-from fedkg.tasks.sales.personal.samples import Rows
+from fedkg.tasks.sales.personal.splits import Rows
 
 _ROWS_LOOKED_AT = 100_000
 _MAX_VALUES = 32

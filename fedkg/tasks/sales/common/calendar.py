@@ -46,7 +46,7 @@ class Clock:
         return (periods * 7 - 3 if self.frequency == "weekly" else periods).astype("datetime64[D]")
 
 
-CLOCKS: dict[Frequency, Clock] = {
+TIME_GRIDS: dict[Frequency, Clock] = {
     "daily": Clock("daily", week=7, year=364, month=28, half_life=9, past=32),
     "weekly": Clock("weekly", week=1, year=52, month=8, half_life=4, past=16),
     "monthly": Clock("monthly", week=1, year=12, month=6, half_life=3, past=8),

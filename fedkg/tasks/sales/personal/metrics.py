@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 
 
 def _ratio(top: float, bottom: float) -> float:

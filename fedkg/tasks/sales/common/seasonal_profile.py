@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedkg.tasks.sales.common.periods import Array, Term, one_hot
+from fedkg.tasks.sales.common.calendar import Array, Term, one_hot
 from fedkg.tasks.sales.common.series import Layout, Series
 
 PARTS = ("week", "month", "year", "columns")

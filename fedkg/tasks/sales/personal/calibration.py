@@ -8,9 +8,9 @@ from pydantic import Field
 
 from fedkg.service import settings as base
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.periods import Array
+from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.windows import Windows
-from fedkg.tasks.sales.personal.scores import wape
+from fedkg.tasks.sales.personal.metrics import wape
 
 COVERAGE = 0.8
 _LEANS = (0.0, 0.25, 0.5, 0.75, 1.0)

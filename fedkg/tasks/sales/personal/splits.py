@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from fedkg.tasks.sales.common.periods import YEARS_KEPT, Array, Clock
-from fedkg.tasks.sales.common.profile import Prior
+from fedkg.tasks.sales.common.calendar import YEARS_KEPT, Array, Clock
+from fedkg.tasks.sales.common.seasonal_profile import Prior
 from fedkg.tasks.sales.common.series import Layout, Series
 from fedkg.tasks.sales.common.teacher import blank_series
 from fedkg.tasks.sales.common.windows import Windows, join, take, windows

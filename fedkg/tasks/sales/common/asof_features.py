@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fedkg.tasks.sales.common.periods import Array, one_hot
-from fedkg.tasks.sales.common.profile import PARTS, Prior, Profile
+from fedkg.tasks.sales.common.calendar import Array, one_hot
+from fedkg.tasks.sales.common.seasonal_profile import PARTS, Prior, Profile
 from fedkg.tasks.sales.common.series import Layout, Series
 
 # A fit costs far more than a window, so beyond so many origins, neighbours share one.
