@@ -18,8 +18,8 @@ from torch import Tensor
 from fedkg.task.stage import Inputs
 
 # Tuned: larger batches leave more rows unused in a small silo, and smaller ones pay more for each call.
-_BATCH_BYTES = 1 << 20
-_MIN_ROWS, _MAX_ROWS = 8, 128
+_BATCH_BYTES = 1 << 21
+_MIN_ROWS, _MAX_ROWS = 16, 128
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from fedkg.task.stage import COORDINATOR_ONLY, State
 
@@ -34,14 +35,25 @@ def adam_step(
     The moments live in the state, so committing the state is all that crash recovery needs.
     """
     prefix = f"{COORDINATOR_ONLY}adam.{name}."
-    zeros = torch.zeros_like(gradient)
-    count = state.get(prefix + "count", torch.tensor(0)) + 1
-    mean = state.get(prefix + "mean", zeros).lerp(gradient, 1 - betas[0])
-    square = state.get(prefix + "square", zeros).lerp(gradient.square(), 1 - betas[1])
-    move = rate * (mean / (1 - betas[0] ** count)) / ((square / (1 - betas[1] ** count)).sqrt() + 1e-8)
-    trainable = {f"{name}.{key}": p for key, p in module.named_parameters() if p.requires_grad}
-    pieces = move.split([p.numel() for p in trainable.values()])
-    moved = {
-        key: state[key] - piece.view_as(state[key]) for key, piece in zip(trainable, pieces, strict=True)
-    }
+    trainable = [f"{name}.{key}" for key, parameter in module.named_parameters() if parameter.requires_grad]
+    weights = torch.cat([state[key].flatten() for key in trainable])
+    mean, square = (state.get(prefix + key, torch.zeros_like(gradient)).clone() for key in ("mean", "square"))
+    count = state.get(prefix + "count", torch.tensor(0)).to(torch.float32, copy=True)
+    adam(
+        [weights],
+        [gradient],
+        [mean],
+        [square],
+        [],
+        [count],
+        lr=rate,
+        beta1=betas[0],
+        beta2=betas[1],
+        eps=1e-8,
+        weight_decay=0,
+        amsgrad=False,
+        maximize=False,
+    )
+    pieces = weights.split([state[key].numel() for key in trainable])
+    moved = {key: piece.view_as(state[key]) for key, piece in zip(trainable, pieces, strict=True)}
     return {**state, **moved, prefix + "count": count, prefix + "mean": mean, prefix + "square": square}

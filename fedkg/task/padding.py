@@ -6,10 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def bucket_length(length: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..."""
-    step = 1 << max((length - 1).bit_length() - 2, 0)
-    return -(-length // step) * step
+def bucket_length(length: int, longest: int) -> int:
+    """The shortest of `longest`, a quarter of it, a sixteenth and so on that holds `length`.
+
+    Few buckets are quicker than tight ones, because each shape needs batches of its own.
+    """
+    while longest > 1 and (shorter := -(-longest // 4)) >= length:
+        longest = shorter
+    return longest
 
 
 def padded(array: NDArray[Any], length: int, axis: int = 0) -> NDArray[Any]:

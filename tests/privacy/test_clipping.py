@@ -151,8 +151,8 @@ def test_keeping_encoded_units_changes_nothing(monkeypatch, room, encoded):
     assert len(calls) == encoded
 
 
-@given(st.integers(1, 10_000))
-def test_padding_to_a_rung_adds_zeros_and_less_than_half(length):
-    longer = padded(np.ones((2, length)), bucket_length(length), axis=-1)
-    assert length <= longer.shape[1] == bucket_length(longer.shape[1]) < 1.5 * length
+@given(st.integers(1, 1000), st.integers(0, 1000))
+def test_padding_to_a_bucket_adds_zeros_and_at_most_quadruples_the_length(length, more):
+    longer = padded(np.ones((2, length)), bucket_length(length, length + more), axis=-1)
+    assert length <= longer.shape[1] == bucket_length(longer.shape[1], length + more) <= 4 * length
     assert longer[:, :length].all() and longer.sum() == 2 * length

@@ -147,7 +147,8 @@ class Recommender(Stage[_Sampling]):
     """The shared scorer: natural gradient steps, GKD after each round, and iterate averaging."""
 
     def prepare(self, context: Context, state: State) -> _Sampling:
-        return _Sampling(_world_in(context, state), max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 3))
+        targets = max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 3)
+        return _Sampling(_world_in(context, state), min(targets, examples.MAX_TARGETS))
 
     def sample_rate(self, context: Context, state: State) -> float:
         return sample_rate(state)
@@ -160,7 +161,8 @@ class Recommender(Stage[_Sampling]):
         # A target with little history before it teaches little, so it weighs less in the user's loss.
         weight = found.context[:, CONTEXT.index("length")].add(0.7).sigmoid()
         inputs = found.tensors() | {"prior": first_guess(found), "sample_weight": weight / weight.sum()}
-        return {name: padded(tensor.numpy(), bucket_length(len(found))) for name, tensor in inputs.items()}
+        length = bucket_length(len(found), sampling.targets)
+        return {name: padded(tensor.numpy(), length) for name, tensor in inputs.items()}
 
     def query(self, context: Context, state: State) -> Gradient:
         return Gradient(descent.Probe(state), _loss, max_loss=6.0)

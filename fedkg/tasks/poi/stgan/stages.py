@@ -23,7 +23,7 @@ from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.released import sample_rate
 from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes
 from fedkg.tasks.poi.stgan.atlas import Atlas, atlas_of
-from fedkg.tasks.poi.stgan.trails import Trails
+from fedkg.tasks.poi.stgan.trails import LONGEST, Trails
 
 FAKES = "discriminator_fakes.sequences"
 """Generated sequences, from which each unit draws its own. They depend on nothing but the public state."""
@@ -31,7 +31,6 @@ _HOMES_SUM = f"{COORDINATOR_ONLY}homes.sum"
 _HOMES_STEPS = f"{COORDINATOR_ONLY}homes.steps"
 _POOL = 256
 _TARGETS = 16
-_SHORTEST_PAST = 32
 _GENERATOR_RATE = 0.12
 DISCRIMINATOR_RATE = 0.05
 BETAS = (0.6, 0.99)
@@ -58,7 +57,7 @@ def generator_rate(progress: float) -> float:
 
 
 def _in_shape(moves: Inputs) -> Inputs:
-    past = bucket_length(max(moves["earlier"].shape[-1], _SHORTEST_PAST))
+    past = bucket_length(moves["earlier"].shape[-1], LONGEST)
     widened = {name: padded(moves[name], past, axis=-1) for name in ("options", "earlier", "same_place")}
     return {name: padded(array, _TARGETS) for name, array in {**moves, **widened}.items()}
 
