@@ -8,8 +8,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
-from fedkg.engine.plan import Step
 from fedkg.errors import InputError
+from fedkg.task.stage import Step
 from fedkg.transport.messages import offer_from_wire
 from fedkg.transport.pieces import data_of
 from fedkg_coordinator.cohort_states import TRANSITIONS, Event, Phase

@@ -7,9 +7,9 @@ import asyncio
 import time
 from contextlib import suppress
 
-from fedkg.engine.plan import Step
 from fedkg.errors import FedkgError, StateError
 from fedkg.service import logs
+from fedkg.task.stage import Step
 from fedkg_coordinator.cohort import CohortManager
 from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.mailbox import Mailboxes
