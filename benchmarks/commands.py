@@ -26,7 +26,7 @@ import fedkg_proto
 import fedkg_silo
 from fedkg.tables import split as splitter
 from fedkg.task.registry import get_task
-from fedkg.tasks.poi.personal import sampling
+from fedkg.tasks.poi.personal import synthesis
 from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
@@ -120,7 +120,7 @@ def poi_cases(folder, silo, size):
 
     def synthesize():
         loaded = fedkg.load(model)
-        sampling.sample(loaded.generator, loaded.catalog, users, 0)
+        synthesis.sample(loaded.generator, loaded.catalog, users, 0)
 
     return [
         *table_cases("poi", history, size),

@@ -24,8 +24,8 @@ from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, task_names
 from fedkg.task.stage import Gradient
 from fedkg.task.units import Units
-from fedkg.tasks.poi.common import released, scorer
-from fedkg.tasks.poi.common.examples import Examples
+from fedkg.tasks.poi.common import scorer, state_keys
+from fedkg.tasks.poi.common.candidate_sampling import Examples
 
 
 def plain_step(query, batches):
@@ -81,7 +81,7 @@ def compare(job, step, state, units):
     bare = [batch for alike in by_shape.values() for batch in packed(alike)]
     plain = [partial(plain_step, step.stage.query(job.context, state), bare)]
     if step.stage.name == "recommender":
-        plain.append(partial(plain_scorer_step, state[released.WEIGHTS].clone().requires_grad_(), bare))
+        plain.append(partial(plain_scorer_step, state[state_keys.WEIGHTS].clone().requires_grad_(), bare))
     ours, opacus, *plain = side_by_side(
         partial(population.clipped_sum, step, state, query),
         stock_opacus(query, bare, step.stage.clip),

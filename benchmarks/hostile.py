@@ -23,7 +23,7 @@ from fedkg.privacy import population
 from fedkg.privacy.batching import draws
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, task_names
-from fedkg.tasks.poi.common.released import ENOUGH_USERS, UNITS
+from fedkg.tasks.poi.common.state_keys import ENOUGH_USERS, UNITS
 from fedkg_crypto.hashing import keyed_hash
 from stand_ins import StandInCoordinator, set_policy
 

@@ -21,12 +21,12 @@ from fedkg.engine.planning import plan_job
 from fedkg.simulation import private_steps, train_without_privacy
 from fedkg.tables.write import write_csv
 from fedkg.task.registry import get_task
-from fedkg.tasks.poi.common import examples, released, statistics
+from fedkg.tasks.poi.common import candidate_sampling, state_keys, statistics
+from fedkg.tasks.poi.common.candidate_set import PlaceIndex
 from fedkg.tasks.poi.common.places import Places
-from fedkg.tasks.poi.common.scene import World
-from fedkg.tasks.poi.common.scorer import SHARED, first_guess, surprise
+from fedkg.tasks.poi.common.scorer import SHARED, prior_logits, surprise
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.stgan.walk import sample_units
+from fedkg.tasks.poi.stgan.rollout import sample_units
 
 SILOS = 5
 SYNTHETIC_PER_USER = 4
@@ -37,10 +37,10 @@ class Attacker:
         reference = train_without_privacy(job, [table])
         self._catalog, units, rng = job.context.public, job.units(table), np.random.default_rng(0)
         self._visited = [np.unique(unit.rows["place"]) for unit in units]
-        self._popularity = reference[released.POPULARITY].double().numpy()
+        self._popularity = reference[state_keys.POPULARITY].double().numpy()
         places = Places.of(self._catalog)
-        world = World(places, statistics.Profile.of(reference[released.COUNTS].numpy(), places))
-        self._examples = [examples.of_unit(unit.rows, world, 46, rng) for unit in units]
+        world = PlaceIndex(places, statistics.Profile.of(reference[state_keys.COUNTS].numpy(), places))
+        self._examples = [candidate_sampling.of_unit(unit.rows, world, 46, rng) for unit in units]
         self._reference = self._fits(reference)
 
     def scores(self, state):
@@ -49,13 +49,13 @@ class Attacker:
     def _fits(self, state):
         synthetic = sample_units(state, self._catalog, SYNTHETIC_PER_USER * len(self._visited), 0)
         visits = np.concatenate([np.unique(unit.rows["place"]) for unit in synthetic])
-        weights = state[released.WEIGHTS]
+        weights = state[state_keys.WEIGHTS]
         losses = [
-            float(surprise(first_guess(own) + SHARED(weights, own), own.label).mean()) if own else 0.0
+            float(surprise(prior_logits(own) + SHARED(weights, own), own.label).mean()) if own else 0.0
             for own in self._examples
         ]
         return {
-            "released counts": self._overlap(state[released.COUNTS][: len(self._catalog)].double().numpy()),
+            "released counts": self._overlap(state[state_keys.COUNTS][: len(self._catalog)].double().numpy()),
             "shared scorer": -np.array(losses),
             "synthetic data": self._overlap(np.bincount(visits, minlength=len(self._catalog))),
         }

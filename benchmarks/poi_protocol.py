@@ -16,7 +16,7 @@ import numpy as np
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.split import split
 from fedkg.tables.write import write_csv
-from fedkg.tasks.poi.baselines.fits import rank_of
+from fedkg.tasks.poi.baselines.fitting import rank_of
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns

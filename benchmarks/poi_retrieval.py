@@ -19,11 +19,11 @@ from fedkg.tables.write import write_csv
 from fedkg.task.context import Context
 from fedkg.tasks.poi import config as spec
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
-from fedkg.tasks.poi.common import examples
+from fedkg.tasks.poi.common import candidate_sampling
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.personal import evaluation
 from fedkg.tasks.poi.personal import fitting as personal
-from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
 SIZES = {10_000: 1, 1_000_000: 16}
 """Scoring a million places takes seconds a request, so only one user in so many is scored."""
@@ -54,9 +54,9 @@ def ndcg_of_all(model, table):
         rows, target = knowledge.own_places.rows_of(table, user), np.array([row - table.starts[owner[row]]])
         asked = rows["time"][target], rows["utc_offset"][target]
         scene, extra = knowledge.scene(user, rows, *asked, also=everywhere)
-        candidates, columns = examples.likeliest(scene, np.arange(1), len(everywhere), extra)
+        candidates, columns = candidate_sampling.likeliest(scene, np.arange(1), len(everywhere), extra)
         best = columns[0, model.ranker(candidates)[0].topk(10).indices.numpy()]
-        hits = best == examples.visited_columns(scene, target)
+        hits = best == candidate_sampling.visited_columns(scene, target)
         ranks.append(hits.argmax() + 1 if hits.any() else np.inf)
     return evaluation.gains(ranks).mean()
 
@@ -93,7 +93,7 @@ def main():
     fit, rows = personal.fit(training, context, None, None), []
     for size, every in SIZES.items():
         model = replace(
-            fit.model, knowledge=Knowledge.of(training, padded(federation.catalog, size), None, 0)
+            fit.model, knowledge=FeatureStore.of(training, padded(federation.catalog, size), None, 0)
         )
         figures = (
             speed(replace(fit, model=model), table)

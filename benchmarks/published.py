@@ -14,7 +14,7 @@ from fedkg.task.context import Context
 from fedkg.tasks.poi import config as spec
 from fedkg.tasks.poi import published
 from fedkg.tasks.poi.baselines import procedure
-from fedkg.tasks.poi.baselines.fits import validation_rows
+from fedkg.tasks.poi.baselines.fitting import validation_rows
 from fedkg.tasks.poi.baselines.ranker import SasRecRanker
 from fedkg.tasks.poi.baselines.sasrec import WINDOW
 from fedkg.tasks.poi.baselines.training import Sequences, train_epochs

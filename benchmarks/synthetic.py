@@ -19,10 +19,10 @@ from fedkg.tables.write import write_csv
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import local
+from fedkg.tasks.poi.personal import local_stgan
 from fedkg.tasks.poi.report import fidelity
 from fedkg.tasks.poi.stgan import stages as shared
-from fedkg.tasks.poi.stgan.walk import sample_units
+from fedkg.tasks.poi.stgan.rollout import sample_units
 
 PHASES = {"stgan_likelihood": "private, likelihood only", "stgan_adversarial": "private, all three phases"}
 
@@ -83,7 +83,7 @@ def one_run(federation, epsilon, seed):
     states = [
         ("untrained", shared.first_state()),
         *private_states(job, tables),
-        ("local tuning on everyone, no privacy", local.tune(real, catalog, None, seed)),
+        ("local tuning on everyone, no privacy", local_stgan.tune(real, catalog, None, seed)),
     ]
     for name, state in states:
         yield f"ST-GAN, {name}", apart(sample_units(state, catalog, len(units), seed))

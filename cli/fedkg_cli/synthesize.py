@@ -18,10 +18,10 @@ def synthesize(
     from fedkg.tables.write import write_csv
     from fedkg.task.card import read_card
     from fedkg.task.registry import load
-    from fedkg.tasks.poi.personal import sampling
+    from fedkg.tasks.poi.personal import synthesis
 
     loaded = load(model, "poi")
-    sampling.check_generator(loaded.generator, loaded.catalog, model)
+    synthesis.check_generator(loaded.generator, loaded.catalog, model)
     guarantee = read_card(model).guarantee
     note(f"The generator was trained with {guarantee or 'no privacy: treat its output like the real data'}.")
-    write_csv(sampling.sample(loaded.generator, loaded.catalog, users, seed).columns(), sys.stdout)
+    write_csv(synthesis.sample(loaded.generator, loaded.catalog, users, seed).columns(), sys.stdout)

@@ -15,7 +15,7 @@ from fedkg.storage.journal import verified
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi import serving as poi
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.personal import sampling
+from fedkg.tasks.poi.personal import synthesis
 from fedkg.tasks.sales import serving as sales
 from fedkg_coordinator import backup, views
 from fedkg_coordinator.home import Home as CoordinatorHome
@@ -93,8 +93,8 @@ class Target:
     def _recommend(self, folder):
         model = fedkg.load(folder, "poi")
         assert len(poi.answer(model, self.check_ins, poi.Request.parse(POI_REQUEST)).places) == 10
-        sampling.check_generator(model.generator, model.catalog, folder)
-        sampling.sample(model.generator, model.catalog, 1, seed=0, longest=3)
+        synthesis.check_generator(model.generator, model.catalog, folder)
+        synthesis.sample(model.generator, model.catalog, 1, seed=0, longest=3)
 
     def _forecast(self, folder):
         answers = sales.answer(fedkg.load(folder, "sales"), None, self.sales_request).forecasts

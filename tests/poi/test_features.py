@@ -4,11 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedkg.tasks.poi.common import examples, statistics
+from fedkg.tasks.poi.common import candidate_sampling, statistics
+from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
 from fedkg.tasks.poi.common.history import REMEMBERED, STRIDE, History, windows
 from fedkg.tasks.poi.common.places import Places, Retriever, position_km
-from fedkg.tasks.poi.common.scene import Scene, World
-from fedkg.tasks.poi.common.scorer import SHARED, first_guess
+from fedkg.tasks.poi.common.scorer import SHARED, prior_logits
 from fedkg.tasks.poi.personal import evaluation
 from fedkg.tasks.poi.personal.ranker import PERSONAL
 
@@ -22,7 +22,7 @@ def scattered(count, seed=0):
 
 
 TOWN = scattered(PLACES)
-WORLD = World(
+WORLD = PlaceIndex(
     TOWN, statistics.Profile.of(np.random.default_rng(1).exponential(size=statistics.size(TOWN)), TOWN)
 )
 
@@ -43,12 +43,12 @@ def rows_of(steps):
 
 def scene_of(rows, time):
     history = History.of(rows, TOWN)
-    return Scene(history, history.moments(np.array(time), np.full(len(time), np.nan)), WORLD)
+    return CandidateSet(history, history.moments(np.array(time), np.full(len(time), np.nan)), WORLD)
 
 
 def chances(scene):
-    candidates, columns = examples.likeliest(scene, np.array([0]), PLACES)
-    logits = first_guess(candidates) + SHARED(SHARED.start(0, output=0.3), candidates)
+    candidates, columns = candidate_sampling.likeliest(scene, np.array([0]), PLACES)
+    logits = prior_logits(candidates) + SHARED(SHARED.start(0, output=0.3), candidates)
     offered = candidates.weight[0].numpy() > 0
     return dict(zip(scene.place[columns[0]][offered], logits.softmax(1)[0][offered].tolist(), strict=True))
 
@@ -63,7 +63,7 @@ def test_a_moment_knows_nothing_of_later_check_ins(past, future, wait):
 
 @given(visits)
 def test_examples_are_finite_and_offer_the_visited_place(steps):
-    found = examples.of_unit(rows_of([(0, 0), (0, 1), *steps]), WORLD, 20, np.random.default_rng(0))
+    found = candidate_sampling.of_unit(rows_of([(0, 0), (0, 1), *steps]), WORLD, 20, np.random.default_rng(0))
     for tensor in [] if found is None else found.tensors().values():
         assert tensor.isfinite().all()
     assert found is None or (found.weight.gather(1, found.label[:, None]) > 0).all()
@@ -72,11 +72,11 @@ def test_examples_are_finite_and_offer_the_visited_place(steps):
 def test_sampled_candidates_estimate_the_sum_over_all():
     scene = scene_of(rows_of([(place, 4000) for place in range(40)]), [10**6])
     repeated = np.zeros(3000, int)
-    drawn = examples.sample(scene, repeated, repeated - 1, np.random.default_rng(0))
-    whole, _ = examples.likeliest(scene, repeated[:1], PLACES)
+    drawn = candidate_sampling.sample(scene, repeated, repeated - 1, np.random.default_rng(0))
+    whole, _ = candidate_sampling.likeliest(scene, repeated[:1], PLACES)
     for part, total in zip(
-        first_guess(drawn).exp().mean(0).split(examples.SAMPLED_KNOWN),
-        first_guess(whole).exp()[0].tensor_split([scene.known]),
+        prior_logits(drawn).exp().mean(0).split(candidate_sampling.SAMPLED_KNOWN),
+        prior_logits(whole).exp()[0].tensor_split([scene.known]),
         strict=True,
     ):
         assert part.sum().item() == pytest.approx(total.sum().item(), rel=0.03)
@@ -133,13 +133,17 @@ def test_denoising_beats_cutting_at_zero():
 
 
 def test_a_widened_scorer_starts_with_the_same_scores():
-    found = examples.of_unit(rows_of([(p % 7, 9000) for p in range(30)]), WORLD, 20, np.random.default_rng(0))
+    found = candidate_sampling.of_unit(
+        rows_of([(p % 7, 9000) for p in range(30)]), WORLD, 20, np.random.default_rng(0)
+    )
     more = {
         name: torch.nn.functional.pad(getattr(found, name), (0, PERSONAL.extra), value=1)
         for name in ("known", "new")
     }
     weights = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) / 5
-    wide = PERSONAL(PERSONAL.widened(SHARED, weights, 0), examples.Examples(**found.tensors() | more))
+    wide = PERSONAL(
+        PERSONAL.widened(SHARED, weights, 0), candidate_sampling.Examples(**found.tensors() | more)
+    )
     torch.testing.assert_close(wide, SHARED(weights, found), atol=1e-4, rtol=1e-4)
 
 

@@ -9,15 +9,15 @@ import fedkg
 from fedkg import simulate
 from fedkg.engine.plan import lay_out
 from fedkg.tasks.poi import config as spec
-from fedkg.tasks.poi.common import released
-from fedkg.tasks.poi.common.examples import likeliest
-from fedkg.tasks.poi.common.scorer import SHARED, divergence, first_guess
+from fedkg.tasks.poi.common import state_keys
+from fedkg.tasks.poi.common.candidate_sampling import likeliest
+from fedkg.tasks.poi.common.scorer import SHARED, divergence, prior_logits
 from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.personal import data_splits
 from fedkg.tasks.poi.personal import fitting as personal
-from fedkg.tasks.poi.personal import lessons
-from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
-from fedkg.tasks.poi.shared import descent, gkd
+from fedkg.tasks.poi.shared import gkd, natural_gradient
 from fedkg.tasks.poi.shared.stages import initial_state, stages
 
 LATER = "2024-01-09T08:30:00Z"
@@ -36,8 +36,8 @@ def test_the_shared_and_the_personal_model_beat_most_visited(run):
 
 
 def test_the_released_popularity_finds_the_landmarks(run):
-    assert set(run.state[released.POPULARITY].topk(3).indices.tolist()) == {0, 1, 2}
-    assert run.state[released.UNITS] == pytest.approx(300, abs=50)
+    assert set(run.state[state_keys.POPULARITY].topk(3).indices.tolist()) == {0, 1, 2}
+    assert run.state[state_keys.UNITS] == pytest.approx(300, abs=50)
 
 
 def test_a_newcomer_learns_of_places_that_its_users_never_visited(run, plain, commuters, ask):
@@ -59,7 +59,7 @@ def test_a_user_is_left_out_of_their_own_crowd_features(frames, catalog):
     )
     seen = []
     for crowd in (both, others):
-        knowledge = Knowledge.of(crowd, catalog, None, 0)
+        knowledge = FeatureStore.of(crowd, catalog, None, 0)
         rows = knowledge.own_places.rows_of(table, "east-3")
         scene, extra = knowledge.scene("east-3", rows, rows["time"][-1:] + 60, rows["utc_offset"][-1:])
         candidates, _ = likeliest(scene, np.array([0]), 1, extra)
@@ -70,14 +70,14 @@ def test_a_user_is_left_out_of_their_own_crowd_features(frames, catalog):
 
 def test_a_spoilt_shared_scorer_gets_no_weight(run, plain):
     spoilt = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) * 30
-    fit = personal.fit(run.tables["east"], plain, {**run.state, released.WEIGHTS: spoilt}, None)
+    fit = personal.fit(run.tables["east"], plain, {**run.state, state_keys.WEIGHTS: spoilt}, None)
     assert fit.metrics["shared_weight"] < 0.01
     assert fit.scores["personal"] > fit.scores["most visited"] + 0.15 > fit.scores["shared"]
 
 
 def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
     table = run.tables["east"]
-    useless = PersonalRanker(shared=run.state[released.WEIGHTS], blend=torch.tensor([-9.0, 0, 0, 0]))
+    useless = PersonalRanker(shared=run.state[state_keys.WEIGHTS], blend=torch.tensor([-9.0, 0, 0, 0]))
     assert personal.fit(table, plain, run.state, replace(model, ranker=useless)).promotable
     monkeypatch.setattr(personal.pkd, "train", lambda *_, **__: (useless, {}))
     assert not personal.fit(table, plain, run.state, model).promotable
@@ -101,20 +101,22 @@ def test_lost_steps_leave_a_usable_state(plain):
 
 
 def test_a_new_job_starts_from_the_earlier_scorer(run):
-    assert initial_state(run.context, run.state)[released.WEIGHTS].equal(run.state[released.WEIGHTS])
+    assert initial_state(run.context, run.state)[state_keys.WEIGHTS].equal(run.state[state_keys.WEIGHTS])
 
 
 def test_the_basis_evens_out_directions_and_gkd_moves_towards_the_teacher(run, model):
     synthetic = gkd.synthetic_examples(run.state, model.catalog, model.knowledge.world, 0)
-    state = descent.with_basis(run.state, synthetic, 0)
-    stretch = state[descent.BASIS].norm(dim=0)
+    state = natural_gradient.with_basis(run.state, synthetic, 0)
+    stretch = state[natural_gradient.BASIS].norm(dim=0)
     assert stretch[0] > 5 * stretch[-1]
 
     teacher = SHARED.start(0)
-    taught = first_guess(synthetic) + SHARED(teacher, synthetic)
-    before = divergence(taught, first_guess(synthetic) + SHARED(state[released.WEIGHTS], synthetic), 1).mean()
+    taught = prior_logits(synthetic) + SHARED(teacher, synthetic)
+    before = divergence(
+        taught, prior_logits(synthetic) + SHARED(state[state_keys.WEIGHTS], synthetic), 1
+    ).mean()
     tuned, loss = gkd.distil(state, teacher, synthetic, progress=1)
-    assert loss < before and not tuned.equal(state[released.WEIGHTS])
+    assert loss < before and not tuned.equal(state[state_keys.WEIGHTS])
 
 
 def test_the_switches_take_their_components_out(commuters, catalog_frame):
@@ -134,7 +136,9 @@ def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
 
 def test_a_fit_stops_looking_for_examples_after_so_many_check_ins(run, model, monkeypatch):
     table = next(iter(run.tables.values()))
-    monkeypatch.setattr(lessons, "MAX_MOMENTS", 1)
+    monkeypatch.setattr(data_splits, "MAX_MOMENTS", 1)
     assert (
-        len(lessons.prepare(table, model.knowledge, np.random.default_rng(0)).exams) == 1 < len(table.users)
+        len(data_splits.prepare(table, model.knowledge, np.random.default_rng(0)).exams)
+        == 1
+        < len(table.users)
     )

@@ -16,7 +16,7 @@ from fedkg.privacy.batching import UnitBatch
 from fedkg.privacy.population import Population
 from fedkg.task.registry import get_task
 from fedkg.task.units import Units
-from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg_crypto.masks import Masks
 
 pytestmark = pytest.mark.promises
@@ -85,7 +85,7 @@ def a_personal_statistic_in_a_release(patch):
     honest = get_task("poi").units
 
     def units(table, context):
-        popularity = Knowledge.of(table, context.public, None, 0).profile.popularity
+        popularity = FeatureStore.of(table, context.public, None, 0).profile.popularity
         rank, found = popularity.argsort().argsort().astype(np.int32), honest(table, context)
         return Units(found.ids, lambda n: {**found.rows_of(n), "place": rank[found.rows_of(n)["place"]]})
 

@@ -18,9 +18,9 @@ from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, task_names
 from fedkg.task.stage import Statistic
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.common import released
+from fedkg.tasks.poi.common import state_keys
 from fedkg.tasks.poi.common.scorer import SHARED
-from fedkg.tasks.poi.shared.descent import BASIS
+from fedkg.tasks.poi.shared.natural_gradient import BASIS
 from populations import Bins, population_of
 
 pytestmark = pytest.mark.promises
@@ -69,7 +69,7 @@ def test_weights_that_amplify_rounding_find_none_that_depends_on_other_units(exa
     # Far beyond the state's bounds, so that this holds without them.
     basis[outputs[0], : len(outputs) - 1] = 2.0**40
     basis[outputs[1:], torch.arange(len(outputs) - 1)] = -(2.0**40)
-    state = {**honest, released.WEIGHTS: weights, BASIS: basis, released.UNITS: torch.tensor(10_000.0)}
+    state = {**honest, state_keys.WEIGHTS: weights, BASIS: basis, state_keys.UNITS: torch.tensor(10_000.0)}
     trial = Trial(job=jobs[1], steps=[(step, state)], secret=b"", cache_bytes=0, threads=[4, 1])
     effect = trial.effect(units, [1])
     assert effect.coupling == 0 and 0 < effect.move <= 1

@@ -6,7 +6,7 @@ import torch
 
 from fedkg.privacy.clipping import whole_clip
 from fedkg.privacy.population import Population
-from fedkg.tasks.poi.common.released import COUNTS, POPULARITY, UNITS, WEIGHTS
+from fedkg.tasks.poi.common.state_keys import COUNTS, POPULARITY, UNITS, WEIGHTS
 from fedkg_proto import fedkg_pb2 as wire
 from stand_ins import StandInCoordinator
 

@@ -12,7 +12,7 @@ from fedkg.tasks.poi import published
 from fedkg.tasks.poi.baselines import procedure, ranker, training
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal.search import Wish
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +116,11 @@ def test_answers_survive_saving_and_ignore_later_check_ins(fits, tables, tmp_pat
 def test_a_wish_narrows_the_answers(fits, tables, town):
     table = tables["west"]
     (found,) = fits["west"].model.suggest(
-        table, table.users[0], table.time[[9]], table.utc_offset[:1], 5, Wish(categories=np.array([2]))
+        table,
+        table.users[0],
+        table.time[[9]],
+        table.utc_offset[:1],
+        5,
+        CandidateFilter(categories=np.array([2])),
     )
     assert town.category[town.find([place.poi_id for place in found])].tolist() == [2] * 5

@@ -12,10 +12,10 @@ from fedkg.task.model import Fit
 from fedkg.tasks.poi import config as spec
 from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.personal import evaluation
-from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
-from fedkg.tasks.poi.personal.sampling import generator_state
+from fedkg.tasks.poi.personal.synthesis import generator_state
 from fedkg.tasks.poi.report import sections as report
 from fedkg.tasks.poi.shared.stages import initial_state
 from fedkg_cli.synthesize import synthesize
@@ -30,7 +30,7 @@ def context(town):
 def model_of(context):
     def untrained(table, ranks=(1, 3, np.inf), new=(False, False, True)):
         return PlaceModel(
-            Knowledge.of(table, context.public, None, 0),
+            FeatureStore.of(table, context.public, None, 0),
             PersonalRanker(),
             generator_state(initial_state(context, None)),
             {"personal": evaluation.score(ranks, new)},

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from fedkg.errors import InputError
 from fedkg.tables.write import write_csv
 from fedkg.tasks.poi.data import tables as data
-from fedkg.tasks.poi.personal import sampling
+from fedkg.tasks.poi.personal import synthesis
 from fedkg.tasks.poi.report import fidelity
-from fedkg.tasks.poi.stgan import homes, walk
+from fedkg.tasks.poi.stgan import homes, rollout
 from fedkg.tasks.poi.stgan import stages as shared
-from fedkg.tasks.poi.stgan.atlas import Neighbourhoods, atlas_of, hilbert_index
-from fedkg.tasks.poi.stgan.trails import Trails
+from fedkg.tasks.poi.stgan.spatial_index import Neighbourhoods, hilbert_index, spatial_index_of
+from fedkg.tasks.poi.stgan.trajectories import Trajectories
 
 
 def test_the_curve_visits_every_cell_once_by_single_steps():
@@ -25,7 +25,7 @@ def test_the_curve_visits_every_cell_once_by_single_steps():
 
 def test_neighbours_keep_to_the_category_and_favour_the_popular(town):
     popularity = np.where(np.arange(len(town)) % 2, 9.0, 1.0)
-    near, rng = Neighbourhoods(atlas_of(town), popularity), np.random.default_rng(0)
+    near, rng = Neighbourhoods(spatial_index_of(town), popularity), np.random.default_rng(0)
     places = np.arange(len(town))
     assert (town.category[near.around(places, town.category, 20, rng)] == town.category[:, None]).all()
     assert (near.around(places, None, 20, rng) % 2).mean() == pytest.approx(0.9, abs=0.03)
@@ -46,22 +46,22 @@ def test_any_catalogue_and_any_weights_give_valid_histories(
         catalog_of(size, degrees=degrees, categories=categories),
         torch.Generator().manual_seed(0),
     )
-    first = sampling.generator_state(shared.first_state())
+    first = synthesis.generator_state(shared.first_state())
     state = {name: t + wildness * torch.randn(t.shape, generator=draws) for name, t in first.items()}
-    table = sampling.sample(state, catalog, users, seed=1, longest=12)
+    table = synthesis.sample(state, catalog, users, seed=1, longest=12)
     assert len(table.users) == users
     assert (table.match(catalog) >= 0).all()
     assert (np.diff(table.time)[np.diff(table.user) == 0] > 0).all()
 
 
 def test_the_seed_alone_decides_the_sample(town):
-    one, again, other = (sampling.sample(shared.first_state(), town, 5, seed, 20) for seed in (3, 3, 4))
+    one, again, other = (synthesis.sample(shared.first_state(), town, 5, seed, 20) for seed in (3, 3, 4))
     assert one.time.tolist() == again.time.tolist() != other.time.tolist()
     assert one.place.tolist() == again.place.tolist()
 
 
 def test_the_reader_reads_a_sample_back(town, tmp_path):
-    table = sampling.sample(shared.first_state(), town, 12, seed=0, longest=20)
+    table = synthesis.sample(shared.first_state(), town, 12, seed=0, longest=20)
     write_csv(table.columns(), tmp_path / "synthetic.csv")
     read = data.read(tmp_path / "synthetic.csv")
     for name, column in table.columns().items():
@@ -71,12 +71,15 @@ def test_the_reader_reads_a_sample_back(town, tmp_path):
 def test_synthetic_units_are_the_table_s_and_read_like_real_ones(town, units_of):
     """Training and sampling must compute the same features, or the generator would be asked the unknown."""
     state = shared.first_state()
-    units = walk.sample_units(state, town, 6, seed=2)
-    for unit, expected in zip(units, units_of(sampling.sample(state, town, 6, seed=2)), strict=True):
+    units = rollout.sample_units(state, town, 6, seed=2)
+    for unit, expected in zip(units, units_of(synthesis.sample(state, town, 6, seed=2)), strict=True):
         assert unit.id == expected.id
         for name, column in expected.rows.items():
             np.testing.assert_array_equal(unit.rows[name], column, strict=True)
-    walked, read = walk.sample_trails(state, town, 6, np.random.default_rng(2)), Trails.of_units(units, town)
+    walked, read = (
+        rollout.sample_trajectories(state, town, 6, np.random.default_rng(2)),
+        Trajectories.of_units(units, town),
+    )
     np.testing.assert_array_equal(walked.visits, read.visits)
     np.testing.assert_allclose(walked.context(walked.moves()), read.context(read.moves()), atol=1e-4)
 
@@ -85,8 +88,8 @@ def test_histories_start_in_the_released_cells_at_the_released_lengths(town):
     state = shared.first_state()
     state[homes.CELL_SHARES] = torch.eye(len(state[homes.CELL_SHARES]))[17]
     state[homes.LENGTH_SHARES] = torch.eye(len(state[homes.LENGTH_SHARES]))[2]
-    units = walk.sample_units(state, town, 40, seed=0)
-    assert {atlas_of(town).cell[unit.rows["place"][0]] for unit in units} == {17}
+    units = rollout.sample_units(state, town, 40, seed=0)
+    assert {spatial_index_of(town).cell[unit.rows["place"][0]] for unit in units} == {17}
     assert {len(unit.rows["place"]) for unit in units} == {4, 5, 6, 7}
 
 
@@ -99,10 +102,10 @@ def test_histories_start_in_the_released_cells_at_the_released_lengths(town):
     ],
 )
 def test_a_damaged_generator_is_refused(town, damage):
-    whole = sampling.generator_state(shared.first_state())
-    sampling.check_generator(whole, town, "model")
+    whole = synthesis.generator_state(shared.first_state())
+    synthesis.check_generator(whole, town, "model")
     with pytest.raises(InputError, match="damaged"):
-        sampling.check_generator(whole | damage, town, "model")
+        synthesis.check_generator(whole | damage, town, "model")
 
 
 def test_jensen_shannon_agrees_with_scipy():

@@ -10,14 +10,14 @@ from fedkg.privacy.clipping import read_total
 from fedkg.task.context import Context
 from fedkg.task.optimisers import with_weights
 from fedkg.task.stage import COORDINATOR_ONLY, METRIC
-from fedkg.tasks.poi.common.released import UNITS
+from fedkg.tasks.poi.common.state_keys import UNITS
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import local, sampling
+from fedkg.tasks.poi.personal import local_stgan, synthesis
 from fedkg.tasks.poi.report import fidelity
-from fedkg.tasks.poi.stgan import adversarial, discriminator, homes, walk
+from fedkg.tasks.poi.stgan import adversarial, discriminator, homes, rollout
 from fedkg.tasks.poi.stgan import stages as shared
-from fedkg.tasks.poi.stgan.atlas import atlas_of
-from fedkg.tasks.poi.stgan.trails import Trails
+from fedkg.tasks.poi.stgan.spatial_index import spatial_index_of
+from fedkg.tasks.poi.stgan.trajectories import Trajectories
 from populations import population_of
 
 STEPS = lay_out(shared.stages(rounds=6, weight=1.0))
@@ -66,7 +66,7 @@ def test_every_phase_runs_and_the_weights_add_up(rounds):
 
 def test_noised_releases_teach_the_generator(states, context, town, regulars, units_of):
     before, after = (
-        unlikeness(walk.sample_units(state, town, 100, 0), units_of(regulars), town)
+        unlikeness(rollout.sample_units(state, town, 100, 0), units_of(regulars), town)
         for state in (start(), states[ADVERSARIAL])
     )
     for name in fidelity.EDGES:
@@ -75,14 +75,14 @@ def test_noised_releases_teach_the_generator(states, context, town, regulars, un
 
 def test_released_homes_lie_where_the_users_live(context, town, regulars_of, units_of):
     state = train(context, units_of(regulars_of(town, 600, west=True)), STEPS[:2])[HOMES]
-    units = walk.sample_units(state, town, 200, 0)
+    units = rollout.sample_units(state, town, 200, 0)
     assert np.mean([unit.rows["longitude"][0] < 0 for unit in units]) > 0.7
     assert np.mean([20 <= len(unit.rows["time"]) < 32 for unit in units]) > 0.8
 
 
 def test_the_discriminator_learns_to_tell_real_from_generated(states, town, regulars, units_of):
     state = states[DISCRIMINATOR]
-    real = torch.from_numpy(discriminator.sequences_of(Trails.of_units(units_of(regulars), town)))
+    real = torch.from_numpy(discriminator.sequences_of(Trajectories.of_units(units_of(regulars), town)))
     model = with_weights(discriminator.Discriminator(), state, discriminator.NAME)
     assert (
         discriminator.pair_loss(model, real, state[shared.FAKES][: len(real)]).mean() < 2 * np.log(2) - 0.02
@@ -134,7 +134,7 @@ def test_a_job_survives_losing_every_step(context):
 @pytest.mark.parametrize("stage", [LIKELIHOOD, ADVERSARIAL])
 def test_a_unit_adds_the_same_whoever_else_is_there(stage, states, context, town):
     step, state = next(step for step in STEPS if step.stage.name == stage), states[DISCRIMINATOR]
-    units, query = walk.sample_units(start(), town, 5, seed=0), step.stage.query(context, state)
+    units, query = rollout.sample_units(start(), town, 5, seed=0), step.stage.query(context, state)
 
     def total(some):
         return torch.from_numpy(population_of(context, some).clipped_sum(step, state, query)[:-3])
@@ -164,7 +164,7 @@ def test_users_off_the_map_or_with_one_check_in_add_what_they_can(context, units
 
 
 def test_homes_fall_back_on_popularity_when_the_counts_are_all_noise(town):
-    atlas, noise = atlas_of(town), np.random.default_rng(0).normal(0, 50, homes.SIZE)
+    atlas, noise = spatial_index_of(town), np.random.default_rng(0).normal(0, 50, homes.SIZE)
     state = {homes.POPULARITY: torch.from_numpy(town.longitude < 0).float()}
     shares = homes.estimate(noise, 60.0, state, atlas)[homes.CELL_SHARES].numpy()
     assert shares[np.unique(atlas.cell[town.longitude < 0])].sum() > 0.9
@@ -173,7 +173,10 @@ def test_homes_fall_back_on_popularity_when_the_counts_are_all_noise(town):
 def test_a_silo_tunes_a_copy_towards_its_own_users(states, town, regulars_of, units_of):
     east, state = regulars_of(town, 40, west=False, seed=1), states[ADVERSARIAL]
     kept = {name: tensor.clone() for name, tensor in state.items()}
-    own, common = local.synthetic_check_ins(east, town, state, 60, 0), sampling.sample(state, town, 60, 0)
+    own, common = (
+        local_stgan.synthetic_check_ins(east, town, state, 60, 0),
+        synthesis.sample(state, town, 60, 0),
+    )
     tuned, untuned = (unlikeness(units_of(table), units_of(east), town) for table in (own, common))
     assert tuned["popularity"] < untuned["popularity"] and tuned["time gap"] < untuned["time gap"]
     assert abs(own.time.min() - east.time.min()) < 30 * 86_400
@@ -183,4 +186,4 @@ def test_a_silo_tunes_a_copy_towards_its_own_users(states, town, regulars_of, un
 @pytest.mark.parametrize("rows", [0, 1, 2])
 def test_a_nearly_empty_silo_still_gets_synthetic_check_ins(town, regulars, rows):
     table = regulars.select(np.arange(len(regulars)) < rows)
-    assert len(local.synthetic_check_ins(table, town, None, 3, 0).users) == 3
+    assert len(local_stgan.synthetic_check_ins(table, town, None, 3, 0).users) == 3

@@ -14,8 +14,8 @@ from fedkg.tables.names import shown
 from fedkg.tasks.poi.common.history import Array, History
 from fedkg.tasks.poi.common.places import position_km
 from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg.tasks.poi.personal.model import PlaceModel
-from fedkg.tasks.poi.personal.search import Wish
 
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
 
@@ -98,7 +98,7 @@ def _table(user_id: str, history: Sequence[CheckIn]) -> CheckIns:
     return CheckIns.from_rows([user_id] * len(ids), ids, time, latitude, longitude, utc_offset)
 
 
-def _wish(model: PlaceModel, request: Request, rows: dict[str, Array]) -> Wish | None:
+def _wish(model: PlaceModel, request: Request, rows: dict[str, Array]) -> CandidateFilter | None:
     here = None
     if request.latitude is not None:
         here = position_km(np.array(request.latitude), np.array(request.longitude))
@@ -111,7 +111,7 @@ def _wish(model: PlaceModel, request: Request, rows: dict[str, Array]) -> Wish |
         here = last.position[0]
     if here is None and request.categories is None and not request.new_only:
         return None
-    return Wish(
+    return CandidateFilter(
         here=here,
         radius_km=request.radius_km,
         categories=None if request.categories is None else _categories(model, request.categories),

@@ -109,7 +109,7 @@ class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
         return CheckIns.concatenate(tables)
 
     def baselines(self) -> Mapping[str, Baseline]:
-        from fedkg.tasks.poi.baselines.fits import train
+        from fedkg.tasks.poi.baselines.fitting import train
 
         return {method: partial(train, method) for method in _SASREC_METHODS}
 

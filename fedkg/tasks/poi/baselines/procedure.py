@@ -12,8 +12,8 @@ from fedkg.tasks.poi.baselines.sasrec import SasRec
 from fedkg.tasks.poi.baselines.training import Sequences, train_epochs
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import local
-from fedkg.tasks.poi.personal.sampling import generator_state, sample
+from fedkg.tasks.poi.personal import local_stgan
+from fedkg.tasks.poi.personal.synthesis import generator_state, sample
 
 EPOCHS = 2
 RATE = 0.1
@@ -63,7 +63,7 @@ def published(tables: Sequence[CheckIns], catalog: Catalog, rounds: int, seed: i
         return sample(generator, catalog, round(users), int(rng.integers(2**31)), _SYNTHETIC_LENGTH)
 
     # Each silo trains an ST-GAN, and the server averages the generators.
-    generators = [generator_state(local.tune(table, catalog, None, seed)) for table in tables]
+    generators = [generator_state(local_stgan.tune(table, catalog, None, seed)) for table in tables]
     averaged = average(generators, tables)
     mixed = [
         Sequences([table, synthetic(generator, _LOCAL_SYNTHETIC_SHARE * len(table.users))], catalog)

@@ -11,8 +11,8 @@ import torch
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.personal import storage
-from fedkg.tasks.poi.personal.knowledge import Knowledge
-from fedkg.tasks.poi.personal.search import Pick, Wish
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, Pick
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
 FILE = "sasrec-1.safetensors"
 """The number is the format's version."""
@@ -26,13 +26,13 @@ class SasRecRanker:
 
     def rank(
         self,
-        knowledge: Knowledge,
+        knowledge: FeatureStore,
         user_id: str,
         rows: Mapping[str, Array],
         time: Array,
         utc_offset: Array,
         k: int,
-        wish: Wish | None,
+        wish: CandidateFilter | None,
     ) -> list[list[Pick]]:
         listed = np.arange(len(knowledge.own_places.catalog))
         place = np.where(rows["place"] < len(listed), rows["place"], -1).astype(np.int64)

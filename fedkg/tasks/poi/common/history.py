@@ -20,7 +20,7 @@ EPOCH_WEEKDAY = 3
 
 
 @dataclass(frozen=True)
-class Moments:
+class Queries:
     """Each may read only the first `cut` check-ins of its history, and that is at least one."""
 
     cut: Array
@@ -72,11 +72,11 @@ class History:
             category=np.where(listed, places.category[place], -1),
         )
 
-    def moments(self, time: Array, utc_offset: Array) -> Moments:
+    def moments(self, time: Array, utc_offset: Array) -> Queries:
         hours = time / HOUR
         cut = np.searchsorted(self.hours, hours)
         latest_offset = (self.clock - self.hours)[cut - 1] - 24 * EPOCH_WEEKDAY
-        return Moments(cut, hours, local_clock(hours, utc_offset, latest_offset))
+        return Queries(cut, hours, local_clock(hours, utc_offset, latest_offset))
 
 
 def local_clock(hours: Array, utc_offset: Array, otherwise: Array) -> Array:

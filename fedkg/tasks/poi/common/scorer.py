@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedkg.tasks.poi.common.examples import Examples
-from fedkg.tasks.poi.common.habits import HABITS
-from fedkg.tasks.poi.common.scene import CONTEXT, SURROUNDINGS
+from fedkg.tasks.poi.common.candidate_sampling import Examples
+from fedkg.tasks.poi.common.candidate_set import CONTEXT, SURROUNDINGS
+from fedkg.tasks.poi.common.user_features import HABITS
 
 # A network only corrects this rule of thumb, so an untrained one already recommends sensibly.
 _RULE = {"usual": 1.4, "daypart": 0.3, "minute": 0.3, "follows": 0.3}
@@ -68,7 +68,7 @@ class Scorer:
         return wide
 
     def __call__(self, weights: Tensor, examples: Examples) -> Tensor:
-        """What to add to each candidate's `first_guess`.
+        """What to add to each candidate's `prior_logits`.
 
         Either `weights` is [size] and the examples are [moments, ...], or both have a first axis more.
         """
@@ -93,7 +93,7 @@ def _network(features: Tensor, context: Tensor, layers: list[Tensor]) -> Tensor:
     return torch.baddbmm(shortcut, to_score, functional.silu(hidden)).view(features.shape[:3])
 
 
-def first_guess(examples: Examples) -> Tensor:
+def prior_logits(examples: Examples) -> Tensor:
     """Logits from the rule of thumb and the candidates' weights."""
     known = examples.known[..., : len(HABITS)].float() @ _RULE_WEIGHTS + _RULE_KNOWN
     rule = torch.cat([known, torch.full(examples.new.shape[:-1], _RULE_NEW)], -1)

@@ -4,9 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
+from fedkg.tasks.poi.common.candidate_set import PlaceIndex
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.places import LEVELS, NEAREST, Retriever
-from fedkg.tasks.poi.common.scene import World
 
 
 class _CachingRetriever(Retriever):
@@ -27,7 +27,7 @@ class _CachingRetriever(Retriever):
         return found
 
 
-class CachingWorld(World):
+class CachingPlaceIndex(PlaceIndex):
     @cached_property
     def retriever(self) -> Retriever:
         return _CachingRetriever.of(self.places, self.profile.popularity)

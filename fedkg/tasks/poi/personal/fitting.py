@@ -7,12 +7,12 @@ import numpy as np
 from fedkg.task.context import Context
 from fedkg.task.model import Comparison, Fit
 from fedkg.task.stage import State
-from fedkg.tasks.poi.common import released
+from fedkg.tasks.poi.common import state_keys
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import evaluation, lessons, local, pkd, sampling
-from fedkg.tasks.poi.personal.knowledge import Knowledge
-from fedkg.tasks.poi.personal.lessons import Exam
+from fedkg.tasks.poi.personal import data_splits, evaluation, local_stgan, pkd, synthesis
+from fedkg.tasks.poi.personal.data_splits import ValidationCase
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 
@@ -23,15 +23,15 @@ ENOUGH_TO_JUDGE = 100
 
 def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceModel | None) -> Fit:
     rng = np.random.default_rng(context.seed)
-    knowledge = Knowledge.of(table, context.public, state, context.seed)
-    prepared = lessons.prepare(table, knowledge, rng)
+    knowledge = FeatureStore.of(table, context.public, state, context.seed)
+    prepared = data_splits.prepare(table, knowledge, rng)
 
     synthetic = None
     if context.settings.stgan and context.settings.pkd and len(prepared.held_out or ()) >= ENOUGH_TO_JUDGE:
-        made = local.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, context.seed)
-        synthetic = lessons.synthetic_examples(made, knowledge, rng)
+        made = local_stgan.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, context.seed)
+        synthetic = data_splits.synthetic_examples(made, knowledge, rng)
 
-    shared = None if state is None else state[released.WEIGHTS]
+    shared = None if state is None else state[state_keys.WEIGHTS]
     teacher = previous.ranker if previous and isinstance(previous.ranker, PersonalRanker) else None
     ranker, readings = pkd.train(
         prepared, shared, teacher, synthetic, distil=context.settings.pkd, seed=context.seed
@@ -45,7 +45,7 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
     ranks["personal"] = _joined([exam.ranks(ranker) for exam in exams])
     new = _joined([exam.new for exam in exams])
     validation = {name: evaluation.score(rank, new) for name, rank in ranks.items()}
-    generator = sampling.generator_state(state) if state and context.settings.stgan else {}
+    generator = synthesis.generator_state(state) if state and context.settings.stgan else {}
     return Fit(
         model=PlaceModel(knowledge, ranker, generator, validation),
         metric="Acc@1",
@@ -59,7 +59,7 @@ def _joined(parts: Sequence[Array]) -> Array:
     return np.concatenate([np.zeros(0), *parts])
 
 
-def _ranks_of(model: PlaceModel, table: CheckIns, exams: Sequence[Exam]) -> Array:
+def _ranks_of(model: PlaceModel, table: CheckIns, exams: Sequence[ValidationCase]) -> Array:
     ranks = []
     for exam in exams:
         answers = model.suggest(table, exam.user_id, exam.time, exam.utc_offset, 10)

@@ -16,20 +16,20 @@ from fedkg.tasks.poi.common.history import Array, windows
 from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns, Requests, read_requests
 from fedkg.tasks.poi.personal import storage
-from fedkg.tasks.poi.personal.knowledge import Knowledge
-from fedkg.tasks.poi.personal.search import Pick, Wish, search
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, Pick, search
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
 
 class Ranker(Protocol):
     def rank(
         self,
-        knowledge: Knowledge,
+        knowledge: FeatureStore,
         user_id: str,
         rows: Mapping[str, Array],
         time: Array,
         utc_offset: Array,
         k: int,
-        wish: Wish | None,
+        wish: CandidateFilter | None,
     ) -> list[list[Pick]]:
         """Up to `k` distinct places for each time, best first. Every time has a row before it."""
 
@@ -66,7 +66,7 @@ class Recommendations:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PlaceModel(Model):
-    knowledge: Knowledge
+    knowledge: FeatureStore
     ranker: Ranker
     generator: Mapping[str, Tensor] = field(default_factory=dict)
     """The last shared generator, if there was one."""
@@ -99,7 +99,13 @@ class PlaceModel(Model):
         return Recommendations(asked, [answers[request] for request in range(len(asked))])
 
     def suggest(
-        self, table: CheckIns, user_id: str, time: Array, utc_offset: Array, k: int, wish: Wish | None = None
+        self,
+        table: CheckIns,
+        user_id: str,
+        time: Array,
+        utc_offset: Array,
+        k: int,
+        wish: CandidateFilter | None = None,
     ) -> list[list[Suggestion]]:
         """One user's answers. They have fewer than `k` places only if no more fit the wish."""
         picks: list[list[Pick]] = [[] for _ in time]
@@ -111,12 +117,12 @@ class PlaceModel(Model):
         return [
             [
                 Suggestion(names[place] if own < 0 else table.place_ids[own], score, reason, own < 0)
-                for place, own, score, reason in self._filled(found, k, wish or Wish())
+                for place, own, score, reason in self._filled(found, k, wish or CandidateFilter())
             ]
             for found in picks
         ]
 
-    def _filled(self, picks: list[Pick], k: int, wish: Wish) -> list[Pick]:
+    def _filled(self, picks: list[Pick], k: int, wish: CandidateFilter) -> list[Pick]:
         """Popular places make up the number, and are all that a user with no history gets."""
         if len(picks) == k:
             return picks

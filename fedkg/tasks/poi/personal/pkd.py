@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedkg.tasks.poi.common.examples import Examples
-from fedkg.tasks.poi.common.scorer import SHARED, distillation_loss, first_guess, surprise
-from fedkg.tasks.poi.personal.lessons import Lessons
+from fedkg.tasks.poi.common.candidate_sampling import Examples
+from fedkg.tasks.poi.common.scorer import SHARED, distillation_loss, prior_logits, surprise
+from fedkg.tasks.poi.personal.data_splits import DataSplits
 from fedkg.tasks.poi.personal.ranker import PERSONAL, PersonalRanker
 
 LOCAL_EPOCHS = 9
@@ -35,13 +35,13 @@ class Recipe:
 RECIPES = (Recipe(), Recipe(distillation=0.5), Recipe(distillation=0.5, synthetic=0.15))
 
 
-class Course:
+class DistillationDataset:
     """Examples with their first guesses and a teacher's logits."""
 
     def __init__(self, examples: Examples, teacher: PersonalRanker | None = None) -> None:
         self.examples = examples
         parts = [examples[start : start + 2048] for start in range(0, len(examples), 2048)]
-        self._guess = torch.cat([first_guess(part) for part in parts])
+        self._guess = torch.cat([prior_logits(part) for part in parts])
         self._taught = self._guess if teacher is None else torch.cat([teacher(part) for part in parts])
 
     def loss(self, weights: Tensor, rows: Tensor, distillation: float) -> Tensor:
@@ -51,7 +51,7 @@ class Course:
 
 
 def train(
-    lessons: Lessons,
+    lessons: DataSplits,
     shared: Tensor | None,
     previous: PersonalRanker | None,
     synthetic: Examples | None,
@@ -67,15 +67,15 @@ def train(
     trust = 0.0 if shared is None else SHARED_WORTH / (SHARED_WORTH + count)
     expected = torch.tensor([trust, (1 - trust) / 2, (1 - trust) / 2, trust - trust**3])
 
-    real = Course(lessons.training)
+    real = DistillationDataset(lessons.training)
     local, _ = _descend(PERSONAL.start(seed), real, seed, LOCAL_EPOCHS, (1, 0))
     start = PERSONAL.start(seed + 1) if shared is None else PERSONAL.widened(SHARED, shared, seed + 1)
     trunk, _ = _descend(start, real, seed + 1, STUDENT_EPOCHS, (0.7, 0.35))
     ranker = replace(ranker, local=local, blend=torch.tensor([trust, 1 - trust, 0, 0]))
 
     teacher = previous or ranker
-    real = Course(lessons.training, teacher) if distil else real
-    made_up = None if synthetic is None else Course(synthetic, teacher)
+    real = DistillationDataset(lessons.training, teacher) if distil else real
+    made_up = None if synthetic is None else DistillationDataset(synthetic, teacher)
     outcomes = []
     for recipe in RECIPES if distil else RECIPES[:1]:
         if recipe.synthetic and made_up is None:
@@ -94,12 +94,12 @@ def train(
 
 def _descend(
     start: Tensor,
-    real: Course,
+    real: DistillationDataset,
     seed: int,
     epochs: int,
     rates: tuple[float, float],
     recipe: Recipe = RECIPES[0],
-    synthetic: Course | None = None,
+    synthetic: DistillationDataset | None = None,
 ) -> tuple[Tensor, float]:
     """The weights and the last epoch's loss. The rate falls between the two given parts of `RATE`."""
     draws = torch.Generator().manual_seed(seed)
@@ -129,7 +129,7 @@ def _blend(ranker: PersonalRanker, held_out: Examples | None, expected: Tensor) 
     """The blend that best explains the held-out check-ins, by Newton's method, and its error."""
     if held_out is None:
         return 0.0, expected
-    guess = first_guess(held_out)
+    guess = prior_logits(held_out)
     opinions = ranker.opinions(held_out, guess)
     visited = opinions[torch.arange(len(held_out)), held_out.label].sum(0)
     precision = BLEND_DEVIATION**-2

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedkg.tasks.poi.common.examples import Examples, likeliest
-from fedkg.tasks.poi.common.habits import HABITS
+from fedkg.tasks.poi.common.candidate_sampling import Examples, likeliest
+from fedkg.tasks.poi.common.candidate_set import SURROUNDINGS
 from fedkg.tasks.poi.common.history import Array
-from fedkg.tasks.poi.common.scene import SURROUNDINGS
-from fedkg.tasks.poi.common.scorer import SHARED, Scorer, first_guess
-from fedkg.tasks.poi.personal import crowd, storage
-from fedkg.tasks.poi.personal.knowledge import Knowledge
-from fedkg.tasks.poi.personal.search import Pick, Wish, search
+from fedkg.tasks.poi.common.scorer import SHARED, Scorer, prior_logits
+from fedkg.tasks.poi.common.user_features import HABITS
+from fedkg.tasks.poi.personal import collaborative_features, storage
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, Pick, search
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
-PERSONAL = Scorer(known=32, new=16, extra=len(crowd.FEATURES))
+PERSONAL = Scorer(known=32, new=16, extra=len(collaborative_features.FEATURES))
 RANKED_NEW = 96
 FILE = "ranker.safetensors"
 
-_NEW_FEATURES = (*SURROUNDINGS, *crowd.FEATURES)
+_NEW_FEATURES = (*SURROUNDINGS, *collaborative_features.FEATURES)
 _KNOWN_FEATURES = (*HABITS, *_NEW_FEATURES)
 # The first whose feature passes its threshold is the reason.
 _WHY_KNOWN = (
@@ -75,19 +75,19 @@ class PersonalRanker:
         return torch.cat([three, functional.pad(swap, (known, 0))[..., None]], -1)
 
     def __call__(self, examples: Examples) -> Tensor:
-        guess = first_guess(examples)
+        guess = prior_logits(examples)
         return guess + self.opinions(examples, guess) @ self.blend
 
     @torch.inference_mode()
     def rank(
         self,
-        knowledge: Knowledge,
+        knowledge: FeatureStore,
         user_id: str,
         rows: Mapping[str, Array],
         time: Array,
         utc_offset: Array,
         k: int,
-        wish: Wish | None,
+        wish: CandidateFilter | None,
     ) -> list[list[Pick]]:
         here = also = allowed = None
         if wish is not None:

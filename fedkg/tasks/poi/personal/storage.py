@@ -15,9 +15,9 @@ from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.statistics import Profile
-from fedkg.tasks.poi.personal.crowd import Visits
+from fedkg.tasks.poi.personal.collaborative_features import Visits
 from fedkg.tasks.poi.personal.evaluation import Accuracy
-from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 
 _CATALOG = "catalog.bin"
@@ -55,7 +55,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return safetensors.torch.load(path.read_bytes())
 
 
-def write_knowledge(folder: Path, knowledge: Knowledge, validation: Validation) -> None:
+def write_knowledge(folder: Path, knowledge: FeatureStore, validation: Validation) -> None:
     own, profile = knowledge.own_places, knowledge.profile
     texts = _Texts(
         place_ids=list(own.ids),
@@ -75,7 +75,7 @@ def write_knowledge(folder: Path, knowledge: Knowledge, validation: Validation) 
     (folder / _ARRAYS).write_bytes(safetensors.numpy.save(arrays))
 
 
-def read_knowledge(folder: Path) -> tuple[Knowledge, Validation]:
+def read_knowledge(folder: Path) -> tuple[FeatureStore, Validation]:
     with reading(folder / _ARRAYS):
         texts = _Texts.parse((folder / _TEXTS).read_bytes(), folder / _TEXTS)
         catalog = Catalog.unpack((folder / _CATALOG).read_bytes())
@@ -92,4 +92,4 @@ def read_knowledge(folder: Path) -> tuple[Knowledge, Validation]:
         visits = Visits(*(arrays[field.name] for field in fields(Visits)))
     if len(own.ids) != len(own.index) or len(own.places) != len(profile.popularity):
         raise InputError(f"the files in {folder} do not belong to one model")
-    return Knowledge(own, profile, visits, texts.users), texts.validation
+    return FeatureStore(own, profile, visits, texts.users), texts.validation

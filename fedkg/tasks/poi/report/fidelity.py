@@ -6,8 +6,8 @@ import numpy as np
 
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.stgan.atlas import Array
-from fedkg.tasks.poi.stgan.trails import Trails
+from fedkg.tasks.poi.stgan.spatial_index import Array
+from fedkg.tasks.poi.stgan.trajectories import Trajectories
 
 _KILOMETRES = np.geomspace(0.01, 10_000, 25)
 EDGES: Mapping[str, Array] = {
@@ -21,7 +21,7 @@ EDGES: Mapping[str, Array] = {
 
 def profile(units: list[Unit], catalog: Catalog) -> dict[str, Array]:
     """A histogram for each of `EDGES`, and `popularity`: the check-ins at each of the catalogue's places."""
-    trails = Trails.of_units(units, catalog)
+    trails = Trajectories.of_units(units, catalog)
     moves = trails.moves()
     user = np.cumsum(trails.position == 0) - 1
     length = np.bincount(user)

@@ -9,13 +9,13 @@ from fedkg.reports.section import Section
 from fedkg.task.context import Context
 from fedkg.task.stage import State
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.common.released import POPULARITY
+from fedkg.tasks.poi.common.state_keys import POPULARITY
 from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.model import PlaceModel
-from fedkg.tasks.poi.personal.sampling import generator_state
+from fedkg.tasks.poi.personal.synthesis import generator_state
 from fedkg.tasks.poi.report import fidelity, figures
-from fedkg.tasks.poi.stgan.walk import sample_units
+from fedkg.tasks.poi.stgan.rollout import sample_units
 
 Silos = Mapping[str, tuple[CheckIns, PlaceModel]]
 

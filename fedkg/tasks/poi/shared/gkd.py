@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from fedkg.task.stage import State
+from fedkg.tasks.poi.common.candidate_sampling import Examples, joined, of_unit
+from fedkg.tasks.poi.common.candidate_set import PlaceIndex
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.common.examples import Examples, joined, of_unit
-from fedkg.tasks.poi.common.released import WEIGHTS
-from fedkg.tasks.poi.common.scene import World
-from fedkg.tasks.poi.common.scorer import SHARED, distillation_loss, first_guess
-from fedkg.tasks.poi.shared import descent
-from fedkg.tasks.poi.stgan.walk import sample_units
+from fedkg.tasks.poi.common.scorer import SHARED, distillation_loss, prior_logits
+from fedkg.tasks.poi.common.state_keys import WEIGHTS
+from fedkg.tasks.poi.shared import natural_gradient
+from fedkg.tasks.poi.stgan.rollout import sample_units
 
 USERS = 300
 TARGETS = 24
@@ -19,7 +19,7 @@ RATE = 0.15
 KL_WEIGHT = 1.0
 
 
-def synthetic_examples(state: State, catalog: Catalog, world: World, seed: int) -> Examples | None:
+def synthetic_examples(state: State, catalog: Catalog, world: PlaceIndex, seed: int) -> Examples | None:
     rng = np.random.default_rng(seed)
     parts = (of_unit(unit.rows, world, TARGETS, rng) for unit in sample_units(state, catalog, USERS, seed))
     return joined([part for part in parts if part is not None])
@@ -30,7 +30,7 @@ def distil(state: State, teacher: Tensor, synthetic: Examples, progress: float) 
 
     Early rounds change the model mostly by learning and late ones mostly by noise, so the step grows.
     """
-    guess = first_guess(synthetic)
+    guess = prior_logits(synthetic)
     taught = guess + SHARED(teacher, synthetic)
 
     def loss(weights: Tensor) -> Tensor:
@@ -41,6 +41,8 @@ def distil(state: State, teacher: Tensor, synthetic: Examples, progress: float) 
     student = state[WEIGHTS].clone().requires_grad_()
     before = loss(student)
     (gradient,) = torch.autograd.grad(before, student)
-    tuned = state[WEIGHTS] + descent.move(state, RATE * progress**2 * gradient @ state[descent.BASIS])
+    tuned = state[WEIGHTS] + natural_gradient.move(
+        state, RATE * progress**2 * gradient @ state[natural_gradient.BASIS]
+    )
     after = loss(tuned)
     return (tuned, after) if after < before else (state[WEIGHTS], before.detach())

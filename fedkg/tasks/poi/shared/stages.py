@@ -23,11 +23,13 @@ from fedkg.task.stage import (
     Total,
 )
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.common import examples, statistics
-from fedkg.tasks.poi.common.examples import Examples
+from fedkg.tasks.poi.common import candidate_sampling, statistics
+from fedkg.tasks.poi.common.candidate_sampling import Examples
+from fedkg.tasks.poi.common.candidate_set import CONTEXT, PlaceIndex
 from fedkg.tasks.poi.common.history import History, latest
 from fedkg.tasks.poi.common.places import Places, places_of
-from fedkg.tasks.poi.common.released import (
+from fedkg.tasks.poi.common.scorer import SHARED, prior_logits, surprise
+from fedkg.tasks.poi.common.state_keys import (
     COUNTS,
     DEVIATION,
     ENOUGH_USERS,
@@ -36,10 +38,8 @@ from fedkg.tasks.poi.common.released import (
     WEIGHTS,
     sample_rate,
 )
-from fedkg.tasks.poi.common.scene import CONTEXT, World
-from fedkg.tasks.poi.common.scorer import SHARED, first_guess, surprise
 from fedkg.tasks.poi.config import Settings
-from fedkg.tasks.poi.shared import descent, gkd
+from fedkg.tasks.poi.shared import gkd, natural_gradient
 from fedkg.tasks.poi.stgan import homes
 from fedkg.tasks.poi.stgan import stages as stgan
 
@@ -82,7 +82,7 @@ def initial_state(context: Context, earlier: State | None) -> State:
     places = places_of(context.public)
     state = {
         WEIGHTS: earlier[WEIGHTS] if earlier else SHARED.start(context.seed, output=0.3),
-        **descent.start(reduced=context.settings.stgan),
+        **natural_gradient.start(reduced=context.settings.stgan),
         POPULARITY: torch.zeros(len(places)),
         COUNTS: torch.zeros(statistics.size(places)),
         DEVIATION: torch.tensor(0.0),
@@ -133,12 +133,12 @@ class _AdversarialThenBasis(stgan.Discrimination):
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         state = super().apply_update(context, step, state, total)
         synthetic = _synthetic_examples(context, state) if step.ends_stage else None
-        return state if synthetic is None else descent.with_basis(state, synthetic, step.index)
+        return state if synthetic is None else natural_gradient.with_basis(state, synthetic, step.index)
 
 
 @dataclass(frozen=True)
 class _Sampling:
-    world: World
+    world: PlaceIndex
     targets: int
     """How many of each user's check-ins to learn from."""
 
@@ -148,30 +148,30 @@ class Recommender(Stage[_Sampling]):
 
     def prepare(self, context: Context, state: State) -> _Sampling:
         targets = max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 3)
-        return _Sampling(_world_in(context, state), min(targets, examples.MAX_TARGETS))
+        return _Sampling(_world_in(context, state), min(targets, candidate_sampling.MAX_TARGETS))
 
     def sample_rate(self, context: Context, state: State) -> float:
         return sample_rate(state)
 
     @staticmethod
     def encode(sampling: _Sampling, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        found = examples.of_unit(unit.rows, sampling.world, sampling.targets, rng)
+        found = candidate_sampling.of_unit(unit.rows, sampling.world, sampling.targets, rng)
         if found is None:
             return None
         # A target with little history before it teaches little, so it weighs less in the user's loss.
         weight = found.context[:, CONTEXT.index("length")].add(0.7).sigmoid()
-        inputs = found.tensors() | {"prior": first_guess(found), "sample_weight": weight / weight.sum()}
+        inputs = found.tensors() | {"prior": prior_logits(found), "sample_weight": weight / weight.sum()}
         length = bucket_length(len(found), sampling.targets)
         return {name: padded(tensor.numpy(), length) for name, tensor in inputs.items()}
 
     def query(self, context: Context, state: State) -> Gradient:
-        return Gradient(descent.Probe(state), _loss, max_loss=6.0)
+        return Gradient(natural_gradient.Probe(state), _loss, max_loss=6.0)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if step.position == 0:
             state = {**state, _TEACHER: state[WEIGHTS]}
         if total is not None:
-            state = descent.step(state, self._direction(state, total), step.progress)
+            state = natural_gradient.step(state, self._direction(state, total), step.progress)
         synthetic = _synthetic_examples(context, state)
         if synthetic is not None and step.ends_round and context.settings.gkd:
             weights, loss = gkd.distil(state, state[_TEACHER], synthetic, step.progress)
@@ -181,9 +181,9 @@ class Recommender(Stage[_Sampling]):
         state = {**state, _AVERAGE: state.get(_AVERAGE, state[WEIGHTS]).lerp(state[WEIGHTS], newest)}
         if step.ends_stage:
             return {**state, WEIGHTS: state[_AVERAGE]}
-        if synthetic is None or (step.in_stage + 1) % descent.STEPS_A_BASIS:
+        if synthetic is None or (step.in_stage + 1) % natural_gradient.STEPS_A_BASIS:
             return state
-        return descent.with_basis(state, synthetic, step.index)
+        return natural_gradient.with_basis(state, synthetic, step.index)
 
     def _direction(self, state: State, total: Total) -> Tensor:
         """The mean clipped gradient in units of the clip, shrunk where noise would swamp it."""
@@ -196,17 +196,17 @@ class Recommender(Stage[_Sampling]):
         return direction / max(float(direction.norm()), 1)
 
 
-def _loss(probe: descent.Probe, batch: Batch) -> Tensor:
+def _loss(probe: natural_gradient.Probe, batch: Batch) -> Tensor:
     targets = Examples(**{field.name: batch[field.name] for field in fields(Examples)})
     logits = batch["prior"] + SHARED(probe(len(batch)), targets)
     return (surprise(logits, targets.label) * batch["sample_weight"]).sum(1)
 
 
-def _world_in(context: Context, state: State) -> World:
+def _world_in(context: Context, state: State) -> PlaceIndex:
     places = places_of(context.public)
     popularity, table = state[POPULARITY].numpy(), state[COUNTS][len(places) :].numpy()
     table = statistics.discounted(table, float(state[DEVIATION]), popularity, places)
-    return World(places, statistics.Profile.of(np.concatenate([popularity, table]), places))
+    return PlaceIndex(places, statistics.Profile.of(np.concatenate([popularity, table]), places))
 
 
 # At the coordinator only: by job, the fakes that stand for a generator, and what was sampled from it.

@@ -9,9 +9,9 @@ from fedkg.task.optimisers import weights_of, with_weights
 from fedkg.task.stage import State
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.stgan import discriminator, generator
-from fedkg.tasks.poi.stgan.atlas import atlas_of
-from fedkg.tasks.poi.stgan.trails import Trails
-from fedkg.tasks.poi.stgan.walk import sample_trails
+from fedkg.tasks.poi.stgan.rollout import sample_trajectories
+from fedkg.tasks.poi.stgan.spatial_index import spatial_index_of
+from fedkg.tasks.poi.stgan.trajectories import Trajectories
 
 _HORIZON = 4
 """An action is valued by the stretch of this many moves that it begins."""
@@ -19,8 +19,8 @@ _RATE = 0.5
 _LONGEST_MOVE = 0.04
 
 
-def sample_fakes(state: State, catalog: Catalog, users: int, rng: np.random.Generator) -> Trails:
-    return sample_trails(state, catalog, users, rng, discriminator.MOVES + 1)
+def sample_fakes(state: State, catalog: Catalog, users: int, rng: np.random.Generator) -> Trajectories:
+    return sample_trajectories(state, catalog, users, rng, discriminator.MOVES + 1)
 
 
 def flat_gradient(loss: Tensor, module: nn.Module) -> Tensor:
@@ -28,7 +28,7 @@ def flat_gradient(loss: Tensor, module: nn.Module) -> Tensor:
 
 
 @torch.no_grad()
-def action_values(state: State, fakes: Trails) -> Tensor:
+def action_values(state: State, fakes: Trajectories) -> Tensor:
     """For each move of the fakes' openings, the discriminator's probability of "real"."""
     sequences = torch.from_numpy(discriminator.sequences_of(fakes))
     scores = with_weights(discriminator.Discriminator(), state, discriminator.NAME)(sequences)
@@ -38,7 +38,7 @@ def action_values(state: State, fakes: Trails) -> Tensor:
 
 
 def policy_gradient(
-    state: State, catalog: Catalog, fakes: Trails, rng: np.random.Generator
+    state: State, catalog: Catalog, fakes: Trajectories, rng: np.random.Generator
 ) -> tuple[dict[str, Tensor], Tensor]:
     """The generator's weights after one REINFORCE step on its own `fakes`, and their adversarial loss."""
     rows = discriminator.opening(fakes)
@@ -46,7 +46,9 @@ def policy_gradient(
         return {}, torch.tensor(0.0)
     model = with_weights(generator.Generator(), state, generator.NAME)
     values = action_values(state, fakes)
-    surprise = sum(model(generator.as_tensors(generator.describe_moves(fakes, rows, atlas_of(catalog), rng))))
+    surprise = sum(
+        model(generator.as_tensors(generator.describe_moves(fakes, rows, spatial_index_of(catalog), rng)))
+    )
     # Not Adam, which would move as far for a discriminator that has learnt nothing but noise.
     move = _RATE * flat_gradient(((values - values.mean()) * surprise).mean(), model)
     move *= (_LONGEST_MOVE / move.norm()).clamp(max=1).nan_to_num(0)

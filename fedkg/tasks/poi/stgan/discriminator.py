@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedkg.tasks.poi.stgan.atlas import Array
-from fedkg.tasks.poi.stgan.trails import Trails, distance, scaled_distance
+from fedkg.tasks.poi.stgan.spatial_index import Array
+from fedkg.tasks.poi.stgan.trajectories import Trajectories, distance, scaled_distance
 
 NAME = "discriminator"
 MOVES = 40
@@ -32,18 +32,18 @@ class Discriminator(nn.Module):
         return scores * sequences[..., 0]
 
 
-def opening(trails: Trails) -> Array:
+def opening(trails: Trajectories) -> Array:
     """The rows that the sequences are made of."""
     return np.flatnonzero((trails.position > 0) & (trails.position <= MOVES))
 
 
-def slots(trails: Trails, rows: Array) -> tuple[Array, Array]:
+def slots(trails: Trajectories, rows: Array) -> tuple[Array, Array]:
     """For the rows of `opening`: their sequence, and their place in it."""
     step = trails.position[rows] - 1
     return np.cumsum(step == 0) - 1, step
 
 
-def sequences_of(trails: Trails) -> Array:
+def sequences_of(trails: Trajectories) -> Array:
     """[users with a move, MOVES, FEATURES]. The first feature is 1 for a move and 0 for padding."""
     rows = opening(trails)
     first = rows - trails.position[rows]

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedkg.tasks.poi.stgan.atlas import Array, Atlas
-from fedkg.tasks.poi.stgan.trails import (
+from fedkg.tasks.poi.stgan.spatial_index import Array, SpatialIndex
+from fedkg.tasks.poi.stgan.trajectories import (
     CONTEXT_FEATURES,
     DAY,
     POSITION_FEATURE,
     RETURN_FEATURES,
-    Trails,
+    Trajectories,
     distance,
     scaled_distance,
     scaled_gap,
@@ -171,7 +171,9 @@ def with_gap(context: Array, gaps: Array) -> Array:
     return np.concatenate([context, np.tanh(gap), np.exp(-gap * gap) - np.float32(0.5)], axis=1)
 
 
-def describe_moves(trails: Trails, rows: Array, atlas: Atlas, rng: np.random.Generator) -> dict[str, Array]:
+def describe_moves(
+    trails: Trajectories, rows: Array, atlas: SpatialIndex, rng: np.random.Generator
+) -> dict[str, Array]:
     """What the user could have done at each of these rows, and what they did."""
     gaps = trails.gaps(rows)
     gap_bin = bin_of(GAP_EDGES, gaps)
@@ -198,7 +200,7 @@ def describe_moves(trails: Trails, rows: Array, atlas: Atlas, rng: np.random.Gen
     }
 
 
-def _directions(trails: Trails, rows: Array, rng: np.random.Generator) -> Array:
+def _directions(trails: Trajectories, rows: Array, rng: np.random.Generator) -> Array:
     """How far from a random earlier check-in each move ended, and would have in other directions."""
     anchor = trails.point[:, rows - 1 - rng.integers(trails.position[rows])]
     step, before = trails.distances(rows)[:, None], distance(trails.point[:, rows - 1], anchor)[:, None]

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fedkg.task.stage import State
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.stgan.atlas import CELLS, Array, Atlas
 from fedkg.tasks.poi.stgan.generator import bin_of, draw_within
-from fedkg.tasks.poi.stgan.trails import LONGEST
+from fedkg.tasks.poi.stgan.spatial_index import CELLS, Array, SpatialIndex
+from fedkg.tasks.poi.stgan.trajectories import LONGEST
 
 POPULARITY = "popularity.places"
 CELL_SHARES = "homes.cells"
@@ -31,7 +31,7 @@ def popularity_in(state: State, places: int) -> Array:
     return weights
 
 
-def entries(unit: Unit, atlas: Atlas) -> Array | None:
+def entries(unit: Unit, atlas: SpatialIndex) -> Array | None:
     """The two places in the histograms to which a user adds. Home is the median cell along the curve."""
     place = unit.rows["place"]
     cells = np.sort(atlas.cell[place[place >= 0]])
@@ -40,7 +40,7 @@ def entries(unit: Unit, atlas: Atlas) -> Array | None:
     return np.array([cells[len(cells) // 2], CELLS + bin_of(LENGTH_EDGES, np.array(len(place)))])
 
 
-def estimate(total: Array, deviation: float, state: State, atlas: Atlas) -> dict[str, Tensor]:
+def estimate(total: Array, deviation: float, state: State, atlas: SpatialIndex) -> dict[str, Tensor]:
     """Shares from noised counts. Cells lean on their places' popularity as far as the noise requires."""
     cells, lengths = total[:CELLS] / VALUES[0], total[CELLS:] / VALUES[1]
     users = max(float(lengths.sum()), 1.0)
@@ -60,7 +60,7 @@ def estimate(total: Array, deviation: float, state: State, atlas: Atlas) -> dict
 
 
 def draw(
-    state: State, atlas: Atlas, popularity: Array, users: int, rng: np.random.Generator
+    state: State, atlas: SpatialIndex, popularity: Array, users: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Each synthetic user's first place, and their history's length, longest first."""
     within = popularity / np.bincount(atlas.cell, popularity)[atlas.cell]

@@ -20,10 +20,10 @@ from fedkg.task.stage import (
     Total,
 )
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.common.released import sample_rate
+from fedkg.tasks.poi.common.state_keys import sample_rate
 from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes
-from fedkg.tasks.poi.stgan.atlas import Atlas, atlas_of
-from fedkg.tasks.poi.stgan.trails import LONGEST, Trails
+from fedkg.tasks.poi.stgan.spatial_index import SpatialIndex, spatial_index_of
+from fedkg.tasks.poi.stgan.trajectories import LONGEST, Trajectories
 
 FAKES = "discriminator_fakes.sequences"
 """Generated sequences, from which each unit draws its own. They depend on nothing but the public state."""
@@ -81,9 +81,9 @@ def _likelihood_loss(module: nn.Module, batch: Batch) -> Tensor:
     return loss
 
 
-class _StGanStage(Stage[Atlas]):
-    def prepare(self, context: Context, state: State) -> Atlas:
-        return atlas_of(context.public)
+class _StGanStage(Stage[SpatialIndex]):
+    def prepare(self, context: Context, state: State) -> SpatialIndex:
+        return spatial_index_of(context.public)
 
     def sample_rate(self, context: Context, state: State) -> float:
         return sample_rate(state)
@@ -93,7 +93,7 @@ class Homes(_StGanStage):
     """Where histories start, and how long they are."""
 
     @staticmethod
-    def encode(atlas: Atlas, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+    def encode(atlas: SpatialIndex, unit: Unit, rng: np.random.Generator) -> Inputs | None:
         index = homes.entries(unit, atlas)
         return None if index is None else {"index": index, "value": homes.VALUES}
 
@@ -106,7 +106,7 @@ class Homes(_StGanStage):
         steps = state.get(_HOMES_STEPS, torch.tensor(0)) + 1
         counts = state.get(_HOMES_SUM, 0) + total.vector.double()
         deviation = total.deviation / int(steps) ** 0.5
-        shares = homes.estimate((counts / steps).numpy(), deviation, state, atlas_of(context.public))
+        shares = homes.estimate((counts / steps).numpy(), deviation, state, spatial_index_of(context.public))
         return {**state, **shares, _HOMES_SUM: counts, _HOMES_STEPS: steps}
 
 
@@ -114,8 +114,8 @@ class Likelihood(_StGanStage):
     """The generator, by maximum likelihood."""
 
     @staticmethod
-    def encode(atlas: Atlas, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        trails = Trails.of_units([unit], atlas)
+    def encode(atlas: SpatialIndex, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        trails = Trajectories.of_units([unit], atlas)
         rows = rng.permutation(trails.moves())[:_TARGETS]
         return _in_shape(generator.describe_moves(trails, rows, atlas, rng)) if len(rows) else None
 
@@ -135,8 +135,8 @@ class Discrimination(_StGanStage):
     """The discriminator, by binary cross-entropy. After each round the generator takes a REINFORCE step."""
 
     @staticmethod
-    def encode(atlas: Atlas, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        trails = Trails.of_units([unit], atlas)
+    def encode(atlas: SpatialIndex, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        trails = Trajectories.of_units([unit], atlas)
         return {"real": discriminator.sequences_of(trails)[0]} if len(trails.moves()) else None
 
     def query(self, context: Context, state: State) -> Gradient:

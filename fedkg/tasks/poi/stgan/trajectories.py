@@ -10,7 +10,7 @@ import numpy as np
 
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
-from fedkg.tasks.poi.stgan.atlas import Array, Atlas
+from fedkg.tasks.poi.stgan.spatial_index import Array, SpatialIndex
 
 LONGEST = 256
 """A longer history is cut to its latest check-ins."""
@@ -43,7 +43,7 @@ def sun_angle(time: Array, longitude: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Trails:
+class Trajectories:
     """Histories end to end, with one entry for each check-in on every array's last axis."""
 
     position: Array
@@ -82,7 +82,7 @@ class Trails:
         )
 
     @classmethod
-    def of_units(cls, units: list[Unit], catalog: Catalog | Atlas) -> Self:
+    def of_units(cls, units: list[Unit], catalog: Catalog | SpatialIndex) -> Self:
         """Real histories, less the check-ins whose position nobody knows."""
         usable = [
             np.flatnonzero((u.rows["place"] >= 0) | np.isfinite(u.rows["latitude"] + u.rows["longitude"]))

@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from fedkg.tasks.poi.common import habits
-from fedkg.tasks.poi.common.habits import F, Habits, near
-from fedkg.tasks.poi.common.history import Array, History, Moments
+from fedkg.tasks.poi.common import user_features
+from fedkg.tasks.poi.common.history import Array, History, Queries
 from fedkg.tasks.poi.common.places import Places, Retriever
 from fedkg.tasks.poi.common.statistics import Profile, lifts
+from fedkg.tasks.poi.common.user_features import F, UserHistoryStats, near
 
 FROM_HERE = ("distance", "next door", "short walk", "short ride")
 FROM_HISTORY = (
@@ -28,7 +28,7 @@ FROM_HISTORY = (
 )
 OF_PLACE = ("popular", "obscure", "busy block", "busy district", "category keeps visitors")
 SURROUNDINGS = FROM_HERE + FROM_HISTORY + OF_PLACE
-CONTEXT = (*habits.CONTEXT, "last is popular", "away from home")
+CONTEXT = (*user_features.CONTEXT, "last is popular", "away from home")
 MOST_POPULAR = 24
 # About what one user adds to a place's popularity.
 ONE_VISITOR = 0.2
@@ -40,7 +40,7 @@ CENTRES = np.array([-4.3, -2.8, -2.0, -0.7, 0.0, 0.0, 0.0], F)
 
 
 @dataclass(frozen=True)
-class World:
+class PlaceIndex:
     """The places, and what is known about them."""
 
     places: Places
@@ -66,12 +66,12 @@ class World:
         return share
 
 
-class Scene:
+class CandidateSet:
     def __init__(
         self,
         history: History,
-        moments: Moments,
-        world: World,
+        moments: Queries,
+        world: PlaceIndex,
         *,
         own: tuple[Array, Array] | None = None,
         here: Array | None = None,
@@ -82,7 +82,7 @@ class Scene:
         `here` is where the user is, if not at their last place. `also` are further places for the pool.
         """
         self.history, self.moments, self.world = history, moments, world
-        self.habits = Habits(history, moments)
+        self.habits = UserHistoryStats(history, moments)
         self.known = len(history.place)
         pool, offered = self._pool(also)
         self.place = np.concatenate([history.place, pool])

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from fedkg.task.stage import COORDINATOR_ONLY, State
-from fedkg.tasks.poi.common.examples import Examples
-from fedkg.tasks.poi.common.released import WEIGHTS
-from fedkg.tasks.poi.common.scorer import SHARED, first_guess, surprise
+from fedkg.tasks.poi.common.candidate_sampling import Examples
+from fedkg.tasks.poi.common.scorer import SHARED, prior_logits, surprise
+from fedkg.tasks.poi.common.state_keys import WEIGHTS
 
 BASIS = "basis.directions"
 """[weights, directions], scaled so that one moment's gradient has about length 1 in it."""
@@ -71,7 +71,7 @@ def with_basis(state: State, synthetic: Examples, seed: int) -> State:
     draws = torch.Generator().manual_seed(seed)
     moments = synthetic[torch.randint(len(synthetic), (SAMPLES,), generator=draws)].map(lambda t: t[:, None])
     copies = state[WEIGHTS].expand(SAMPLES, -1).requires_grad_()
-    logits = (first_guess(moments) + SHARED(copies, moments))[:, 0]
+    logits = (prior_logits(moments) + SHARED(copies, moments))[:, 0]
     # Fisher information draws labels from the model itself, so the generator need only supply situations.
     label = torch.multinomial(logits.softmax(-1), 1, generator=draws)[:, 0]
     (gradients,) = torch.autograd.grad(surprise(logits, label).sum(), copies)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkg.tasks.poi.common import examples
-from fedkg.tasks.poi.common.examples import Examples
+from fedkg.tasks.poi.common import candidate_sampling
+from fedkg.tasks.poi.common.candidate_sampling import Examples
+from fedkg.tasks.poi.common.candidate_set import CandidateSet
 from fedkg.tasks.poi.common.history import Array, latest
-from fedkg.tasks.poi.common.scene import Scene
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.ranker import RANKED_NEW
 
 MAX_EXAMPLES = 200_000
@@ -23,7 +23,7 @@ HELD_OUT = 0.1
 
 
 @dataclass(frozen=True)
-class Exam:
+class ValidationCase:
     """One user's held-out check-ins, with all the candidates that a real request would rank."""
 
     user_id: str
@@ -43,42 +43,42 @@ class Exam:
 
 
 @dataclass
-class Lessons:
+class DataSplits:
     training: Examples | None = None
     held_out: Examples | None = None
-    exams: list[Exam] = field(default_factory=list)
+    exams: list[ValidationCase] = field(default_factory=list)
 
 
 def _scenes(
-    table: CheckIns, knowledge: Knowledge, rng: np.random.Generator
-) -> Iterator[tuple[str, dict[str, Array], Array, Scene, examples.Features]]:
+    table: CheckIns, knowledge: FeatureStore, rng: np.random.Generator
+) -> Iterator[tuple[str, dict[str, Array], Array, CandidateSet, candidate_sampling.Features]]:
     for user_id in rng.permutation(table.users):
         rows = latest(knowledge.own_places.rows_of(table, user_id))
-        targets = examples.targets_of(rows)
+        targets = candidate_sampling.targets_of(rows)
         if len(targets):
             asked = rows["time"][targets], rows["utc_offset"][targets]
             yield user_id, rows, targets, *knowledge.scene(user_id, rows, *asked)
 
 
-def prepare(table: CheckIns, knowledge: Knowledge, rng: np.random.Generator) -> Lessons:
+def prepare(table: CheckIns, knowledge: FeatureStore, rng: np.random.Generator) -> DataSplits:
     training: list[Examples] = []
     held_out: list[Examples] = []
-    exams: list[Exam] = []
+    exams: list[ValidationCase] = []
     count = ranked = seen = 0
     for user_id, rows, targets, scene, extra in _scenes(table, knowledge, rng):
-        visited = examples.visited_columns(scene, targets)
+        visited = candidate_sampling.visited_columns(scene, targets)
         late = targets >= len(rows["time"]) * (1 - HELD_OUT) - 0.5
         usable = np.flatnonzero(visited >= 0)
-        drawn = examples.sample(scene, usable, visited[usable], rng, extra)
+        drawn = candidate_sampling.sample(scene, usable, visited[usable], rng, extra)
         early = int(np.count_nonzero(~late[usable]))
         training.append(drawn[:early])
         held_out.append(drawn[early:])
         if late.any() and ranked < MAX_RANKED:
             moments = np.flatnonzero(late)
-            candidates, columns = examples.likeliest(scene, moments, RANKED_NEW, extra)
+            candidates, columns = candidate_sampling.likeliest(scene, moments, RANKED_NEW, extra)
             last = {name: column[targets[late]] for name, column in rows.items()}
             truth = visited[late]
-            exam = Exam(
+            exam = ValidationCase(
                 user_id=user_id,
                 time=last["time"],
                 utc_offset=last["utc_offset"],
@@ -93,10 +93,10 @@ def prepare(table: CheckIns, knowledge: Knowledge, rng: np.random.Generator) -> 
         count, seen = count + early, seen + len(targets)
         if count >= MAX_EXAMPLES or seen >= MAX_MOMENTS:
             break
-    return Lessons(examples.joined(training), examples.joined(held_out), exams)
+    return DataSplits(candidate_sampling.joined(training), candidate_sampling.joined(held_out), exams)
 
 
-def _most_visited_ranks(scene: Scene, moments: Array, truth: Array) -> Array:
+def _most_visited_ranks(scene: CandidateSet, moments: Array, truth: Array) -> Array:
     # The usual share favours recent visits, and is below 1, so it only breaks ties.
     counts = scene.habits.counts[moments] + scene.spread[moments] / 2
     known = (truth >= 0) & (truth < scene.known)
@@ -104,10 +104,10 @@ def _most_visited_ranks(scene: Scene, moments: Array, truth: Array) -> Array:
     return np.where(known, (counts >= own).sum(1), np.inf)
 
 
-def synthetic_examples(table: CheckIns, knowledge: Knowledge, rng: np.random.Generator) -> Examples | None:
+def synthetic_examples(table: CheckIns, knowledge: FeatureStore, rng: np.random.Generator) -> Examples | None:
     parts = []
     for _, _, targets, scene, extra in _scenes(table, knowledge, rng):
-        visited = examples.visited_columns(scene, targets)
+        visited = candidate_sampling.visited_columns(scene, targets)
         usable = np.flatnonzero(visited >= 0)
-        parts.append(examples.sample(scene, usable, visited[usable], rng, extra))
-    return examples.joined(parts)
+        parts.append(candidate_sampling.sample(scene, usable, visited[usable], rng, extra))
+    return candidate_sampling.joined(parts)

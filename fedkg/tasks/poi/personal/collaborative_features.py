@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from fedkg.tasks.poi.common.candidate_set import CandidateSet
 from fedkg.tasks.poi.common.history import Array, History
-from fedkg.tasks.poi.common.scene import Scene
 from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, lifts, manners
 
 F = np.float32
@@ -107,7 +107,7 @@ class Crowd:
 class CrowdFeatures:
     """The crowd's view of one scene's candidates."""
 
-    def __init__(self, crowd: Crowd, scene: Scene, user: int) -> None:
+    def __init__(self, crowd: Crowd, scene: CandidateSet, user: int) -> None:
         self._crowd, self._scene, self._user = crowd, scene, user
         # A known place may be in the pool too, so each distinct place gets one slot. Slot 0 takes the rest.
         distinct, slot = np.unique(scene.place, return_inverse=True)

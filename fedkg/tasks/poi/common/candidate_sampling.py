@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
 from fedkg.tasks.poi.common.history import Array, History, latest
-from fedkg.tasks.poi.common.scene import Scene, World
 
 SAMPLED_KNOWN = 14
 SAMPLED_NEW = 10
@@ -56,14 +56,16 @@ def joined(parts: Sequence[Examples]) -> Examples | None:
     return Examples.join(parts) if any(map(len, parts)) else None
 
 
-def of_unit(rows: Mapping[str, Array], world: World, most: int, rng: np.random.Generator) -> Examples | None:
+def of_unit(
+    rows: Mapping[str, Array], world: PlaceIndex, most: int, rng: np.random.Generator
+) -> Examples | None:
     """Up to `most` examples from one user's rows and public knowledge alone."""
     rows = latest(rows)
     targets = np.sort(rng.permutation(targets_of(rows))[:most])
     if not len(targets):
         return None
     history = History.of(rows, world.places)
-    scene = Scene(history, history.moments(rows["time"][targets], rows["utc_offset"][targets]), world)
+    scene = CandidateSet(history, history.moments(rows["time"][targets], rows["utc_offset"][targets]), world)
     visited = visited_columns(scene, targets)
     usable = np.flatnonzero(visited >= 0)
     return sample(scene, usable, visited[usable], rng) if len(usable) else None
@@ -74,7 +76,7 @@ def targets_of(rows: Mapping[str, Array]) -> Array:
     return np.flatnonzero(rows["time"] > rows["time"][0])[-MAX_TARGETS:]
 
 
-def visited_columns(scene: Scene, targets: Array) -> Array:
+def visited_columns(scene: CandidateSet, targets: Array) -> Array:
     """The candidate that each moment's check-in went to, or -1 for a new place that was not on offer."""
     visit = scene.history.visit[targets]
     moments = np.arange(len(targets))
@@ -85,7 +87,7 @@ def visited_columns(scene: Scene, targets: Array) -> Array:
 
 
 def sample(
-    scene: Scene, rows: Array, visited: Array, rng: np.random.Generator, extra: Features | None = None
+    scene: CandidateSet, rows: Array, visited: Array, rng: np.random.Generator, extra: Features | None = None
 ) -> Examples:
     """A few candidates a moment, weighted so that their softmax estimates the one over all candidates."""
     guess, proposal = scene.spread[rows], scene.proposal[rows]
@@ -115,7 +117,7 @@ def _largest(values: Array, count: int) -> Array:
 
 
 def likeliest(
-    scene: Scene, rows: Array, count: int, extra: Features | None = None, allowed: Array | None = None
+    scene: CandidateSet, rows: Array, count: int, extra: Features | None = None, allowed: Array | None = None
 ) -> tuple[Examples, Array]:
     """All known places and the first guess's best `count` new ones, with their columns in the scene."""
     weight = np.hstack([scene.habits.known[rows], scene.proposal[rows]])
@@ -129,7 +131,13 @@ def likeliest(
 
 
 def _gather(
-    scene: Scene, rows: Array, known: Array, new: Array, weight: Array, label: Array, extra: Features | None
+    scene: CandidateSet,
+    rows: Array,
+    known: Array,
+    new: Array,
+    weight: Array,
+    label: Array,
+    extra: Features | None,
 ) -> Examples:
     columns = np.hstack([known, scene.known + new])
     features = scene.surroundings(rows, columns)

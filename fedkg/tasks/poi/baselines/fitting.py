@@ -13,7 +13,7 @@ from fedkg.tasks.poi.baselines.ranker import SasRecRanker
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal import evaluation
-from fedkg.tasks.poi.personal.knowledge import Knowledge
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 
 # SASRec needs many more rounds than the small scorer, for which a job's `rounds` are chosen. A round of
@@ -33,7 +33,7 @@ def train(method: str, experiment: Experiment) -> dict[str, Fit]:
     for (name, table), network, readings in zip(
         tables.items(), outcome.personal, outcome.readings, strict=True
     ):
-        knowledge = Knowledge.of(table, context.public, None, context.seed)
+        knowledge = FeatureStore.of(table, context.public, None, context.seed)
         model = PlaceModel(knowledge, SasRecRanker(network), outcome.generator)
         validation = _validate(
             model, SasRecRanker(outcome.shared), table, validation_rows(table, context.seed)

@@ -9,8 +9,15 @@ from fedkg.task.stage import State
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.stgan import generator, homes
-from fedkg.tasks.poi.stgan.atlas import Array, Neighbourhoods, atlas_of
-from fedkg.tasks.poi.stgan.trails import DAY, LONGEST, Trails, distance, scaled_distance, sun_angle
+from fedkg.tasks.poi.stgan.spatial_index import Array, Neighbourhoods, spatial_index_of
+from fedkg.tasks.poi.stgan.trajectories import (
+    DAY,
+    LONGEST,
+    Trajectories,
+    distance,
+    scaled_distance,
+    sun_angle,
+)
 
 FIRST_DAY = 19_723
 """1 January 2024. The generator knows no calendar, so synthetic histories start in the weeks from here."""
@@ -25,18 +32,18 @@ _VISITED_PENALTY = 1_000.0
 class _Walk:
     def __init__(self, state: State, catalog: Catalog, rng: np.random.Generator) -> None:
         self.model = with_weights(generator.Generator(), state, generator.NAME)
-        self.atlas = atlas_of(catalog)
+        self.atlas = spatial_index_of(catalog)
         self.popularity = homes.popularity_in(state, len(catalog))
         self.near = Neighbourhoods(self.atlas, self.popularity)
         self.rng = rng
 
-    def arrive(self, trails: Trails, rows: Array, place: Array, time: Array) -> None:
+    def arrive(self, trails: Trajectories, rows: Array, place: Array, time: Array) -> None:
         trails.place[rows], trails.time[rows] = place, time
         trails.point[:, rows] = self.atlas.point[:, place]
         trails.category[rows] = self.atlas.category[place]
         trails.angle[rows] = sun_angle(time, self.atlas.longitude[place])
 
-    def step(self, trails: Trails, rows: Array) -> None:
+    def step(self, trails: Trajectories, rows: Array) -> None:
         context, each = trails.context(rows), np.arange(len(rows))
         candidates = generator.candidate_gaps(len(rows), self.rng)
         rhythm = torch.from_numpy(generator.rhythm_of(trails.angle[rows - 1], candidates))
@@ -95,13 +102,13 @@ class _Walk:
 
 
 @torch.inference_mode()
-def sample_trails(
+def sample_trajectories(
     state: State, catalog: Catalog, users: int, rng: np.random.Generator, longest: int = LONGEST
-) -> Trails:
+) -> Trajectories:
     """The first `longest` check-ins of synthetic users, longest history first, at the catalogue's places."""
     walk = _Walk(state, catalog, rng)
     home, lengths = homes.draw(state, walk.atlas, walk.popularity, users, rng)
-    trails = Trails.blank(lengths, longest)
+    trails = Trajectories.blank(lengths, longest)
     first = np.flatnonzero(trails.position == 0)
     days = FIRST_DAY + rng.integers(28, size=users) + rng.uniform(8, 21, users) / 24
     walk.arrive(trails, first, home, (days * DAY - 240 * catalog.longitude[home]).astype(np.int64))
@@ -114,7 +121,7 @@ def sample_trails(
 
 def sample_units(state: State, catalog: Catalog, users: int, seed: int) -> list[Unit]:
     """Synthetic users in the form in which the shared track reads real ones."""
-    trails = sample_trails(state, catalog, users, np.random.default_rng(seed))
+    trails = sample_trajectories(state, catalog, users, np.random.default_rng(seed))
     units = []
     for number, first in enumerate(np.flatnonzero(trails.position == 0)):
         rows = slice(first, first + trails.length[first])

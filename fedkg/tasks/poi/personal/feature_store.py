@@ -8,22 +8,22 @@ from typing import Self
 import numpy as np
 
 from fedkg.task.stage import State
-from fedkg.tasks.poi.common import released, statistics
+from fedkg.tasks.poi.common import state_keys, statistics
+from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array, History, latest
 from fedkg.tasks.poi.common.places import Places
-from fedkg.tasks.poi.common.scene import Scene, World
 from fedkg.tasks.poi.common.statistics import Profile
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal.cached_retrieval import CachingWorld
-from fedkg.tasks.poi.personal.crowd import Crowd, CrowdFeatures, Visits
+from fedkg.tasks.poi.personal.cached_retrieval import CachingPlaceIndex
+from fedkg.tasks.poi.personal.collaborative_features import Crowd, CrowdFeatures, Visits
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 
 LARGEST_CROWD = 50_000
 
 
 @dataclass(frozen=True, eq=False)
-class Knowledge:
+class FeatureStore:
     own_places: OwnPlaces
     profile: Profile
     visits: Visits
@@ -48,8 +48,8 @@ class Knowledge:
         return cls(own_places, Profile.of(counts, places), visits, chosen)
 
     @cached_property
-    def world(self) -> World:
-        return CachingWorld(self.own_places.places, self.profile)
+    def world(self) -> PlaceIndex:
+        return CachingPlaceIndex(self.own_places.places, self.profile)
 
     @cached_property
     def _crowd(self) -> Crowd:
@@ -67,17 +67,19 @@ class Knowledge:
         utc_offset: Array,
         here: Array | None = None,
         also: Array | None = None,
-    ) -> tuple[Scene, CrowdFeatures]:
+    ) -> tuple[CandidateSet, CrowdFeatures]:
         user = self._number_of.get(user_id, -1)
         history = History.of(rows, self.world.places)
         own = statistics.contribution(*self._crowd.of_user(user), self.world.places)
-        scene = Scene(history, history.moments(time, utc_offset), self.world, own=own, here=here, also=also)
+        scene = CandidateSet(
+            history, history.moments(time, utc_offset), self.world, own=own, here=here, also=also
+        )
         return scene, CrowdFeatures(self._crowd, scene, user)
 
 
 def _other_silos(own: Array, state: State, places: Places, listed: int) -> Array:
     """A silo knows its own part of the released counts exactly, so only the remainder needs denoising."""
-    everyone, deviation = state[released.COUNTS].double().numpy(), float(state[released.DEVIATION])
+    everyone, deviation = state[state_keys.COUNTS].double().numpy(), float(state[state_keys.DEVIATION])
     popularity, table = slice(listed), slice(len(places), len(places) + len(everyone) - listed)
     others = np.zeros_like(own)
     others[popularity] = statistics.denoise(

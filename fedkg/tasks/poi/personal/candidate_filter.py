@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedkg.tasks.poi.common.candidate_set import PlaceIndex, attraction, pull
 from fedkg.tasks.poi.common.history import Array
-from fedkg.tasks.poi.common.scene import World, attraction, pull
 
 
 class Pick(NamedTuple):
@@ -19,7 +19,7 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class CandidateFilter:
     here: Array | None = None
     """Where the user is, as from `position_km`."""
     radius_km: float | None = None
@@ -39,7 +39,7 @@ class Wish:
         return allowed
 
 
-def search(world: World, wish: Wish, count: int) -> tuple[Array, Array]:
+def search(world: PlaceIndex, wish: CandidateFilter, count: int) -> tuple[Array, Array]:
     """Up to `count` places that fit, best first by popularity and nearness, and each one's share."""
     places, retriever = world.places, world.retriever
     if wish.categories is not None:

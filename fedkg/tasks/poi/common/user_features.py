@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedkg.tasks.poi.common.history import Array, History, Moments
+from fedkg.tasks.poi.common.history import Array, History, Queries
 
 F = np.float32
 KERNELS = (
@@ -37,10 +37,10 @@ DAY_STARTS = 4
 SATURDAY = 5
 
 
-class Habits:
+class UserHistoryStats:
     """Counts past visits to each distinct place, weighted by how like the moment they were."""
 
-    def __init__(self, history: History, moments: Moments) -> None:
+    def __init__(self, history: History, moments: Queries) -> None:
         self.history, self.moments = history, moments
         rows, places = len(history.visit), len(history.place)
         self.known = history.first < moments.cut[:, None]

@@ -12,12 +12,12 @@ from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal.sampling import sample
+from fedkg.tasks.poi.personal.synthesis import sample
 from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes
 from fedkg.tasks.poi.stgan import stages as shared
-from fedkg.tasks.poi.stgan.atlas import atlas_of
-from fedkg.tasks.poi.stgan.trails import DAY, Trails
-from fedkg.tasks.poi.stgan.walk import FIRST_DAY
+from fedkg.tasks.poi.stgan.rollout import FIRST_DAY
+from fedkg.tasks.poi.stgan.spatial_index import spatial_index_of
+from fedkg.tasks.poi.stgan.trajectories import DAY, Trajectories
 
 _MAX_COUNTED = 50_000
 _MAX_USERS = 2_000
@@ -48,7 +48,7 @@ def tune(table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> S
     if not units:
         return tuned
     tuned = {**tuned, **_own_homes(units, catalog, state or {})}
-    trails = Trails.of_units(units[:_MAX_USERS], catalog)
+    trails = Trajectories.of_units(units[:_MAX_USERS], catalog)
     if not len(trails.moves()):
         return tuned
     tuned = _fit_likelihood(tuned, trails, catalog, rng)
@@ -62,7 +62,7 @@ def tune(table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> S
 
 def _own_homes(units: list[Unit], catalog: Catalog, state: State) -> State:
     """The silo's exact histograms, and its places' visitors with the shared popularity as a small prior."""
-    atlas = atlas_of(catalog)
+    atlas = spatial_index_of(catalog)
     visited = np.concatenate([np.unique(unit.rows["place"]) for unit in units])
     visitors = np.bincount(visited[visited >= 0], minlength=len(catalog))
     prior = homes.popularity_in(state, len(catalog))
@@ -75,12 +75,13 @@ def _own_homes(units: list[Unit], catalog: Catalog, state: State) -> State:
     return own | homes.estimate(counts, 0.0, own, atlas)
 
 
-def _fit_likelihood(state: State, trails: Trails, catalog: Catalog, rng: np.random.Generator) -> State:
+def _fit_likelihood(state: State, trails: Trajectories, catalog: Catalog, rng: np.random.Generator) -> State:
     rows = rng.permutation(trails.moves())[:_MAX_MOVES]
     # Late moves have long pasts, to which the early ones need not be padded.
     parts = np.array_split(rows[np.argsort(trails.position[rows])], [len(rows) * 2 // 3])
     batches = [
-        generator.as_tensors(generator.describe_moves(trails, p, atlas_of(catalog), rng)) for p in parts
+        generator.as_tensors(generator.describe_moves(trails, p, spatial_index_of(catalog), rng))
+        for p in parts
     ]
     model = generator.Generator()
     for done in range(_LIKELIHOOD_STEPS):
@@ -93,7 +94,7 @@ def _fit_likelihood(state: State, trails: Trails, catalog: Catalog, rng: np.rand
 
 
 def _fit_discriminator(
-    state: State, real: torch.Tensor, fakes: Trails, steps: int, rng: np.random.Generator
+    state: State, real: torch.Tensor, fakes: Trajectories, steps: int, rng: np.random.Generator
 ) -> State:
     fake = torch.from_numpy(discriminator.sequences_of(fakes))
     model = discriminator.Discriminator()

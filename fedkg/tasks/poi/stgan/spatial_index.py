@@ -32,7 +32,7 @@ def hilbert_index(x: Array, y: Array, bits: int) -> Array:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Atlas:
+class SpatialIndex:
     """All that the generator derives from the catalogue alone."""
 
     latitude: Array
@@ -51,7 +51,7 @@ class Atlas:
 
 
 @lru_cache(maxsize=2)
-def atlas_of(catalog: Catalog) -> Atlas:
+def spatial_index_of(catalog: Catalog) -> SpatialIndex:
     size = len(catalog)
     x, y = (
         ((degrees + 180) / 360 * (2**_BITS - 1)).astype(np.int64)
@@ -62,7 +62,7 @@ def atlas_of(catalog: Catalog) -> Atlas:
     by_category = along[np.argsort(catalog.category[along], kind="stable")]
     places = np.concatenate([along, by_category])
     groups = np.concatenate([np.full(size, _ANY_CATEGORY), catalog.category[by_category]])
-    return Atlas(
+    return SpatialIndex(
         latitude=catalog.latitude,
         longitude=catalog.longitude,
         category=catalog.category,
@@ -78,7 +78,7 @@ def atlas_of(catalog: Catalog) -> Atlas:
 class Neighbourhoods:
     """Draws places in proportion to their popularity, at every scale of distance from a given place."""
 
-    def __init__(self, atlas: Atlas, popularity: Array) -> None:
+    def __init__(self, atlas: SpatialIndex, popularity: Array) -> None:
         self._atlas = atlas
         self._mass = np.concatenate([[0.0], np.cumsum((popularity / popularity.mean())[atlas.places])])
 

@@ -9,8 +9,8 @@ from fedkg.task.stage import State
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.stgan import generator, homes
-from fedkg.tasks.poi.stgan.trails import LONGEST
-from fedkg.tasks.poi.stgan.walk import sample_trails
+from fedkg.tasks.poi.stgan.rollout import sample_trajectories
+from fedkg.tasks.poi.stgan.trajectories import LONGEST
 
 
 def generator_state(state: State) -> dict[str, Tensor]:
@@ -34,7 +34,7 @@ def check_generator(state: State, catalog: Catalog, source: object) -> None:
 
 def sample(state: State, catalog: Catalog, users: int, seed: int, longest: int = LONGEST) -> CheckIns:
     """The histories of `users` synthetic users, each up to its first `longest` check-ins."""
-    trails = sample_trails(state, catalog, users, np.random.default_rng(seed), longest)
+    trails = sample_trajectories(state, catalog, users, np.random.default_rng(seed), longest)
     names = np.array([f"synthetic-{number + 1}" for number in range(users)], object)
     place = trails.place
     return CheckIns.from_rows(
