@@ -48,13 +48,13 @@ def served(task, file, fit):
             federation.check()
             time.sleep(0.1)
         connection = http.client.HTTPConnection(address, timeout=120)
+        token = Home(federation.home("silo") / "silo").token_path.read_text()
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
 
         def ask(request=None):
             if request:
                 body = json.dumps(request).encode()
-                connection.request(
-                    "POST", get_task(task).endpoint().route, body, {"Content-Type": "application/json"}
-                )
+                connection.request("POST", get_task(task).endpoint().route, body, headers)
             else:
                 connection.request("GET", "/health")
             answer = connection.getresponse()

@@ -130,6 +130,13 @@ class StandInCoordinator:
             words.add(report.release.data)
         return words.total(grid=params.grid)
 
+    def hand_over(self, name, **declared):
+        """The job's outcome, with its model. `declared` is the lineage that the coordinator claims."""
+        lineage = wire.Lineage(**declared)
+        return self.ask(
+            name, outcome=wire.Outcome(job=self.hash, spec=self.text, model=self.model(), lineage=lineage)
+        )
+
     def end(self, name):
         return self.ask(name, outcome=wire.Outcome(job=self.hash))
 

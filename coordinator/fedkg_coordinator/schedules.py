@@ -22,15 +22,18 @@ from fedkg_crypto.hashing import sha256
 
 
 def runs(cron: str, timezone: str, after: float) -> Iterator[datetime]:
+    """The times of a schedule's runs, each strictly later than `after`."""
     try:
-        return iter(CronSim(cron, datetime.fromtimestamp(after, checked_zone(timezone))))
+        times = CronSim(cron, datetime.fromtimestamp(after, checked_zone(timezone)))
     except (CronSimError, ValueError) as error:
         raise InputError(f"{cron!r:.80} is not a cron expression: {error}") from None
+    # In the hour that repeats when clocks go back, cronsim gives times from its first pass.
+    return (run for run in times if run.timestamp() > after)
 
 
 def first_run(cron: str, timezone: str, after: float) -> float:
     if (run := next(runs(cron, timezone, after), None)) is None:
-        raise InputError(f"{cron!r} never comes round")
+        raise InputError(f"{cron!r} matches no future time")
     return run.timestamp()
 
 

@@ -76,7 +76,7 @@ def training() -> Dashboard:
         [
             lines("Calls", "By outcome. The coordinator's log explains `internal`.", "reqps",
                   {"{{code}}": f"sum by (code) (rate(fedkg_rpcs_total{RECENT}))"}),
-            number("Epsilon spent", "By the current or last job.", "none",
+            number("Epsilon spent", "By the current or last job, and those that it descends from.", "none",
                    {"{{dataset}} " + CONDITIONS: "fedkg_job_epsilon_spent"}).decimals(2),
             number("Certificates expire in", "They renew by themselves after a third of their life.", "s",
                    {"coordinator": "fedkg_server_certificate_expiry_timestamp_seconds - time()",
@@ -98,7 +98,7 @@ def budgets() -> Dashboard:
                    {at_silo: "fedkg_member_affordable_jobs"}, [(None, "red"), (1, "orange"), (2, "green")]),
         ],
         [
-            lines("Epsilon of the job", "By the coordinator's count, lost steps included.", "none",
+            lines("Epsilon of the job", "With its lost steps, and the jobs that it descends from.", "none",
                   {"{{dataset}} spent " + CONDITIONS: "fedkg_job_epsilon_spent",
                    "{{dataset}} planned " + CONDITIONS: "fedkg_job_epsilon_planned"}).min(0),
             lines("Epsilon of all jobs", f"By each silo's ledger, which is what counts. {inside}", "none",
@@ -137,7 +137,7 @@ def silo() -> Dashboard:
             lines("Validation",
                   "On the silo's latest rows. For Acc@1 higher is better, for WAPE lower.", "percentunit",
                   {"{{dataset}} {{metric}}: {{model}}": f"fedkg_silo_validation_score{own}"}),
-            lines("PKD loss and other readings", "From fitting the model in use.", "none",
+            lines("PKD loss and fitted weights", "From fitting the model in use.", "none",
                   {"{{dataset}} {{reading}}": f"fedkg_silo_fit_reading{own}"}),
         ],
         [
@@ -148,6 +148,8 @@ def silo() -> Dashboard:
                    {"{{dataset}}": f"time() - fedkg_silo_data_newest_timestamp_seconds{own}"}),
             number("Epsilon spent", "By all jobs so far.", "none",
                    {"{{dataset}} " + CONDITIONS: f"fedkg_silo_epsilon_spent{own}"}).decimals(2),
+            number("Epsilon of the model", "Over all jobs that the model in use descends from.", "none",
+                   {"{{dataset}} " + CONDITIONS: f"fedkg_silo_model_epsilon{own}"}).decimals(2),
             number("Certificate expires in", "The agent renews it while it is connected.", "s",
                    {"agent": f"fedkg_silo_certificate_expiry_timestamp_seconds{own} - time()"},
                    EXPIRY_COLOURS),

@@ -11,6 +11,7 @@ from scipy.optimize import brentq
 
 from fedkg.engine.spec import JobSpec
 from fedkg.privacy.guarantee import Guarantee
+from fedkg.privacy.lineage import Lineage
 from fedkg.task.registry import get_task
 
 
@@ -33,3 +34,9 @@ def guarantee_of(spec: JobSpec, cost: float, delta: float | None = None) -> Guar
     delta = delta or spec.delta
     unit = get_task(spec.task).unit
     return Guarantee(epsilon=epsilon_of(cost, delta), delta=delta, unit=unit, colluders=spec.colluders)
+
+
+def lineage_guarantee(lineage: Lineage, *, delta: float, unit: str) -> Guarantee:
+    return Guarantee(
+        epsilon=epsilon_of(lineage.cost, delta), delta=delta, unit=unit, colluders=lineage.colluders
+    )

@@ -25,7 +25,9 @@ def scores_section(cards: Mapping[str, ModelCard]) -> Section:
             for silo, card in cards.items()
         ],
         paragraphs=[
-            f"Epsilon is for the whole job {first.guarantee.conditions}." if first.guarantee else NO_PRIVACY
+            f"Epsilon covers every job that a model descends from {first.guarantee.conditions}."
+            if first.guarantee
+            else NO_PRIVACY
         ],
     )
 
@@ -46,7 +48,8 @@ def privacy_section(guarantee: Guarantee | None, *, holds_silo_data: bool) -> Se
     return Section(
         title="Privacy",
         paragraphs=[
-            f"The shared model is differentially private with {guarantee}.",
+            f"The shared model is differentially private with {guarantee}. This covers the job and "
+            "every job that it descends from.",
             f"What is protected: {guarantee.unit}. Whether or not such a unit is in a silo's data, "
             "everything that left the silo is nearly as likely: no outcome's probability changes by more "
             f"than a factor of {math.exp(guarantee.epsilon):,.1f}, plus {guarantee.delta:g}. This holds even "
@@ -54,8 +57,8 @@ def privacy_section(guarantee: Guarantee | None, *, holds_silo_data: bool) -> Se
             "How: no rows left any silo. Each unit's contribution was cut to a fixed size, random noise was "
             "added, and the result was masked so that the coordinator could read only the sum of all silos.",
             "What is not protected: a silo's personal model, which knows that silo's data and stays there; a "
-            "silo's overall pattern; and when it was online. A person known to several silos, or to several "
-            "jobs, is protected less than this figure says.",
+            "silo's overall pattern; and when it was online. A person known to several silos, or used in "
+            "other jobs, is protected less than this figure says.",
             scope,
         ],
     )

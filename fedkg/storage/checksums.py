@@ -16,7 +16,7 @@ def _line(path: Path) -> str:
 
 
 def write_checksums(folder: Path) -> None:
-    lines = [f"{_line(path)}\n" for path in sorted(folder.iterdir())]
+    lines = [f"{_line(path)}\n" for path in sorted(folder.iterdir()) if path.name != _LIST]
     (folder / _LIST).write_text("".join(lines), encoding="ascii")
 
 

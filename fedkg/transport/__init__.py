@@ -4,5 +4,3 @@ import os
 
 # gRPC's core logs each failed handshake to standard error. Our own errors name the cause.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-# The proxy is an explicit setting, and `no_proxy` must not overrule it.
-os.environ["no_grpc_proxy"] = ""  # noqa: SIM112

@@ -1,5 +1,6 @@
 """The dialling side, for silos and admins."""
 
+import os
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self, TypeVar
@@ -26,6 +27,9 @@ def open_channel(credentials: Credentials, proxy: str | None = None) -> grpc.Cha
     tls = grpc.ssl_channel_credentials(
         credentials.authority.encode(), credentials.key.encode(), credentials.certificate.encode()
     )
+    if proxy:
+        # gRPC has no channel option for this. It reads the variable here, and it takes `no_proxy`'s place.
+        os.environ["no_grpc_proxy"] = ""  # noqa: SIM112
     # Without this, gRPC would send even loopback traffic to the proxy in the environment.
     route = ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0)
     return grpc.secure_channel(f"dns:///{credentials.address}", tls, [*options.CLIENT_OPTIONS, route])

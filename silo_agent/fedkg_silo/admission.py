@@ -67,6 +67,9 @@ def admit(home: Home, text: bytes) -> JobSpec:
     """Accept a job and reserve its cost. Accepting twice changes nothing."""
     job, spec = sha256(text), read_spec(text)
     cost, cap = check_job(home, job, spec), cost_of(home.policy.epsilon_total, home.policy.delta)
+    receipt = home.ledger.receipts(spec.dataset).get(job)
+    if receipt and receipt.final:
+        raise Refusal(wire.JOB_ENDED)
     home.ledger.reserve(
         job, number=spec.number, dataset=spec.dataset, colluders=spec.colluders, cost=cost, cap=cap
     )

@@ -35,6 +35,7 @@ def run(home: Home, metrics_address: str) -> None:
             # So that a file which cannot be read at all stops the agent before it accepts a job.
             datasets.read(home, dataset, strict=False)
         worker = Worker(home)
+        worker.start()
         metrics = SiloMetrics(home, worker)
         with (
             serving_metrics(metrics.registry, metrics_address),
@@ -42,7 +43,6 @@ def run(home: Home, metrics_address: str) -> None:
         ):
             fingerprint = home.identity_key.identity.fingerprint
             logs.info("started", silo=client.credentials.own.subject.name, fingerprint=fingerprint)
-            worker.start()
             _Loop(home, client, Responder(home, client.fetch, worker), metrics).run()
             logs.info("stopped")
 
@@ -51,6 +51,7 @@ class _Loop:
     def __init__(self, home: Home, client: Client, responder: Responder, metrics: SiloMetrics) -> None:
         self._home, self._client, self._responder, self._metrics = home, client, responder, metrics
         self._session = os.urandom(16)
+        self._consent: object = None
         self._report = wire.Report()
         self._connected: bool | None = None
         self._stopping = self._interruptible = False
@@ -75,6 +76,11 @@ class _Loop:
         """Until the call succeeds, `_report` stays as it is, so a retry sends the same bytes."""
         if self._client.renew_if_due(self._home.credentials_path):
             logs.info("renewed the certificate", expires=self._client.credentials.own.expires)
+        decisions = self._home.registry.now()
+        consent = self._home.policy, decisions.approved, decisions.trusted
+        if consent != self._consent:
+            # A new session is sent outcomes again, so a model that was refused may now be taken.
+            self._consent, self._session = consent, os.urandom(16)
         self._report.session = self._session
         self._report.profile.CopyFrom(self._responder.profile())
         self._report.at_once = not self._connected

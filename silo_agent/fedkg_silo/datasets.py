@@ -49,6 +49,7 @@ def register(home: Home, dataset: Dataset) -> None:
             task=dataset.task,
             path=str(dataset.path),
             options=dataset.options,
+            cards_corrected=True,
         )
 
 

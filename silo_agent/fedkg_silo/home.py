@@ -36,6 +36,7 @@ class Home:
         self.policy_path = folder / _POLICY
         self.identity_path = folder / _IDENTITY
         self.credentials_path = folder / _CREDENTIALS
+        self.token_path = folder / "serve.token"
         self.database = Database(folder / _LEDGER, LEDGER_FORMAT)
         # SQLite drops a damaged or missing write-ahead log without a word, so no entry stays only there.
         self.database.run("PRAGMA wal_autocheckpoint = 1")

@@ -6,10 +6,11 @@ from that and flushed before it leaves, and the job's end returns what was never
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
+from fedkg.privacy.lineage import Lineage
 from fedkg.storage.journal import BEGINNING, Journal, verified
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import fedkg_pb2 as wire
@@ -48,11 +49,23 @@ class Account:
         return self.reserved if self.open else self.spent
 
 
+@dataclass(frozen=True)
+class Receipt:
+    """A job whose shared model the silo has received, whether or not it took part."""
+
+    dataset: str
+    lineage: Lineage
+    """The whole job, and whatever the coordinator declared beyond the jobs that the silo knew of."""
+    final: bool
+    """False for a model from between rounds."""
+
+
 class Ledger:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._last = BEGINNING
         self._accounts: dict[bytes, Account] = {}
+        self._receipts: dict[bytes, Receipt] = {}
         self._arrivals: list[tuple[datetime, bytes]] = []
 
     def accounts(self) -> dict[bytes, Account]:
@@ -75,8 +88,24 @@ class Ledger:
                     account.next_step = fields["step"] + 1
                 elif entry.event == "close":
                     self._accounts[job].open = False
+                elif entry.event == "receive":
+                    lineage = Lineage(fields["cost"], fields["colluders"])
+                    self._receipts.pop(job, None)
+                    self._receipts[job] = Receipt(fields["dataset"], lineage, fields["final"])
                 self._last = entry
             return dict(self._accounts)
+
+    def receipts(self, dataset: str) -> dict[bytes, Receipt]:
+        """By job's hash, oldest first."""
+        with self._journal.database.lock:
+            self.accounts()
+            return {job: receipt for job, receipt in self._receipts.items() if receipt.dataset == dataset}
+
+    def record_receipt(self, job: bytes, receipt: Receipt) -> None:
+        with self._journal.database.transaction():
+            if self.receipts(receipt.dataset).get(job) != receipt:
+                fields = asdict(receipt.lineage) | {"dataset": receipt.dataset, "final": receipt.final}
+                self._journal.append("receive", job=job.hex(), **fields)
 
     def jobs_in_day_before(self, job: bytes) -> int:
         """How many others arrived in the 24 hours before this job was accepted or, if it was not, now."""

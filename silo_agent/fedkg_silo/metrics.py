@@ -84,6 +84,16 @@ class SiloMetrics:
         paths = {name: Versions(self._home, name).in_use() for name in self._home.registry.now().datasets}
         cards = {name: read_card(path) for name, path in paths.items() if path}
         yield gauge(
+            "fedkg_silo_model_epsilon",
+            "Epsilon of the model in use, over all jobs that it descends from.",
+            EPSILON_LABELS,
+            [
+                ([name, stated.unit, f"{stated.delta:g}", stated.colluders], stated.epsilon)
+                for name, card in cards.items()
+                if (stated := card.guarantee)
+            ],
+        )
+        yield gauge(
             "fedkg_silo_model_created_timestamp_seconds",
             "When the model in use was fitted.",
             ["dataset"],
@@ -103,7 +113,7 @@ class SiloMetrics:
         )
         yield gauge(
             "fedkg_silo_fit_reading",
-            "The PKD loss and other readings from fitting the model in use.",
+            "The PKD loss and other metrics from fitting the model in use.",
             ["dataset", "reading"],
             [([name, k], v) for name, card in cards.items() for k, v in card.metrics.items()],
         )

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedkg.errors import InputError
-from fedkg.privacy.accounting import guarantee_of
+from fedkg.privacy.accounting import lineage_guarantee
+from fedkg.privacy.lineage import Lineage
 from fedkg.task.registry import get_task, load
 from fedkg_silo import datasets
 from fedkg_silo.home import Home
+from fedkg_silo.lineage import known_jobs
 from fedkg_silo.shared_model import SharedModel, stored_job
+from fedkg_silo.upgrade import correct_cards
 from fedkg_silo.versions import Versions
 
 
@@ -16,14 +19,15 @@ def refit(home: Home, shared: SharedModel, table: Any, *, force: bool = False) -
     """The new version, or None if the model in use did better on the silo's latest data and stays."""
     job = shared.job
     versions = Versions(home, job.spec.dataset)
+    correct_cards(home, job.spec.dataset)
     with versions.changing():
         table = datasets.without_forgotten(home, versions.dataset, table)
         in_use = versions.in_use()
         fit = job.task.fit(table, job.context, shared.state, load(in_use) if in_use else None)
         version = None
         if fit.promotable or force:
-            account = home.ledger.accounts().get(shared.job_hash)
-            guarantee = guarantee_of(job.spec, account.committed if account else 0.0, home.policy.delta)
+            lineage = Lineage.of(known_jobs(home, job.spec.dataset).values())
+            guarantee = lineage_guarantee(lineage, delta=home.policy.delta, unit=job.task.unit)
             newest_row = job.task.describe(table)["last"]
             version = versions.promote(
                 fit.carded(task=job.task.name, method="private", guarantee=guarantee, newest_row=newest_row)
@@ -52,7 +56,7 @@ def forget(home: Home, name: str | None, units: Sequence[str], *, absent: bool =
     get_task(dataset.task).without(table, note_present)
     if unknown and not absent:
         raise InputError(
-            f"{dataset.path} has no unit {min(unknown)!r}; if its rows are already deleted, add --absent"
+            f"{dataset.path} has no id {min(unknown)!r}; if its rows are already deleted, add --absent"
         )
     versions = Versions(home, dataset.name)
     with versions.changing():

@@ -26,6 +26,8 @@ class Dataset:
     """Earlier versions may know a unit that has since been forgotten."""
     fitted_job: str = ""
     """The last finished job whose model has been through the personal track."""
+    cards_corrected: bool = True
+    """False while the data set may have cards from release 0.1.0, which covered only a model's last job."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Decisions:
                 return replace(self, approved=self.approved | {fields["job"]})
             case "register":
                 new = Dataset(fields["dataset"], fields["task"], Path(fields["path"]), fields["options"])
+                new = replace(new, cards_corrected=fields.get("cards_corrected", False))
                 old = self.datasets.get(new.name, new)
                 return self._with(replace(old, path=new.path, options=new.options))
             case event if event in _CHANGES:
@@ -79,6 +82,7 @@ _CHANGES: dict[str, Callable[[Dataset, dict[str, Any]], dict[str, Any]]] = {
         "newest_version": max(old.newest_version, new["version"]),
     },
     "fitted": lambda _, new: {"fitted_job": new["job"]},
+    "correct": lambda *_: {"cards_corrected": True},
     "forget": lambda old, new: {
         "forgotten": old.forgotten | set(new["units"]),
         "oldest_clean_version": old.newest_version + 1,

@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from fedkg.engine.spec import MAX_SILOS
 from fedkg.privacy.accounting import cost_of
+from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
 from fedkg.transport.messages import offer_from_wire, offer_to_wire, params_from_wire
 from fedkg.transport.pieces import piece_of
@@ -12,6 +13,7 @@ from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.admission import admit, check_cohort, check_job, least_colluders, read_spec
 from fedkg_silo.home import Home
+from fedkg_silo.lineage import read_declared, receipt_for
 from fedkg_silo.participation import Fetch, Participation, open_job, receive_model
 from fedkg_silo.refusal import Refusal, refusing
 from fedkg_silo.shared_model import SharedModel, stored_job
@@ -25,6 +27,7 @@ class Responder:
     def __init__(self, home: Home, fetch: Fetch, worker: Worker) -> None:
         self._home, self._fetch, self._worker = home, fetch, worker
         self._current: Participation | None = None
+        self._declared = Lineage()
         self._last_refusal = ""
 
     def profile(self) -> wire.Profile:
@@ -83,6 +86,7 @@ class Responder:
         return self._current
 
     def _propose(self, proposal: wire.Proposal) -> wire.Offer:
+        declared = read_declared(proposal.lineage)
         spec, job = admit(self._home, proposal.spec), sha256(proposal.spec)
         with refusing(wire.BAD_KEYS):
             members = [Identity(raw) for raw in proposal.members]
@@ -90,14 +94,18 @@ class Responder:
         if self._current is None or self._current.job_hash != job:
             self._current = None  # Frees one job's units before the next one's are read.
             self._current = Participation(self._home, job, spec, self._fetch)
+        self._declared = declared
         logs.info("joining a cohort", job=spec.number, members=len(members))
         return offer_to_wire(self._current.propose(members))
 
     def _step(self, step: wire.Step) -> wire.Piece:
         current, params = self._participation(step.job), params_from_wire(step.params)
+        before, spec = current.last_release, current.job.spec
         current.release(params, step.model)
-        spec = current.job.spec
-        if params.step and spec.personalises_after(spec.steps[params.step - 1]):
+        repeated = current.last_release is before
+        if params.step and not repeated and spec.personalises_after(spec.steps[params.step - 1]):
+            receipt = receipt_for(self._home, current.job_hash, spec, self._declared, final=False)
+            self._home.ledger.record_receipt(current.job_hash, receipt)
             shared = SharedModel(current.job_hash, current.job, current.snapshot.state, final=False)
             self._worker.refit(spec.dataset, shared, current.table)
         return piece_of(current.last_release, 0)
@@ -107,17 +115,25 @@ class Responder:
         if current:
             self._current = None
         self._home.ledger.close(outcome.job)
-        if not outcome.spec:
-            return
+        if outcome.spec:
+            self._take_model(outcome, current)
+
+    def _take_model(self, outcome: wire.Outcome, current: Participation | None) -> None:
+        """Each job's model is taken once, so outcomes cause no more refits than the policy allows jobs."""
         spec, job_hash = read_spec(outcome.spec), sha256(outcome.spec)
+        if job_hash != outcome.job:
+            raise Refusal(wire.MALFORMED, "the outcome names one job and describes another")
         check_job(self._home, job_hash, spec, finished=True)
-        if stored_job(self._home, spec.dataset) == job_hash:
+        taken = [job for job, receipt in self._home.ledger.receipts(spec.dataset).items() if receipt.final]
+        # A crash may have come between the newest receipt and storing its model.
+        if job_hash in taken[:-1] or job_hash == stored_job(self._home, spec.dataset):
             return
-        current = current if job_hash == outcome.job else None
+        receipt = receipt_for(self._home, job_hash, spec, read_declared(outcome.lineage), final=True)
         job = current.job if current else open_job(spec, self._fetch)
         snapshot = receive_model(
             job, current.snapshot if current else job.start().for_silos, outcome.model, self._fetch
         )
+        self._home.ledger.record_receipt(job_hash, receipt)
         shared = SharedModel(job_hash, job, snapshot.state, final=True)
         shared.store(self._home)
         logs.info("received a finished job's model", job=spec.number)

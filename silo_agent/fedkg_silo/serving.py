@@ -1,11 +1,13 @@
 """`silo serve`: the personal model over HTTP. Its answers are as sensitive as the silo's data."""
 
-import ipaddress
+import codecs
+import secrets
 import socket
 import threading
 import time
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -19,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fedkg.errors import InputError, RefusedError
 from fedkg.service import logs
 from fedkg.service.metrics import new_registry
+from fedkg.storage.files import locked, write_private
 from fedkg.task.base import Task
 from fedkg.task.registry import get_task, load
 from fedkg.transport.address import host_and_port
@@ -50,7 +53,7 @@ class ModelInUse:
     def get(self) -> _Loaded:
         loaded = self._loaded
         if loaded is None or loaded.version < self._versions.dataset.oldest_clean_version:
-            raise HTTPException(503, "there is no model yet, or it is being rebuilt without a forgotten unit")
+            raise HTTPException(503, "there is no model yet, or it is being rebuilt after `silo forget`")
         return loaded
 
     def _look(self) -> None:
@@ -73,7 +76,7 @@ class ModelInUse:
 class _Guard:
     """Checks a request before its body is read."""
 
-    def __init__(self, app: ASGIApp, token: bytes | None) -> None:
+    def __init__(self, app: ASGIApp, token: bytes) -> None:
         self._app, self._token = app, token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,11 +85,7 @@ class _Guard:
         await handle(scope, receive, send)
 
     def _refusal(self, request: Request) -> tuple[int, str] | None:
-        if self._token is None:
-            # Otherwise a web page could point its own name at 127.0.0.1 and read the answers.
-            if not _is_loopback(request.url.hostname or ""):
-                return 403, "without a token, only requests to localhost are answered"
-        elif request.scope["path"] != "/health":
+        if request.scope["path"] != "/health":
             scheme, _, token = request.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not bytes_eq(token.encode("latin-1"), self._token):
                 return 401, "send the header Authorization: Bearer TOKEN"
@@ -97,14 +96,7 @@ class _Guard:
         return None
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def build_app(task: Task, in_use: ModelInUse, token: bytes | None) -> FastAPI:
+def build_app(task: Task, in_use: ModelInUse, token: bytes) -> FastAPI:
     # The interactive pages would load scripts from outside the firewall.
     app = FastAPI(title=f"fedkg {task.name}", version=version("fedkg"), docs_url=None, redoc_url=None)
     app.add_middleware(_Guard, token=token)
@@ -148,21 +140,35 @@ def _bad_request(_: Request, error: Exception) -> Response:
     return JSONResponse({"detail": str(error)}, 422)
 
 
-def run(home: Home, name: str | None, address: str, token: bytes | None) -> None:
+def _own_token_file(home: Home) -> Path:
+    """Made at first start. Loopback needs a token too, since every account on the machine can reach it."""
+    # Servers for several data sets may start together.
+    with locked(home.token_path.with_suffix(".lock")):
+        if not home.token_path.exists():
+            write_private(home.token_path, secrets.token_urlsafe(32))
+    return home.token_path
+
+
+def _read_token(path: Path) -> bytes:
+    token = path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()
+    if len(token) < _SHORTEST_TOKEN:
+        raise RefusedError(f"the token in {path} must have at least {_SHORTEST_TOKEN} characters")
+    return token
+
+
+def run(home: Home, name: str | None, address: str, token_file: Path | None) -> None:
     try:
         host, port = host_and_port(address)
     except ValueError as error:
         raise InputError(f"--listen: {error}") from None
-    if token is None and not _is_loopback(host):
-        raise RefusedError(f"to listen on {host}, which is not loopback, set a token with --token-file")
-    if token is not None and len(token) < _SHORTEST_TOKEN:
-        raise RefusedError(f"the token must have at least {_SHORTEST_TOKEN} characters")
     dataset = home.registry.now().dataset(name)
+    token_file = token_file or _own_token_file(home)
+    token = _read_token(token_file)
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     # asyncio sets this only on sockets that it made itself. Without it, each answer waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     in_use = ModelInUse(home, dataset.name)
     threading.Thread(target=in_use.follow, daemon=True).start()
     app = build_app(get_task(dataset.task), in_use, token)
-    logs.info("listening", url=f"http://{address}/openapi.json")
+    logs.info("listening", url=f"http://{address}/openapi.json", token_file=str(token_file))
     uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])

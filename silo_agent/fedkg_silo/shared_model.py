@@ -39,6 +39,11 @@ def stored_job(home: Home, dataset: str) -> bytes | None:
     return bytes.fromhex(label.job) if label else None
 
 
+def stored_spec(home: Home, dataset: str) -> JobSpec | None:
+    label = _label(home, dataset)
+    return label.spec if label else None
+
+
 @dataclass(frozen=True)
 class SharedModel:
     job_hash: bytes
@@ -62,6 +67,7 @@ class SharedModel:
                 f"no job on {dataset} has finished yet, so there is no shared model to start from"
             )
         check_checksums(folder)
+        label.spec.check_versions(finished=True)
         job = Job(label.spec, (folder / _PUBLIC).read_bytes())
         return cls(
             bytes.fromhex(label.job), job, Part.unpack((folder / _STATE).read_bytes()).tensors, final=True

@@ -1,4 +1,4 @@
-"""A data set's personal models. A version never changes once it is written."""
+"""A data set's personal models. A version's weights never change once they are written."""
 
 import shutil
 from contextlib import AbstractContextManager
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedkg.errors import InputError
 from fedkg.storage.files import locked
+from fedkg.task.card import ModelCard, read_card
 from fedkg.task.model import Model
 from fedkg_silo.home import Home
 from fedkg_silo.registry import Dataset
@@ -37,6 +38,9 @@ class Versions:
     def in_use(self) -> Path | None:
         dataset = self.dataset
         return self.path(dataset.version) if dataset.version >= dataset.oldest_clean_version else None
+
+    def cards(self) -> dict[int, ModelCard]:
+        return {version: read_card(self.path(version)) for version in self.usable()}
 
     def promote(self, model: Model) -> int:
         version = self.dataset.newest_version + 1

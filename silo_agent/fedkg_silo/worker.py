@@ -7,6 +7,7 @@ from fedkg.service import logs
 from fedkg_silo import datasets, personal
 from fedkg_silo.home import Home
 from fedkg_silo.shared_model import SharedModel, stored_job
+from fedkg_silo.upgrade import correct_cards
 from fedkg_silo.versions import Versions
 
 
@@ -18,8 +19,9 @@ class Worker:
         self.failures = 0
 
     def start(self) -> None:
-        """Also takes up what a crash left undone."""
+        """Also takes up what a crash or an upgrade left undone."""
         for name, dataset in self._home.registry.now().datasets.items():
+            correct_cards(self._home, name)
             job = stored_job(self._home, name)
             if job and (job.hex() != dataset.fitted_job or not Versions(self._home, name).in_use()):
                 self.refit(name, SharedModel.stored(self._home, name), None)

@@ -22,8 +22,10 @@ class Target:
         for name in "poi-private", "poi-published", "sales-private":
             task, model = get_task(name.split("-")[0]), fedkg.load(stored / name)
             loaded = SimpleNamespace(version=1, model=model, table=task.read(tables[task.name]))
-            token = TOKEN.encode() if name == "poi-published" else None
-            self.apps[name] = task, build_app(task, SimpleNamespace(get=lambda same=loaded: same), token)
+            self.apps[name] = (
+                task,
+                build_app(task, SimpleNamespace(get=lambda same=loaded: same), TOKEN.encode()),
+            )
         self.sales_request = sales_request(model)
 
     def seeds(self):

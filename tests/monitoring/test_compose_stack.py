@@ -49,7 +49,8 @@ class Stack(Rig):
     def watch(self):
         targets = {f"{silo}:9465": self.metrics[silo] for silo in self.silos}
         serving = f'{{targets: ["{self.serving}"], labels: {{silo: {SERVING}}}}}'
-        more = f"  - {{job_name: fedkg-serve, static_configs: [{serving}]}}\n"
+        token = f'authorization: {{credentials_file: "{self.silo(SERVING).token_path}"}}'
+        more = f"  - {{job_name: fedkg-serve, {token}, static_configs: [{serving}]}}\n"
         return Prometheus(self, targets | {"coordinator:9464": self.metrics[COORDINATOR]}, more)
 
     def serve(self):
@@ -71,13 +72,16 @@ def story(tmp_path_factory):
         prometheus, began = stack.watch(), time.time()
         stack.until_trained(stack.silos)
         prometheus.until('up{job="fedkg-serve"} == 1')
-        stack.until(lambda: fetch(stack.serving, "/recommend", {"user_id": f"{SERVING}-000"}), "an answer")
+        signed = {"Authorization": f"Bearer {stack.silo(SERVING).token_path.read_text()}"}
+        request = {"user_id": f"{SERVING}-000"}
+        stack.until(lambda: fetch(stack.serving, "/recommend", request, signed), "an answer")
         prometheus.until("fedkg_serve_request_duration_seconds_count > 0")
         prometheus.until("count(fedkg_silo_model_created_timestamp_seconds) == 3")
         # Long enough for the rules to have seen the job's end.
         time.sleep(5)
         healthy = time.time()
-        exposed = [fetch(address, "/metrics") for address in (stack.serving, *stack.metrics.values())]
+        exposed = [fetch(address, "/metrics") for address in stack.metrics.values()]
+        exposed.append(fetch(stack.serving, "/metrics", headers=signed))
 
         catalog = stack.home(COORDINATOR) / "catalog.csv"
         stack.admin("submit", "poi", "--catalog", catalog, "--epsilon=0.05", "--deadline=30", *QUICK)

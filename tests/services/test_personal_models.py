@@ -5,6 +5,7 @@ import json
 import subprocess
 import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -88,7 +89,7 @@ def test_a_forgotten_unit_leaves_only_a_keyed_hash_and_stays_gone(hub, operator)
     add_rows(hub, "shy-person", "shy-hideout")
     personal.refresh(hub.home, None, force=True)
     assert traces()
-    with pytest.raises(InputError, match="no unit 'shy-persno'"):
+    with pytest.raises(InputError, match="no id 'shy-persno'"):
         personal.forget(hub.home, None, ["shy-persno"])
     operator.run("", "silo", "forget", "shy-person")
     assert [path.name for path in hub.versions.path(3).parent.iterdir()] == ["3"]
@@ -121,7 +122,7 @@ def test_a_silo_refits_between_rounds_if_the_job_asks_and_no_step_waits_for_it(t
     assert fedkg.load(wait_for(versions.in_use)) and not versions.dataset.fitted_job
 
 
-def call(address, path, body=None, **headers):
+def request_to(address, path, body=None, **headers):
     connection = http.client.HTTPConnection(address, timeout=60)
     try:
         text = body if isinstance(body, str | None) else json.dumps(body)
@@ -138,13 +139,14 @@ def call(address, path, body=None, **headers):
 
 def serve(operator, *options):
     address = operator.free_address()
-    operator.spawn("", ["silo", "serve", "--listen", address, *options])
-    wait_for(lambda: call(address, "/health")[0] == 200)
+    operator.launch("", ["silo", "serve", "--listen", address, *options])
+    wait_for(lambda: request_to(address, "/health")[0] == 200)
     return address
 
 
 def test_serving_answers_and_swaps_models_without_dropping_a_request(hub, operator):
     address = serve(operator)
+    call = partial(request_to, Authorization=f"Bearer {hub.home.token_path.read_text()}")
     for request in {"user_id": "silo-user-0", "k": 3}, {"k": 3}:
         places = json.loads(call(address, "/recommend", request)[1])["places"]
         assert len(places) == 3 and all(place["reason"] for place in places)
@@ -153,7 +155,6 @@ def test_serving_answers_and_swaps_models_without_dropping_a_request(hub, operat
     for bad in {"k": 0}, '{"latitude": NaN}', "{", {"categories": ["no such"]}:
         assert call(address, "/recommend", bad)[0] == 422
     assert call(address, "/recommend", "{}", **{"Content-Length": str(1 << 30)})[0] == 413
-    assert call(address, "/recommend", {"k": 1}, Host="rebound.example")[0] == 403
 
     refreshing = threading.Thread(target=personal.refresh, args=(hub.home, None), kwargs={"force": True})
     refreshing.start()
@@ -163,14 +164,23 @@ def test_serving_answers_and_swaps_models_without_dropping_a_request(hub, operat
     assert {(status, version) for status, _, version in answers} == {(200, "1"), (200, "2")}
 
 
-def test_serving_needs_a_token_beyond_loopback_and_then_checks_it(hub, operator, tmp_path):
-    with pytest.raises(FedkgError, match="set a token"):
-        operator.run("", "silo", "serve", "--listen", "0.0.0.0:1")
-    (tmp_path / "token").write_text(SECRET + "\n")
+@pytest.mark.promises
+def test_serving_asks_for_a_token_on_loopback_too(hub, operator, tmp_path):
+    def status(address, token):
+        return request_to(address, "/recommend", {"k": 1}, Authorization=f"Bearer {token}")[0]
+
+    address = serve(operator)
+    own = hub.home.token_path.read_text()
+    assert hub.home.token_path.stat().st_mode & 0o777 == 0o600
+    log = operator.log("").read_text()
+    assert str(hub.home.token_path) in log and own not in log
+    assert request_to(address, "/recommend", {"k": 1})[0] == request_to(address, "/metrics")[0] == 401
+    assert [status(address, token) for token in (own, SECRET, "")] == [200, 401, 401]
+    assert status(serve(operator), own) == 200
+
+    (tmp_path / "token").write_text("short")
+    with pytest.raises(FedkgError, match="at least 16"):
+        operator.run("", "silo", "serve", "--token-file", tmp_path / "token")
+    (tmp_path / "token").write_text(SECRET + "\r\n", encoding="utf-8-sig")
     address = serve(operator, "--token-file", tmp_path / "token")
-    assert (
-        call(address, "/recommend", {"k": 1})[0]
-        == call(address, "/metrics", Authorization="Bearer no")[0]
-        == 401
-    )
-    assert call(address, "/recommend", {"k": 1}, Authorization=f"Bearer {SECRET}")[0] == 200
+    assert [status(address, token) for token in (own, SECRET)] == [401, 200]

@@ -2,6 +2,8 @@
 
 import time
 from datetime import UTC, datetime
+from itertools import islice, pairwise
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -14,7 +16,7 @@ from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
-from fedkg_coordinator.schedules import Schedules, first_run
+from fedkg_coordinator.schedules import Schedules, first_run, runs
 from fedkg_coordinator.settings import CoordinatorSettings
 from fedkg_coordinator.states import JobState
 from fedkg_coordinator.submissions import Submissions
@@ -63,6 +65,22 @@ def test_missed_runs_become_one_and_runs_never_pile_up(store):
 def test_cron_keeps_local_time_across_daylight_saving(month, hour):
     after = datetime(2030, month, 1, tzinfo=UTC).timestamp()
     assert first_run("0 12 * * *", "Europe/Paris", after) == after + hour * 3600
+
+
+@pytest.mark.parametrize(
+    "zone", ["Europe/Paris", "America/New_York", "America/Santiago", "Australia/Lord_Howe", "Pacific/Chatham"]
+)
+@pytest.mark.promises
+def test_a_schedule_never_yields_a_time_at_or_before_now(zone):
+    start = int(datetime(2027, 1, 1, tzinfo=UTC).timestamp())
+    hours = range(start, start + 365 * DAY, 3600)
+    offsets = [(hour, datetime.fromtimestamp(hour, ZoneInfo(zone)).utcoffset()) for hour in hours]
+    changes = [hour for (_, before), (hour, after) in pairwise(offsets) if before != after]
+    assert len(changes) == 2
+    for now in (change + shift for change in changes for shift in range(-7200, 7200, 300)):
+        for cron in "30 2 * * *", "45 1 * * *", "30 23 * * *", "0,50 0-3 * * *", "*/10 * * * *":
+            times = [now, *(run.timestamp() for run in islice(runs(cron, zone, now), 3))]
+            assert all(0 < later - earlier <= 25 * 3600 for earlier, later in pairwise(times)), (cron, now)
 
 
 @pytest.mark.parametrize(("cron", "zone"), [("often", "UTC"), ("0 0 30 2 *", "UTC"), ("* * * * *", "../etc")])

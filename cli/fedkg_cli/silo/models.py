@@ -21,16 +21,19 @@ def _versions(home: Path, dataset: str | None) -> "Versions":
     from fedkg_silo.versions import Versions
 
     silo = Home(home / "silo")
-    return Versions(silo, silo.registry.now().dataset(dataset).name)
+    found = silo.registry.now().dataset(dataset)
+    if not found.cards_corrected:
+        from fedkg_silo.upgrade import correct_cards  # This loads torch.
+
+        correct_cards(silo, found.name)
+    return Versions(silo, found.name)
 
 
 @app.command()
 def models(dataset: DatasetName = None, as_json: AsJson = False, home: HomeFolder = DEFAULT_HOME) -> None:
     """List the versions of the personal model."""
-    from fedkg.task.card import read_card
-
     versions = _versions(home, dataset)
-    cards = {version: read_card(versions.path(version)) for version in versions.usable()}
+    cards = versions.cards()
     records = [
         {
             "version": version,
@@ -38,6 +41,7 @@ def models(dataset: DatasetName = None, as_json: AsJson = False, home: HomeFolde
             "created": moment_text(card.created.timestamp()),
             "metric": card.metric,
             "scores": card.scores,
+            "privacy": str(card.guarantee or "none"),
             "path": str(versions.path(version)),
         }
         for version, card in cards.items()
@@ -80,14 +84,16 @@ def refresh(
 
 @app.command()
 def forget(
-    units: Annotated[list[str], typer.Argument(metavar="ID...", help="Users, series or coarser units.")],
+    units: Annotated[
+        list[str], typer.Argument(metavar="ID...", help="Ids of users or series, as in the data.")
+    ],
     absent: Annotated[
         bool, typer.Option("--absent", help="Accept ids that are no longer in the file.")
     ] = False,
     dataset: DatasetName = None,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
-    """Leave units out from now on, purge every model that knows them, and fit a new one."""
+    """Leave users or series out from now on, purge every model that knows them, and fit a new one."""
     from fedkg_silo import personal
     from fedkg_silo.home import Home
 
@@ -100,11 +106,11 @@ def forget(
 @app.command()
 def serve(
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Beyond loopback, a token is required.")
+        str, typer.Option(metavar="HOST:PORT", help="Where to answer. Callers need the token.")
     ] = "127.0.0.1:8080",
     token_file: Annotated[
         Path | None,
-        typer.Option(envvar="FEDKG_TOKEN_FILE", help="Holds the bearer token that callers must send."),
+        typer.Option(envvar="FEDKG_TOKEN_FILE", help="The callers' bearer token. Default: silo/serve.token."),
     ] = None,
     dataset: DatasetName = None,
     home: HomeFolder = DEFAULT_HOME,
@@ -115,4 +121,4 @@ def serve(
     from fedkg_silo.home import Home
 
     start_logging()
-    serving.run(Home(home / "silo"), dataset, listen, token_file.read_bytes().strip() if token_file else None)
+    serving.run(Home(home / "silo"), dataset, listen, token_file)
