@@ -7,6 +7,7 @@ the parts of any partition of them, to the last bit, whatever the state, groups,
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 from typing import Self
 
 import numpy as np
@@ -36,7 +37,7 @@ def crafted_state(job: Job, honest: State, rng: np.random.Generator) -> State:
     """Some tensors are replaced by extreme ones that a silo would still accept."""
     state = dict(honest)
     for name, tensor in honest.items():
-        if tensor.is_floating_point() and rng.random() < 0.6:
+        if tensor.is_floating_point() and rng.random() < 0.5:
             scale = 10 ** rng.uniform(-3, math.log10(max(map(abs, job.bounds.of(name)))) + 1)
             noise = torch.tensor(rng.standard_normal(tensor.shape)).to(tensor.dtype)
             state[name] = _CRAFTS[rng.integers(len(_CRAFTS))](tensor, scale, noise)
@@ -59,39 +60,47 @@ class Trial:
     steps: Sequence[tuple[Step, State]]
     """The state changes at every step."""
     secret: bytes
-    cache_bytes: int
+    cache_bytes: Sequence[int]
+    """For the whole, then for its parts. So are `threads`."""
     threads: Sequence[int]
 
     @classmethod
     def draw(cls, job: Job, stage: Stage, honest: State, rng: np.random.Generator) -> Self:
         """Each of the job's groups is asked twice, so that kept and re-encoded inputs meet a new state."""
         first, groups = next(step for step in job.spec.steps if step.stage == stage), job.spec.groups
+        crafted = (crafted_state(job, honest, rng) for _ in range(1000))
+        # The first state sets the stage's sample, and an empty sample would show nothing.
+        states = dropwhile(lambda state: stage.sample_rate(job.context, state) < 0.1, crafted)
         steps = [
             (
                 replace(first, index=first.index + number, position=number, group=number % groups),
-                crafted_state(job, honest, rng),
+                state,
             )
-            for number in range(2 * groups)
+            for number, state in zip(range(2 * groups), states, strict=False)
         ]
-        cache_bytes = int(rng.choice([0, CACHE_BYTES, *(2 ** rng.uniform(15, 24, 2))]))
+        cache_bytes = rng.permutation([CACHE_BYTES, int(2 ** rng.uniform(12, 23))]).tolist()
         threads = rng.choice([1, 2, 4], 2).tolist()
         return cls(job=job, steps=steps, secret=rng.bytes(32), cache_bytes=cache_bytes, threads=threads)
 
     def effect(self, units: Units, cuts: Sequence[int], device: torch.device = CPU) -> Effect:
         """Compare the units with their parts, which begin at 0 and at each of `cuts`."""
-        whole = self._sums(units, self.threads[0], device)
+        whole = self._sums(units, 0, device)
         spans = np.split(np.arange(len(units)), cuts)
-        first, *others = (self._sums(units.take(span.tolist()), self.threads[1], device) for span in spans)
+        first, *others = (self._sums(units.take(span.tolist()), 1, device) for span in spans)
         moved, clip = whole - sum(others), whole_clip(self.steps[0][0].stage.clip)
         return Effect(*(float(np.linalg.norm(each, axis=1).max()) / clip for each in (moved, moved - first)))
 
-    def _sums(self, units: Units, threads: int, device: torch.device) -> NDArray[np.float64]:
+    def _sums(self, units: Units, side: int, device: torch.device) -> NDArray[np.float64]:
         """[steps, size]. Crafted states make many units' vectors overflow, which is not worth a log line."""
         job, before = self.job, torch.get_num_threads()
         population = job.population(
-            units, secret=self.secret, device=device, cache_bytes=self.cache_bytes, on_fault=lambda _: None
+            units,
+            secret=self.secret,
+            device=device,
+            cache_bytes=self.cache_bytes[side],
+            on_fault=lambda _: None,
         )
-        torch.set_num_threads(threads)
+        torch.set_num_threads(self.threads[side])
         try:
             return np.array(
                 [

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from federations import write_town
-from fedkg.audit import audit, canaries
+from fedkg.audit import audit, canaries, cells
+from fedkg.engine.independence import Effect
 from fedkg.privacy import clipping, population, release
 from fedkg.privacy.batching import UnitBatch
 from fedkg.privacy.population import Population
@@ -106,6 +107,9 @@ def a_personal_statistic_in_a_release(patch):
 )
 def test_the_audit_catches_a_broken_build(town, monkeypatch, fault, attack, epsilon):
     fault(monkeypatch)
+    # The other tests run these two, which take most of the time.
+    monkeypatch.setattr("fedkg.audit.worst_effect", lambda *_: Effect(0, 0))
+    monkeypatch.setattr(cells, "hostile_cells_spread", lambda _: False)
     found = audit("poi", town, epsilon=epsilon, runs=2, settings=SHORT)
     assert found.lower_bounds[attack] > epsilon and attack in found.faults
 

@@ -70,7 +70,7 @@ def test_weights_that_amplify_rounding_find_none_that_depends_on_other_units(exa
     basis[outputs[0], : len(outputs) - 1] = 2.0**40
     basis[outputs[1:], torch.arange(len(outputs) - 1)] = -(2.0**40)
     state = {**honest, state_keys.WEIGHTS: weights, BASIS: basis, state_keys.UNITS: torch.tensor(10_000.0)}
-    trial = Trial(job=jobs[1], steps=[(step, state)], secret=b"", cache_bytes=0, threads=[4, 1])
+    trial = Trial(job=jobs[1], steps=[(step, state)], secret=b"", cache_bytes=[0, 1 << 30], threads=[4, 1])
     effect = trial.effect(units, [1])
     assert effect.coupling == 0 and 0 < effect.move <= 1
 
