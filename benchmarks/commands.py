@@ -33,7 +33,7 @@ from fedkg_silo.home import Home
 from fedkg_silo.ledger import RELEASE
 from fedkg_silo.versions import Versions
 
-NETWORK, TABLES = "grpc, typer, pydantic", "duckdb, numpy, typer, pydantic"
+NETWORK, TABLES = "grpc, typer, pydantic", "pyarrow.compute, numpy, typer, pydantic"
 TORCH, STATE = f"torch, scipy.spatial, {TABLES}", "sqlite3, typer, pydantic"
 SIZES = {
     "small": {"rows": 1000, "asked": 10, "users": 10, "jobs": 1},
@@ -183,7 +183,12 @@ def admin_cases(home, catalog):
         ("`admin silos`", admin("silos"), None, NETWORK),
         ("`admin submit sales`", admin("submit", "sales"), None, NETWORK),
         ("`admin submit poi --catalog`", submit_places, None, NETWORK),
-        ("the same, with the table reader's imports", submit_places, None, f"{NETWORK}, duckdb, numpy"),
+        (
+            "the same, with the table reader's imports",
+            submit_places,
+            None,
+            f"{NETWORK}, pyarrow.compute",
+        ),
     ]
 
 

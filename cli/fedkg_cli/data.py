@@ -19,7 +19,7 @@ app = typer.Typer(help="Inspect a table before using it.", no_args_is_help=True)
 def check(
     task: TableTask,
     file: TableFile,
-    catalog: Annotated[Path | None, typer.Option(help="Also match the check-ins to this catalogue.")] = None,
+    catalog: Annotated[Path | None, typer.Option(help="Also match the rows to this catalogue.")] = None,
     as_json: AsJson = False,
     *,
     options: "ReadOptions",

@@ -9,16 +9,12 @@ import typer
 from fedkg.errors import InputError
 from fedkg_cli.option_groups import option_group
 
-TaskName = Annotated[str, typer.Argument(metavar="TASK", help="poi or sales.")]
+TaskName = Annotated[str, typer.Argument(metavar="TASK", help="The name of an installed task.")]
 Epsilon = Annotated[float, typer.Option(help="The privacy budget of the whole job, at delta 1e-6.")]
 Seed = Annotated[int, typer.Option(help="Fixes first weights and sampling; never noise or keys.")]
 
 _SETTINGS = {
     "rounds": Annotated[int | None, typer.Option(help="Rounds of training. Default: the task's.")],
-    "horizon": Annotated[int | None, typer.Option(help="Sales: how many periods ahead to forecast.")],
-    "known_ahead": Annotated[
-        str | None, typer.Option(metavar="A,B,C", help="Sales: columns known in advance.")
-    ],
     "settings_file": Annotated[
         Path | None, typer.Option("--settings", help="A TOML file of the task's settings.")
     ],
@@ -46,11 +42,9 @@ def assignments(texts: list[str] | None, flag: str) -> dict[str, Any]:
 def _read(given: dict[str, Any]) -> dict[str, Any]:
     from fedkg.service.settings import read_toml
 
-    file = given.pop("settings_file")
-    settings = (read_toml(file) if file else {}) | assignments(given.pop("overrides"), "--set")
-    if (names := given["known_ahead"]) is not None:
-        given["known_ahead"] = [name.strip() for name in names.split(",") if name.strip()]
-    return settings | {name: value for name, value in given.items() if value is not None}
+    file = given.pop("settings_file", None)
+    settings = (read_toml(file) if file else {}) | assignments(given.pop("overrides", None), "--set")
+    return settings | given
 
 
-takes_settings = option_group("settings", _SETTINGS, _read)
+takes_settings = option_group("settings", _SETTINGS, "setting_options", _read)

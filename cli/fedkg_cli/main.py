@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from fedkg_cli import option_groups
 from fedkg_cli.failure import explained
 
 # Each command or group: its module in this package, and its name there.
@@ -73,5 +74,6 @@ def main() -> None:
     # their databases.
     if wanted not in ("silo", "coordinator"):
         atexit.register(gc.freeze)
+    option_groups.command_line = sys.argv[1:]
     with explained():
         make_app(wanted)(prog_name="fedkg")

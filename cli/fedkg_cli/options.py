@@ -6,31 +6,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedkg.errors import InputError
-from fedkg_cli.option_groups import option_group
+from fedkg_cli.option_groups import flag_annotation, option_group
 
 if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
 
-TableTask = Annotated[str, typer.Argument(metavar="poi|sales", help="What the table holds.")]
+TableTask = Annotated[str, typer.Argument(metavar="TASK", help="The task that the table is for.")]
 TableFile = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV (also gzipped), Parquet or xlsx.")]
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "column": (list[str], "OURS=THEIRS", "Name a column, as in user_id=Member. May be repeated."),
-    "text": (list[str], "COLUMN", "Read a further sales column as labels, not numbers. May be repeated."),
+    "text": (list[str], "COLUMN", "Read a further column as labels, not numbers. May be repeated."),
     "date_format": (str, "FORMAT", "How dates are written, as in %d/%m/%Y; or unix, unix-ms, excel."),
-    "timezone": (str, "ZONE", "Where the check-ins took place, as in Europe/Paris."),
+    "timezone": (str, "ZONE", "The zone of the table's times, as in Europe/Paris."),
     "encoding": (str, "NAME", "The text's encoding, as in cp1252. Default: UTF-8."),
     "separator": (str, "CHAR", "What stands between cells."),
     "decimal": (str, ".|,", "The decimal mark."),
     "sheet": (str, "NAME", "The sheet of a workbook."),
-    "frequency": (str, "daily|weekly|monthly", "How often a sales series has a row."),
-    "preset": (str, "foursquare|snap|m5", "A well-known layout."),
-    "calendar": (Path, "FILE", "The calendar file, with --preset m5."),
 }
-
-
-def _flag(name: str, kind: Any, metavar: str, text: str) -> Any:
-    return Annotated[kind | None, typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)]
 
 
 def _column_names(pairs: list[str]) -> dict[str, str]:
@@ -47,7 +40,7 @@ def _column_names(pairs: list[str]) -> dict[str, str]:
 
 def as_flags(options: "ReadOptions") -> list[str]:
     """The flags that give these options."""
-    given = options.model_dump(include=set(_OPTIONS), exclude_none=True)
+    given = options.model_dump(include={*_OPTIONS, *(options.model_extra or {})}, exclude_none=True)
     return [
         *(f"--column={ours}={theirs}" for ours, theirs in options.columns.items()),
         *(f"--text={name}" for name in options.kinds),
@@ -58,11 +51,13 @@ def as_flags(options: "ReadOptions") -> list[str]:
 def _read(given: dict[str, Any]) -> "ReadOptions":
     from fedkg.tables.options import ReadOptions
 
-    given["columns"] = _column_names(given.pop("column") or [])
-    given["kinds"] = dict.fromkeys(given.pop("text") or [], "text")
-    if given["separator"] in ("tab", r"\t"):
+    given["columns"] = _column_names(given.pop("column", []))
+    given["kinds"] = dict.fromkeys(given.pop("text", []), "text")
+    if given.get("separator") in ("tab", r"\t"):
         given["separator"] = "\t"
     return ReadOptions.parse(given, "options")
 
 
-reads_tables = option_group("options", {name: _flag(name, *each) for name, each in _OPTIONS.items()}, _read)
+reads_tables = option_group(
+    "options", {name: flag_annotation(name, *each) for name, each in _OPTIONS.items()}, "read_options", _read
+)

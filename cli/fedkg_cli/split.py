@@ -24,9 +24,7 @@ def split(
     ] = None,
     by: Annotated[
         str | None,
-        typer.Option(
-            metavar="region|dirichlet|random|column:NAME", help="Default: region for poi, random for sales."
-        ),
+        typer.Option(metavar="region|dirichlet|random|column:NAME", help="Default: the task's."),
     ] = None,
     alpha: Annotated[
         float, typer.Option(help="With dirichlet: the smaller, the more the silos differ.")
@@ -36,7 +34,7 @@ def split(
     *,
     options: "ReadOptions",
 ) -> None:
-    """Deal one table's users or series into silos, as a data folder for `simulate` and `demo`."""
+    """Partition one table's users or series into silos, as a data folder for `simulate` and `demo`."""
     from fedkg.tables import split as splitter
     from fedkg.tables.folder import require_vacant
     from fedkg.task.registry import get_task
@@ -45,9 +43,9 @@ def split(
         raise InputError("--alpha must be between 0.001 and 1,000,000")
     chosen = get_task(task)
     require_vacant(out)
-    people = chosen.splittable(file, options)
-    result = splitter.split(people, out, by or chosen.default_split, silos, alpha, seed)
-    for name in people.public:
+    table = chosen.splittable(file, options)
+    result = splitter.split(table, out, by or chosen.default_split, silos, alpha, seed)
+    for name in table.public:
         note(f"{name} was made from these rows, yet counts as public: use it for research only.")
     if as_json:
         print_json(asdict(result))

@@ -1,18 +1,20 @@
 """Dates and times as people write them. Day-first and month-first are never guessed where both fit."""
 
-import functools
+import itertools
 import math
 import re
-from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.tables.cells import Cells
+from fedkg.tables.arrays import drop_unused, number_texts
+from fedkg.tables.cells import Cells, encode
 from fedkg.tables.names import shown
+from fedkg.tables.typed import decoded, scalar
 
 DAY = 86_400
 EPOCH = datetime(1970, 1, 1)
@@ -40,12 +42,12 @@ _FORMATS = (
     *("%Y年%m月%d日", "unix", "unix-ms"),
 )
 _CLOCK = re.compile(
-    r"(?:T|,?\s+|^)(\d\d?):([0-5]\d)(?::([0-5]\d)(?:[.,]\d+)?)?(?:\s*([AP])M)?"
+    r"(?:T|,?\s+|^)(\d\d?):([0-5]\d)(?::([0-5]\d))?(?:\s*([AP])M)?"
     r"(?:\s*(Z|UTC|GMT))?(?:\s*([+-])(\d\d)(?::?([0-5]\d))?)?(?=\s|$)",
     re.IGNORECASE,
 )
 _CLOCK_FORMAT = re.compile(r"(?:T|,?\s+|^)%[HI]:%M(?::%S)?(?:[.,]%f)?(?:\s*%p)?(?:\s*(?:%z|%Z|Z|UTC|GMT))?")
-_ISO = r"\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:[0-5]\d)?"
+_MINUTES = re.compile(r"([0-5]\d)(?::([0-5]\d))?(?!:?\d)(?=.)")
 
 
 def _split(text: str) -> tuple[str, float, float]:
@@ -85,84 +87,74 @@ def _parse_date(text: str, form: str) -> Moment:
     return seconds, math.nan if offset is None else offset.total_seconds()
 
 
-def _parser(form: str) -> Callable[[str], Moment]:
-    date_form = _CLOCK_FORMAT.sub("", form).strip()
-
-    @functools.lru_cache(1 << 16)
-    def parse_date(text: str) -> Moment:
-        moment = _parse_date(text, date_form)
-        if moment is _UNREADABLE and not _contradicts_iso(form):
-            return _parse_date(text, "iso")
-        return moment
-
-    @functools.lru_cache(1 << 16)
-    def parse(text: str) -> Moment:
-        if not text.strip():
-            return math.nan, math.nan
-        if len(text) > 100:
-            return _UNREADABLE
-        date, seconds, offset = _split(text)
-        midnight, date_offset = parse_date(date)
-        return midnight + seconds, date_offset if math.isnan(offset) else offset
-
-    return parse
-
-
-def _contradicts_iso(form: str) -> bool:
+def _read_date(text: str, form: str) -> Moment:
     """ISO dates are read under any format but one that gives their shape another meaning."""
-    return form.startswith("%Y-%d")
+    moment = _parse_date(text, form) if text else (math.nan, math.nan)
+    return _parse_date(text, "iso") if moment is _UNREADABLE and not form.startswith("%Y-%d") else moment
 
 
-def _detect(texts: Iterable[str], title: str) -> str:
-    """The one format that fits; or else the one that fits best, so that a bad cell gets the blame."""
-    dates = dict.fromkeys(_split(text)[0] for text in texts if len(text) <= 100)
-    # A few thousand distinct dates cover years. More than that are counts, which cannot be confused.
-    sample = [date for date in dates if date and not re.fullmatch(r"\d{4}-\d\d?-\d\d?", date)][:5000]
-    probes = sample[:: len(sample) // 20 + 1]
-    readings = {
-        form: [_parse_date(date, form)[0] for date in sample]
-        for form in _FORMATS
-        if any(_parse_date(date, form) is not _UNREADABLE for date in probes)
-    }
-    if not readings:
-        return "iso"
-    best, *others = sorted(readings, key=lambda form: readings[form].count(math.inf))
-    for other in (other for other in others if math.inf not in readings[other]):
-        for date, one, another in zip(sample, readings[best], readings[other], strict=True):
-            if one != another:
-                raise InputError(
-                    f"{title} {shown(date)} is ambiguous: day and month could be either way round;"
-                    f" say which with --date-format {best} or --date-format {other}"
-                )
+def _detect(dates: list[str], title: str) -> str:
+    """A format that fits every date, if all that do agree. More rows can then only narrow the choice."""
+    dates = [date for date in dates if date and not re.fullmatch(r"\d{4}-\d\d?-\d\d?", date)]
+    fitting = [form for form in _FORMATS if all(_parse_date(d, form) is not _UNREADABLE for d in dates)]
+    if not fitting:
+        # The table will be refused. The format that fits best puts the blame on a bad cell.
+        sample = dates[:: len(dates) // 50 + 1]
+        return min(_FORMATS, key=lambda form: sum(_parse_date(d, form) is _UNREADABLE for d in sample))
+    best, *others = fitting
+    for other, date in itertools.product(others, dates):
+        if _parse_date(date, best)[0] != _parse_date(date, other)[0]:
+            raise InputError(
+                f"{title} {shown(date)} is ambiguous: day and month could be either way round;"
+                f" say which with --date-format {best} or --date-format {other}"
+            )
     return best
 
 
-def _read_iso(cells: Cells, name: str) -> list[NDArray[Any]]:
-    """DuckDB reads plain ISO 8601, and leaves the rest as infinite."""
-    parsed, text = cells.halves(name)
-    clock = (
-        f"case when {text} like '____-__-__' then try_strptime({text}, '%Y-%m-%d')"
-        f" when regexp_full_match({text}, '{_ISO}') then try_cast(left({text}, 19) as timestamp) end"
+def _whole_hours(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32], NDArray[np.int16]]:
+    """The distinct texts with minutes and seconds zeroed, each row's index among them, and its seconds.
+
+    Timestamps are nearly all distinct, but their halves before and after the first colon are not.
+    """
+    halves, codes = encode(
+        pc.list_flatten(
+            pc.split_pattern(pc.binary_join_element_wise(column, scalar(""), scalar(":")), ":", max_splits=1)
+        )
     )
-    offset = (
-        f"case when {parsed} is not null then 0::double when ends_with({text}, 'Z') then 0"
-        f" when strlen({text}) >= 25 and {text}[-3] = ':' then try_cast({text}[-6] || '60' as double)"
-        f" * (try_cast({text}[-5:-4] as double) * 60 + try_cast({text}[-2:] as double)) end"
+    whole = pc.replace_substring_regex(halves, r"^(\d\d:\d\d)[.,]\d+", r"\1")
+    halves, recoded = encode(pa.chunked_array([whole]))
+    words, heads, tails = decoded(halves), recoded[codes[::2]], recoded[codes[1::2]]
+    minutes = [_MINUTES.match(word) for word in words]
+    seconds = np.array([int(m[1]) * 60 + int(m[2] or 0) if m else 0 for m in minutes], np.int16)
+    endings, ending = number_texts(
+        re.sub(r"\d", "0", m[0]) + word[m.end() :] if m else word
+        for word, m in zip(words, minutes, strict=True)
     )
-    return cells.fetch(f"coalesce({parsed}, epoch({clock}), 'inf')", f"coalesce({offset}, 'nan')::float")
+    pairs = heads * np.int64(len(endings)) + ending[tails]
+    distinct, index = encode(
+        pa.chunked_array([pa.Array.from_buffers(pa.int64(), len(pairs), [None, pa.py_buffer(pairs)])])
+    )
+    texts = [f"{words[p // len(endings)]}:{endings[p % len(endings)]}"[:-1] for p in distinct.to_pylist()]
+    return texts, index, seconds[tails]
 
 
 def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
     """Each row's `Moment`. The reading is NaN where the cell is blank or the row was set aside for it."""
-    form = cells.options.date_format
-    clock, offset = _read_iso(cells, name)
-    if _contradicts_iso(form or ""):
-        clock[:] = np.inf
-    odd = np.isinf(clock)
-    texts = cells.written(name, odd)
-    form = form or _detect(texts, cells.titles[name])
+    texts, index, seconds = _whole_hours(cells.text(name))
+    parts = [_split(text) if len(text) <= 100 else (text.strip() and "?", 0, math.nan) for text in texts]
+    dates, date = number_texts(part[0] for part in parts)
+    hour, zone = np.array([part[1:] for part in parts], float).reshape(-1, 2).T
+    in_use = drop_unused(dates, date[index[cells.keep]])[0].tolist()
+    form = cells.options.date_format or _detect(in_use, cells.titles[name])
     cells.settle(date_format=form)
-    clock[odd], offset[odd] = np.fromiter(map(_parser(form), texts), np.dtype((float, 2)), len(texts)).T
+    date_form = _CLOCK_FORMAT.sub("", form).strip()
+    midnight, date_zone = (
+        np.array([_read_date(each, date_form) for each in dates], float).reshape(-1, 2)[date].T
+    )
+    # A time of day with no date is not a blank.
+    midnight[np.isnan(midnight) & np.array([bool(text.strip()) for text in texts], bool)] = np.inf
+    clock = (midnight + hour)[index] + seconds
+    offset = np.asarray(np.where(np.isnan(zone), date_zone, zone), np.float32)[index]
     problem = f"is not a date in the format {form}; correct it, or set --date-format"
     cells.refuse(np.isinf(clock), name, f"{problem} (as in %d/%m/%Y, or excel for serial numbers)")
     impossible = (clock < EARLIEST) | (clock >= LATEST) | (np.abs(offset) > MAX_OFFSET)

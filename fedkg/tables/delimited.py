@@ -1,158 +1,133 @@
-"""Text files, row by row. A malformed row is reported on its own, and never takes its neighbours with it."""
+"""Delimited text, in blocks of lines. Arrow splits the cells, once irregular lines have been rewritten.
+
+A line that is a row by itself is always a row. A quoted cell may run on only over lines that could not be
+one, so a stray quotation mark spoils its own line and no other.
+"""
 
 import codecs
 import csv
-import gzip
 import re
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from fedkg.errors import InputError
-from fedkg.tables.limits import MAX_FILE_BYTES, MAX_LINE_CHARACTERS
-from fedkg.tables.tally import Tally
+from fedkg.tables.limits import MAX_LINE_CHARACTERS
+from fedkg.tables.typed import as_numpy
 
 SEPARATORS = ",;\t|"
+BLOCK_CHARACTERS = 1 << 21
+_MAX_LINES = 200  # of one row
 UNDECODABLE = "is not valid text in this encoding; name the right one, as in --encoding cp1252 or utf-16"
 TOO_LONG = f"is longer than {MAX_LINE_CHARACTERS:,} characters"
-BAD_QUOTES = "has a quotation mark that is not closed at the end of its cell"
+BAD_QUOTES = "has a quotation mark that is not closed at the end of its cell, or not before the next row"
 
-Record = tuple[int, list[str] | str]
-"""A line number, and the row's cells or what is wrong with it."""
+Record = list[str] | str
+"""A row's cells, or what is wrong with it."""
 
-# No valid text holds a lone surrogate, so one can mark the rows with undecodable bytes.
-codecs.register_error("fedkg-mark", lambda error: ("\udcff", error.end))
-_surrogate = re.compile("[\ud800-\udfff]").search
-
-
-@dataclass(frozen=True)
-class TextFile:
-    path: Path
-    gzipped: bool
-    encoding: str
-
-    def open(self) -> IO[str]:
-        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
-        opener = gzip.open if self.gzipped else open
-        return opener(self.path, "rt", encoding=encoding, errors="fedkg-mark", newline="")
-
-    def blocks(self) -> Iterator[bytes]:
-        with gzip.open(self.path) if self.gzipped else self.path.open("rb") as file:
-            yield from iter(lambda: file.read(1 << 20), b"")
-
-    def has_quotes(self) -> bool:
-        return any(b'"' in block for block in self.blocks())
-
-    def check_size(self, max_rows: int) -> None:
-        """Refuse an oversized file by counting its line ends, which is far quicker than parsing it."""
-        size = self.path.stat().st_size
-        if size > MAX_FILE_BYTES:
-            raise InputError(f"larger than {MAX_FILE_BYTES // 10**9} GB")
-        # A row has at least three cells, and so takes six bytes.
-        if not self.gzipped and size < 6 * max_rows:
-            return
-        lines = size = 0
-        for block in self.blocks():
-            ends = int(np.count_nonzero(np.frombuffer(block, "u1") == ord("\n"))) or block.count(b"\r")
-            lines, size = lines + ends, size + len(block)
-            if lines > max_rows + 1:
-                raise InputError(f"more than {max_rows:,} rows")
-            if size > MAX_FILE_BYTES:
-                raise InputError(f"larger than {MAX_FILE_BYTES // 10**9} GB when unpacked")
-            if not ends and len(block) > 4 * MAX_LINE_CHARACTERS:
-                raise InputError(f"line {lines + 1:,} {TOO_LONG}")
+# Undecodable bytes become a lone surrogate, which no valid text holds, and are encoded again as 0xFF.
+MARK = "fedkg-mark"
+codecs.register_error(MARK, lambda e: ("\udcff" if isinstance(e, UnicodeDecodeError) else b"\xff", e.end))
 
 
-class _Lines:
-    """A file's lines, for `csv.reader`. Those that a quoted cell ran on into can be put back."""
-
-    def __init__(self, file: IO[str]) -> None:
-        self._file = file
-        self.waiting: deque[str] = deque()
-        self.taken: list[str] = []
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        if not (line := self.take()):
-            raise StopIteration
-        self.taken.append(line)
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise csv.Error
-        return line
-
-    def take(self) -> str:
-        return self.waiting.popleft() if self.waiting else self._file.readline(MAX_LINE_CHARACTERS + 1)
-
-    def finish(self, line: str) -> None:
-        """Skip the rest of a line that was cut off."""
-        while line and line[-1] not in "\r\n":
-            line = self.take()
+def read_line(file: IO[str]) -> str:
+    """The next line. One that is too long is cut off, but stays too long."""
+    line = rest = file.readline(MAX_LINE_CHARACTERS + 2)
+    while rest and not rest.endswith("\n"):
+        rest = file.readline(MAX_LINE_CHARACTERS)
+    return line and line.removesuffix("\n") + "\n"
 
 
-def records(file: IO[str], separator: str, width: int | None = None) -> Iterator[Record]:
-    lines = _Lines(file)
+def parse_record(lines: Sequence[str], separator: str) -> tuple[Record, int]:
+    """The record that starts on the first line, and how many lines it takes."""
     parser = csv.reader(lines, delimiter=separator, skipinitialspace=separator != " ", strict=True)
-    number = 1
-    while line := lines.take():
-        if len(line) > MAX_LINE_CHARACTERS:
-            yield number, TOO_LONG
-            lines.finish(line)
-            number += 1
-            continue
-        cells: list[str] | str
-        if '"' in line:
-            cells, line, used = _quoted(parser, lines, line, width)
-        else:
-            cells, used = line.rstrip("\r\n").split(separator), 1
-        yield number, cells if line.isascii() or not _surrogate(line) else UNDECODABLE
-        number += used
-
-
-def _quoted(
-    parser: Iterator[list[str]], lines: _Lines, first: str, width: int | None
-) -> tuple[list[str] | str, str, int]:
-    """A row that has quotes: its cells, its text, and how many lines it took."""
-    lines.waiting.appendleft(first)
-    lines.taken.clear()
     try:
-        cells = next(parser)
-        if len(lines.taken) == 1 or width is None or _fits(cells, width):
-            return cells, "".join(lines.taken), len(lines.taken)
+        cells: Record = next(parser) if '"' in lines[0] else lines[0].removesuffix("\n").split(separator)
     except csv.Error:
-        pass
-    lines.waiting.extendleft(reversed(lines.taken[1:]))
-    return BAD_QUOTES, first, 1
+        cells = BAD_QUOTES
+    used = 1 if cells == BAD_QUOTES else parser.line_num or 1
+    text = "".join(lines[:used])
+    if len(text) > MAX_LINE_CHARACTERS:
+        return TOO_LONG, used
+    return UNDECODABLE if re.search("[\ud800-\udfff]", text) else cells, used
 
 
-def _fits(cells: list[str], width: int) -> bool:
-    return len(cells) == width or (len(cells) > width and not "".join(cells[width:]).strip())
+def fit(cells: Record, width: int) -> Record:
+    """The cells, less blank ones beyond the header's; none for an empty row."""
+    if isinstance(cells, str) or not "".join(cells).strip():
+        return cells if isinstance(cells, str) else []
+    if len(cells) < width or "".join(cells[width:]).strip():
+        return f"has {len(cells)} cells where the header has {width}"
+    return cells[:width]
 
 
-def write_tidy(rows: Iterable[Record], width: int, target: Path, tally: Tally, *, strict: bool) -> None:
-    """Write the well-formed rows as plain CSV in UTF-8, under a header that is only there to be skipped."""
-    with target.open("w", encoding="utf-8", newline="") as file:
-        file.write(",".join("-" * width) + "\n")
-        for number, cells in rows:
-            if isinstance(cells, str):
-                fault = cells
-            elif not _fits(cells, width):
-                if not "".join(cells).strip():
-                    continue
-                fault = f"has {len(cells)} cells where the header has {width}"
-            elif len(line := ",".join(cells[:width])) > MAX_LINE_CHARACTERS:
-                fault = TOO_LONG
-            else:
-                if line.count(",") >= width or '"' in line or "\n" in line or "\r" in line:
-                    line = ",".join('"' + cell.replace('"', '""') + '"' for cell in cells[:width])
-                file.write(line + "\n")
-                continue
-            if strict:
-                raise InputError(f"line {number:,} {fault}")
-            tally.rows += 1
-            tally.set_aside["malformed row"] += 1
+def _next_row(lines: list[str], at: int, separator: str, width: int) -> tuple[Record, int]:
+    """The row that starts at this line, and how many lines it takes."""
+    first, _ = parse_record(lines[at : at + 1], separator)
+    if _ends_first_cell(lines[at], separator):
+        return BAD_QUOTES, 1
+    end = at + 1
+    while first == BAD_QUOTES and end < min(len(lines), at + _MAX_LINES):
+        line, end = lines[end], end + 1
+        # Neither a line with a row's worth of cells, nor one that opens a quoted cell, continues another.
+        opens = re.search(f'{re.escape(separator)} *"(""|[^"])*$', line)
+        if opens or (line.count(separator) >= width - 1 and not _ends_first_cell(line, separator)):
+            break
+        if (joined := parse_record(lines[at:end], separator))[0] != BAD_QUOTES:
+            return (cells, joined[1]) if isinstance(cells := fit(joined[0], width), list) else (BAD_QUOTES, 1)
+    return fit(first, width), 1
+
+
+def _ends_first_cell(line: str, separator: str) -> bool:
+    """Whether the line starts as in `text",`, which is the end of a quoted cell and never a row."""
+    return bool(
+        re.match(f' *[^ "{re.escape(separator)}][^"{re.escape(separator)}]*"{re.escape(separator)}', line)
+    )
+
+
+def read_blocks(
+    file: IO[str], text: str, separator: str, width: int, reject: Callable[[int, str], None]
+) -> Iterator[pa.Table]:
+    """The rows of `text` and then `file`. `reject` is told of each malformed line, counted from 1."""
+    mark = f"\\x{ord(separator):02x}"
+    cell = rf'(?:"(?:[^"\xff]|"")*"|[^"\xff{mark}]*)'
+    regular, done, more = f"^{mark.join([cell] * width)}\n$", 0, "\n"
+    while more:
+        more = file.read(BLOCK_CHARACTERS) + read_line(file)
+        data = (text + more).replace("\ufeff", "").encode(errors=MARK)
+        data += b"" if data.endswith(b"\n") else b"\n"
+        starts = np.append(0, np.flatnonzero(np.frombuffer(data, "u1") == ord("\n")) + 1)
+        buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
+        encoded = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers)
+        matches = as_numpy(pc.match_substring_regex(encoded, regular))
+        irregular = np.flatnonzero(~matches | (np.diff(starts) > MAX_LINE_CHARACTERS))
+        end, text = len(encoded), ""
+        if len(irregular):
+            lines = [each.decode(errors="surrogateescape") for each in encoded.to_pylist()]
+            # The last lines wait for the next block, in case a quoted cell runs on into it.
+            end, resume = max(0, end - _MAX_LINES * bool(more)), 0
+            for at in irregular[irregular < end].tolist():
+                if at >= resume:
+                    cells, used = _next_row(lines, at, separator, width)
+                    if isinstance(cells, str):
+                        reject(done + at + 1, cells)
+                    quoted = (
+                        [] if isinstance(cells, str) else ['"' + c.replace('"', '""') + '"' for c in cells]
+                    )
+                    resume = at + used
+                    lines[at:resume] = [separator.join(quoted) + "\n", *[""] * (used - 1)]
+            end = max(end, resume)
+            data, text = "".join(lines[:end]).encode(), "".join(lines[end:])
+        done += end
+        names = [str(at) for at in range(width)]
+        yield pyarrow.csv.read_csv(
+            pa.BufferReader(data + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 2),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+            ),
+        )

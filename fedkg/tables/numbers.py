@@ -1,62 +1,124 @@
-"""Columns of numbers, and their decimal mark."""
+"""Numbers as people write them, and a table's decimal mark."""
 
 import math
+import re
 from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
+from fedkg.tables.arrays import Mask
 from fedkg.tables.cells import Cells
-from fedkg.tables.names import shown
-from fedkg.tables.numerals import parse_number
-from fedkg.tables.shortcuts import POINT_NUMBER
+from fedkg.tables.typed import as_numpy, decoded
+
+BLANKS = frozenset({"", "na", "nan", "<na>", "null", "none", "\\n"})
+"""What R, pandas and databases write for a missing value."""
+BOOLEANS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_CURRENCY, _MINUS, _SPACE = "$€£¥₹", "\u2212-", " \xa0\u202f\u2009"
 
 
-def settle_decimal(cells: Cells, names: Sequence[str], *, grouped: bool = True) -> None:
-    """Take the decimal mark from the first cell that proves it. Only `grouped` numbers can reach 1,000."""
+def _grammar(mark: str, other: str) -> str:
+    """A pattern that Python and Arrow read alike."""
+    gap, padding = f"[{other}{_SPACE}'\u2019]", f"[{_SPACE}\t\r\n]*"
+    whole = rf"[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|[1-9]\d?(?:{gap}\d\d)+{gap}\d{{3}}|\d+"
+    return (
+        rf"^{padding}[+({_MINUS}]?[{_CURRENCY}]?[{_SPACE}]?[{_MINUS}]?"
+        rf"((?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?[{_SPACE}]?[{_CURRENCY}%]?[){_MINUS}]?{padding}$"
+    )
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+
+
+def parse_number(text: str, mark: str) -> float:
+    """NaN if blank, and infinite if unreadable."""
+    if (word := text.strip().lower()) in BLANKS or word in BOOLEANS:
+        return BOOLEANS.get(word, math.nan)
+    if not (parts := re.match(_GRAMMARS[mark], text, re.ASCII)):
+        return math.inf
+    signs = re.sub(
+        r"[^-()]",
+        "",
+        (text[: parts.start(1)] + text[max(parts.end(1), parts.end(2)) :]).replace("\u2212", "-"),
+    )
+    number = float(re.sub(rf"[^\d{mark}]", "", parts[1]).replace(mark, ".") + (parts[2] or ""))
+    return {"": number, "-": -number, "()": -number}.get(signs, math.inf) / (100 if "%" in word else 1)
+
+
+def stores_numbers(cells: Cells, name: str) -> bool:
+    kind = getattr(cells.columns[name], "type", pa.null())
+    return bool(pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _evidence(cells: Cells, name: str) -> NDArray[np.uint8]:
+    """Per row: 1 if the cell proves a decimal point, 2 a comma; 3 or 4 if its point or comma is ambiguous."""
+    values, codes = cells.encoded(name)
+    point, comma, has_comma, has_mark = (
+        as_numpy(pc.match_substring_regex(values, each)) for each in (*_GRAMMARS.values(), ",", "[.,]")
+    )
+    return np.asarray(
+        (has_mark * (point + 2 * comma + (point & comma & has_comma))).astype("u1")[codes] * cells.keep
+    )
+
+
+def settle_decimal(
+    cells: Cells, numeric: Sequence[str], labels: Sequence[str] = (), unit: NDArray[np.int32] | None = None
+) -> None:
+    """Choose the decimal mark, or refuse if any one unit's rows could change the value of another's cell.
+
+    `labels` count too, since a job may read them as numbers. Without `unit`, no number can reach 1,000.
+    """
     if cells.options.decimal:
         return
-    marks = ",." if cells.options.separator == ";" else ".,"
-    doubtful = []
-    for name in (name for name in names if not cells.stored_number(name)):
-        column = cells.text(name)
-        for mark in marks:
-            rest = f"where contains({column}, '{mark}') and not regexp_matches({column}, '[A-DF-Za-df-z]')"
-            for text in cells.fetch(column, rest=f"{rest} limit 5000")[0]:
-                fitting = [each for each in marks if math.isfinite(parse_number(text, each))]
-                if len(fitting) == 1 or (fitting and not grouped):
-                    cells.settle(decimal=fitting[0] if len(fitting) == 1 else mark)
-                    return
-                # Programs that put commas between cells, and workbooks, use the point.
-                if fitting and (mark == "," or cells.options.separator not in (",", None)):
-                    doubtful.append((name, text))
-    if doubtful:
-        name, text = doubtful[0]
-        raise InputError(
-            f"{cells.titles[name]} {shown(text)} could have a decimal mark or a thousands separator;"
-            " name the decimal mark with --decimal . or --decimal ,"
-        )
-    cells.settle(decimal=marks[0])
+    separator = cells.options.separator
+    found = {name: _evidence(cells, name) for name in (*numeric, *labels) if not stores_numbers(cells, name)}
+
+    def rows(*codes: int, names: Sequence[str] = tuple(found)) -> Mask:
+        each = (found[name] == code for name in names if name in found for code in codes)
+        return reduce(np.logical_or, each, np.zeros(len(cells), bool))
+
+    marks = {",": 2, ".": 1} if separator == ";" else {".": 1, ",": 2}
+    proven = [mark for mark, code in marks.items() if rows(code, names=numeric).any()]
+    written = [mark for mark, code in marks.items() if rows(code + 2).any()]
+    mark = (proven or written or list(marks))[0]
+    if unit is not None and written:
+        # Programs that put commas between cells use the point, so it takes two units to prove a comma there.
+        customary = separator in (",", None) and written == ["."]
+        point, comma = customary or rows(1).any(), len(np.unique(unit[rows(2)]))
+        mark = "," if comma else "."
+        if (rows(1).any() if comma else not point) or (comma and customary and (comma < 2 or not separator)):
+            name = next(name for name in found if (found[name] > 2).any())
+            raise InputError(
+                f"{cells.titles[name]} {cells.cell(name, int(np.argmax(found[name] > 2)))} could have a"
+                " decimal mark or a thousands separator; name the mark with --decimal . or --decimal ,"
+            )
+    if mark == "," and not separator and (rows(1).any() or len(found) < len(numeric) + len(labels)):
+        raise InputError("some numbers are stored as text with a comma; name the decimal mark with --decimal")
+    cells.settle(decimal=mark)
 
 
 def read_numbers(cells: Cells, name: str, hint: str = "") -> NDArray[np.float64]:
     """A column of numbers, with NaN for blanks."""
-    mark, column = cells.options.decimal or ".", cells.text(name)
-    if stored := cells.stored_number(name):
-        (numbers,) = cells.fetch(f"coalesce({stored}, 'nan')")
+    mark = cells.options.decimal or "."
+    if stores_numbers(cells, name):
+        stored: Any = cells.columns[name]
+        # Widening a float32 would turn 0.1 into 0.10000000149011612.
+        numbers = (stored if stored.type == pa.float64() else stored.cast("string").cast("double")).to_numpy()
     else:
-        # DuckDB reads the plain cells, and leaves the rest as infinite.
-        parsed, text = cells.halves(name) if mark == "." else ("null", f"translate({column}, ',.', '.x')")
-        (numbers,) = cells.fetch(
-            f"coalesce({parsed}, {POINT_NUMBER.parse.format(text)}, if({text} is null, 'nan', 'inf')::double)"
+        values, codes = cells.encoded(name)
+        # Coordinates can all be distinct, so Arrow converts the cells that are only digits and a mark.
+        plain = pc.match_substring_regex(values, rf"^-?\d+([{mark}]\d+)?$")
+        distinct = np.empty(len(values))
+        distinct[as_numpy(plain)] = as_numpy(
+            pc.replace_substring(values.filter(plain), ",", ".").cast("double")
         )
-        odd = np.isinf(numbers)
-        texts = cells.written(name, odd)
-        known = {text: parse_number(text, mark) for text in set(texts)}
-        numbers[odd] = [known[text] for text in texts]
-    problem = "is not a number" + (" with a decimal comma" if mark == "," else "")
-    cells.refuse(np.isinf(numbers), name, problem + hint)
+        distinct[~as_numpy(plain)] = [parse_number(w, mark) for w in decoded(values.filter(pc.invert(plain)))]
+        numbers = distinct[codes]
+    cells.refuse(np.isinf(numbers), name, "is not a number" + " with a decimal comma" * (mark == ",") + hint)
     # Adding zero turns -0 into 0, so that equal numbers are identical.
-    numbers += 0.0
-    return numbers
+    return np.asarray(numbers + 0.0)

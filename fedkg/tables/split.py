@@ -1,4 +1,4 @@
-"""Deals one table's units into silos, for research and rehearsal. A unit is never divided."""
+"""Partitions one table's units into silos, for research and rehearsal. A unit is never divided."""
 
 import re
 import unicodedata
@@ -29,9 +29,9 @@ class Splittable:
     """Numbered from 0 with no gaps."""
     group: Codes
     """The classes of which a Dirichlet split gives each silo its own mix."""
-    trait: Codes
+    feature: Codes
     """What the silos are compared by."""
-    trait_name: str
+    feature_name: str
     column: Callable[[str], tuple[Texts, Codes]]
     """A column's distinct values, and each row's index among them."""
     regions: Callable[[int, np.random.Generator], Codes]
@@ -46,7 +46,7 @@ class Silo:
     units: int
     rows: int
     distance: float
-    """Total variation between its trait and everyone's: 0 if alike, near 1 if nothing is shared."""
+    """Total variation between its feature and the whole table's: 0 if alike, near 1 if nothing is shared."""
 
 
 @dataclass(frozen=True)
@@ -59,76 +59,74 @@ class Split:
     """The same for random silos of these sizes, which is what chance alone gives."""
 
 
-def split(people: Splittable, folder: Path, by: str, silos: int | None, alpha: float, seed: int) -> Split:
-    if not len(people.unit):
+def split(table: Splittable, folder: Path, by: str, silos: int | None, alpha: float, seed: int) -> Split:
+    if not len(table.unit):
         raise InputError("there are no rows to split")
     random = np.random.default_rng(seed)
-    names, home = _assign(people, by, silos, alpha, random)
-    row_home = home[people.unit]
-    write_folder(
-        folder, ((name, people.rows(row_home == at)) for at, name in enumerate(names)), people.public
-    )
-    distances = _distances(row_home, people.trait)
-    sizes = np.bincount(home).tolist(), np.bincount(row_home).tolist()
+    names, silo_of = _assign(table, by, silos, alpha, random)
+    row_silo = silo_of[table.unit]
+    write_folder(folder, ((name, table.rows(row_silo == at)) for at, name in enumerate(names)), table.public)
+    distances = _distances(row_silo, table.feature)
+    sizes = np.bincount(silo_of).tolist(), np.bincount(row_silo).tolist()
     return Split(
         silos=[Silo(*each) for each in zip(names, *sizes, distances.round(3).tolist(), strict=True)],
-        compared_by=people.trait_name,
+        compared_by=table.feature_name,
         heterogeneity=round(float(distances.mean()), 3),
         random_heterogeneity=round(
-            float(_distances(random.permutation(home)[people.unit], people.trait).mean()), 3
+            float(_distances(random.permutation(silo_of)[table.unit], table.feature).mean()), 3
         ),
     )
 
 
 def _assign(
-    people: Splittable, by: str, silos: int | None, alpha: float, random: np.random.Generator
+    table: Splittable, by: str, silos: int | None, alpha: float, random: np.random.Generator
 ) -> tuple[list[str], Codes]:
-    units, count = int(people.unit.max()) + 1, silos or DEFAULT_SILOS
+    units, count = int(table.unit.max()) + 1, silos or DEFAULT_SILOS
     if by.startswith("column:"):
-        values, codes = people.column(by.removeprefix("column:"))
-        used, home = np.unique(commonest(people.unit, codes), return_inverse=True)
+        values, codes = table.column(by.removeprefix("column:"))
+        used, silo_of = np.unique(commonest(table.unit, codes), return_inverse=True)
         if silos is None or silos == len(used):
             if len(used) > MAX_SILOS:
                 raise InputError(f"--by {by} gives {len(used):,} silos; group its values with --silos N")
-            return silo_names(values[used].tolist()), home
-        home = pack(home, count)
+            return silo_names(values[used].tolist()), silo_of
+        silo_of = pack(silo_of, count)
     elif by not in ("region", "dirichlet", "random"):
         raise InputError(f"--by {by}: choose from region, dirichlet, random and column:NAME")
     elif count > units:
         raise InputError(f"{units:,} units cannot fill {count} silos; lower --silos")
     elif by == "region":
-        home = people.regions(count, random)
+        silo_of = table.regions(count, random)
     elif by == "dirichlet":
-        home = _dirichlet(commonest(people.unit, people.group), count, alpha, random)
+        silo_of = _dirichlet(commonest(table.unit, table.group), count, alpha, random)
     else:
-        home = random.permutation(units) % count
-    if (filled := len(np.unique(home))) < count:
+        silo_of = random.permutation(units) % count
+    if (filled := len(np.unique(silo_of))) < count:
         raise InputError(f"--by {by} fills only {filled} of {count} silos; lower --silos")
-    return [f"silo-{at + 1:0{len(str(count))}}" for at in range(count)], home
+    return [f"silo-{at + 1:0{len(str(count))}}" for at in range(count)], silo_of
 
 
 def pack(group: Codes, silos: int) -> Codes:
     """Each unit's silo, keeping groups together: the largest group left goes to the smallest silo."""
     sizes, loads = np.bincount(group), np.zeros(silos, int)
-    home = np.zeros(len(sizes), int)
+    silo_of = np.zeros(len(sizes), int)
     for each in np.argsort(-sizes, kind="stable"):
-        home[each] = loads.argmin()
-        loads[home[each]] += sizes[each]
-    return home[group]
+        silo_of[each] = loads.argmin()
+        loads[silo_of[each]] += sizes[each]
+    return silo_of[group]
 
 
 def _dirichlet(group: Codes, silos: int, alpha: float, random: np.random.Generator) -> Codes:
     group = np.unique(group, return_inverse=True)[1]
     shares = random.dirichlet(np.full(silos, alpha), group.max() + 1).cumsum(axis=1)
-    home = (random.random((len(group), 1)) > shares[group, :-1]).sum(axis=1)
-    for empty in np.setdiff1d(np.arange(silos), home):
-        home[random.choice(np.flatnonzero(home == np.bincount(home).argmax()))] = empty
-    return np.asarray(home)
+    silo_of = (random.random((len(group), 1)) > shares[group, :-1]).sum(axis=1)
+    for empty in np.setdiff1d(np.arange(silos), silo_of):
+        silo_of[random.choice(np.flatnonzero(silo_of == np.bincount(silo_of).argmax()))] = empty
+    return np.asarray(silo_of)
 
 
-def _distances(home: Codes, trait: Codes) -> NDArray[np.float64]:
-    overall = np.bincount(trait) / len(trait)
-    parts = (trait[home == silo] for silo in range(home.max() + 1))
+def _distances(silo_of: Codes, feature: Codes) -> NDArray[np.float64]:
+    overall = np.bincount(feature) / len(feature)
+    parts = (feature[silo_of == silo] for silo in range(silo_of.max() + 1))
     return np.array(
         [np.abs(np.bincount(part, minlength=len(overall)) / len(part) - overall).sum() / 2 for part in parts]
     )

@@ -17,6 +17,7 @@ from typing_extensions import TypeVar
 from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.task.context import Context, PublicT
+from fedkg.task.options import Option
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -67,6 +68,10 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     """The name of the public table in a data folder, if the task has one."""
     default_split = "random"
     """How `fedkg split` deals units into silos."""
+    read_options: Sequence[Option] = ()
+    """Options that `ReadOptions`, and every command that reads a table, take for this task's tables."""
+    setting_options: Sequence[Option] = ()
+    """Settings that have a flag of their own, beside `--set NAME=VALUE`."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -1,15 +1,17 @@
 """Finds the installed tasks by their entry points, and opens a saved model with the task that made it."""
 
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedkg.errors import InputError
 from fedkg.storage.checksums import check_checksums
 from fedkg.task.base import Task
 from fedkg.task.card import read_card
 from fedkg.task.model import Model
+from fedkg.task.options import Option
 
 GROUP = "fedkg.tasks"
 
@@ -32,6 +34,18 @@ def get_task(name: str) -> Task:
     if not (isinstance(task_class, type) and issubclass(task_class, Task)):
         raise InputError(f"the entry point {name} in {GROUP} does not name a subclass of fedkg.Task")
     return task_class(name)
+
+
+@cache
+def task_options(group: Literal["read_options", "setting_options"]) -> dict[str, Option]:
+    """The options that the installed tasks declare, by name. Choices under one name are merged."""
+    options: dict[str, Option] = {}
+    for task in map(get_task, task_names()):
+        for option in getattr(task, group):
+            known = options.get(option.name, replace(option, help="", choices=()))
+            text = f"{known.help} For {task.name}: {option.help}".strip()
+            options[option.name] = replace(known, help=text, choices=(*known.choices, *option.choices))
+    return options
 
 
 def load(folder: str | Path, task: str | None = None) -> Any:

@@ -15,8 +15,8 @@ from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.data.check_ins import read_requests
-from fedkg.tasks.sales.data.table import read_future
+from fedkg.tasks.poi.data.reading import read_requests
+from fedkg.tasks.sales.data.reading import read_future
 from fuzz.cases import as_bytes, building, spliced
 
 CHECK_IN = ["user_id", "poi_id", "timestamp", "latitude", "longitude", "category", "tz_offset_min"]

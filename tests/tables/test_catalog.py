@@ -22,7 +22,7 @@ PACKED = CATALOG.pack()
 
 def test_equal_catalogues_give_equal_bytes(save):
     file = save("ID;Lat;Lon;Category\né;0;179,9999;Bar\n7;10,001;20;\n007;10;20;Bar\n7;11;20;\nlost;;;Zoo")
-    assert data.pack_public(file) == PACKED == data.open_public(PACKED).pack()
+    assert data.pack_public(file) == PACKED == Catalog.unpack(PACKED).pack()
 
 
 def test_rows_match_by_id_and_then_within_the_radius():
@@ -38,7 +38,7 @@ def test_rows_match_by_id_and_then_within_the_radius():
 
 
 def test_an_overpass_answer_is_a_catalogue(save):
-    catalog = data.open_public(data.pack_public(save("@id\t@lat\t@lon\tamenity\n12\t48.851\t2.301\tcafe\n")))
+    catalog = Catalog.unpack(data.pack_public(save("@id\t@lat\t@lon\tamenity\n12\t48.851\t2.301\tcafe\n")))
     assert [list(cells) for cells in catalog.columns().values()] == [["12"], [48.851], [2.301], ["cafe"]]
 
 
@@ -69,7 +69,7 @@ def test_the_match_rate(save):
 )
 def test_unsound_bytes_are_refused(packed):
     with pytest.raises(InputError):
-        data.open_public(packed)
+        Catalog.unpack(packed)
 
 
 @settings(derandomize=True)
@@ -77,7 +77,7 @@ def test_unsound_bytes_are_refused(packed):
 def test_changed_bytes_are_refused_or_mean_what_they_say(at, removed, added):
     packed = PACKED[:at] + added + PACKED[at + removed :]
     try:
-        catalog = data.open_public(packed)
+        catalog = Catalog.unpack(packed)
     except InputError:
         return
     assert catalog.pack() == packed

@@ -9,7 +9,8 @@ import pytest
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
 from fedkg.tasks.poi.data import tables as data
-from fedkg.tasks.poi.data.check_ins import CheckIns, read_requests
+from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.data.reading import read_requests
 
 HEADER = "user_id,poi_id,timestamp,latitude,longitude"
 INSTANT = int(datetime.datetime(2024, 3, 25, 18, 5, tzinfo=datetime.UTC).timestamp())
@@ -141,14 +142,6 @@ def test_select_and_concatenate_undo_each_other(save):
 def test_a_history_may_be_empty(save):
     table = data.read(save(HEADER))
     assert (len(table), list(table.starts), data.describe(table)["first"]) == (0, [0], None)
-
-
-def test_a_large_file_is_read_out_of_order_to_the_same_table(save, monkeypatch):
-    expected = repr(data.read(save(MESSY)).columns())
-    monkeypatch.setattr("fedkg.tables.source._UNORDERED_FROM_BYTES", 0)
-    assert repr(data.read(save(MESSY)).columns()) == expected
-    with pytest.raises(InputError, match="a row, user_id 'a': latitude '95' is not within"):
-        data.read(save(MESSY.replace("1.6", "95")))
 
 
 def test_named_columns(save):

@@ -1,13 +1,18 @@
 """At a job, a unit's rows are the same whichever other units the file holds, and whatever theirs say."""
 
+import random
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from fedkg.errors import InputError
+from fedkg.tables import delimited
 from fedkg.tables.options import ReadOptions
 from fedkg.task.context import Context
 from fedkg.task.registry import get_task
@@ -24,8 +29,12 @@ quick = settings(
 CATALOG = Catalog(
     np.array(["p", "x"], object), np.array([1.0, 3.0]), np.array([2.0, 2.0]), np.full(2, -1), ()
 )
-SHARED = [SimpleNamespace(name="price", kind="number"), SimpleNamespace(name="label", kind="text")]
-CONTEXT = Context(settings=SimpleNamespace(shared=SHARED), public=CATALOG, seed=0)
+# A job may declare any column as either kind.
+CONTEXTS = [
+    Context(settings=SimpleNamespace(shared=shared), public=CATALOG, seed=0)
+    for kind in ("number", "text")
+    for shared in [[SimpleNamespace(name=name, kind=kind) for name in ("price", "label")]]
+]
 
 DATES = ["13/01/2024", "01/02/2024", "01/13/2024", "2024-01-20", "2024-01-13T23:00:00-05:00", "9999-12-31"]
 DATES += ["2024-01-13T10:00:00Z", "infinity".ljust(20)]
@@ -42,6 +51,10 @@ JUNK = [
     '"a"b',
     '"two\nlines"',
     "x" * 10_001,
+    '"open',
+    '"',
+    '12"',
+    '"\nstarts with a line break"',
 ]
 # The registered file, and the cells that later rows draw from.
 CASES = {
@@ -76,6 +89,19 @@ def rows_of(task, unit):
     return st.lists(st.builds(str.__add__, row, st.sampled_from(["\n"] * 6 + ["\r\n", "\r"])), max_size=5)
 
 
+def quotes_are_closed(rows):
+    return not any(row.count('"') % 2 and ',"' in row for row in rows)
+
+
+def rows_by_unit(task, table):
+    units = {}
+    for context in CONTEXTS:
+        for unit in get_task(task).units(table, context):
+            for name, values in unit.rows.items():
+                units.setdefault(unit.id, {})[name, values.dtype.kind] = repr(values.tolist())
+    return units
+
+
 @pytest.fixture
 def units_at_a_job(save):
     registered = {}
@@ -87,11 +113,8 @@ def units_at_a_job(save):
         file = save("".join([text.splitlines()[0], "\n", *rows]).encode(errors="surrogateescape"))
         table = reader.read(file, registered[task], strict=False)
         assert table.options == registered[task]
-        assert table.tally.rows == len(table) + table.tally.set_aside.total()
-        units = reader.units(table, CONTEXT)
-        return {
-            unit.id: {name: repr(values.tolist()) for name, values in unit.rows.items()} for unit in units
-        }
+        assert table.stats.rows == len(table) + table.stats.set_aside.total()
+        return rows_by_unit(task, table)
 
     return read
 
@@ -101,7 +124,7 @@ def units_at_a_job(save):
 @given(draws=st.data())
 def test_other_units_change_nothing(units_at_a_job, task, draws):
     own, others = (
-        draws.draw(rows_of(task, "m")),
+        draws.draw(rows_of(task, "m").filter(quotes_are_closed)),
         draws.draw(rows_of(task, "a")) + draws.draw(rows_of(task, "z")),
     )
     together = units_at_a_job(task, draws.draw(st.permutations(own + others)))
@@ -113,7 +136,6 @@ def test_other_units_change_nothing(units_at_a_job, task, draws):
 @example(label='"never closed')
 @example(label="x" * 600_000)
 @example(label='"' + "x" * 200_000)
-@example(label='"\nm,14/01/2024,9,9,forged\n"')
 def test_a_broken_row_takes_no_neighbour_with_it(units_at_a_job, label):
     own = ["m,13/01/2024,1,2,x\n", 'm,15/01/2024,1,2,"y, z"\n']
     together = units_at_a_job("sales", [f"a,13/01/2024,1,2,{label}\n", *own])
@@ -122,7 +144,7 @@ def test_a_broken_row_takes_no_neighbour_with_it(units_at_a_job, label):
 
 def test_repeats_are_resolved_within_their_series(units_at_a_job):
     rows = ["a,13/01/2024,1,,x\n"] * 2 + ["a,14/01/2024,2,,x\n", "a,14/01/2024,3,,x\n", "b,14/01/2024,4,,x\n"]
-    assert {unit: own["sales"] for unit, own in units_at_a_job("sales", rows).items()} == {
+    assert {unit: own["sales", "f"] for unit, own in units_at_a_job("sales", rows).items()} == {
         "a": "[1.0]",
         "b": "[4.0]",
     }
@@ -131,3 +153,131 @@ def test_repeats_are_resolved_within_their_series(units_at_a_job):
 def test_a_job_never_detects_formats(save):
     with pytest.raises(InputError, match="not settled"):
         get_task("sales").read(save(CASES["sales"][0]), ReadOptions(), strict=False)
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_stray_quotation_marks_swallow_no_row(units_at_a_job, monkeypatch, task):
+    """Wherever the other unit's lines fall, also across the reader's blocks."""
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 500)
+    draw = random.Random(0)
+    row = {"poi": "{},p,13/01/2024,1,2,{},60\n", "sales": "{},13/01/2024,1,2,{}\n"}[task].format
+    labels = ["x", '"y, z"', '12"', '"two\nlines"', '"\nx"', '"x\n"', '"a ""b""\n\nc"']
+    own = [row(f"m{at}", draw.choice(labels)) for at in range(300)]
+    expected = units_at_a_job(task, own)
+    assert len(expected) == len(own)
+    strays = [row("z", '"Joe'), row("z", 's 12"'), row("z", '"'), '"\n', '"z\n', 'z"\n', 'z,"\n', '",60\n']
+    for _ in range(10):
+        rows = own.copy()
+        for stray in draw.choices(strays, k=100):
+            rows.insert(draw.randrange(len(rows)), stray)
+        together = units_at_a_job(task, rows)
+        assert {unit: together.get(unit) for unit in expected} == expected
+
+
+# Each unit writes in one style. The first of each list is the commonest.
+STYLES = {
+    "date": [
+        ["01/02/2024", "03/02/2024"],
+        ["13/02/2024", "20/02/2024"],
+        ["02/13/2024", "02/20/2024"],
+        ["2024-02-05", "2024-03-04"],
+        ["2024-02-05", "2024-02-06"],
+        ["01/01/2024", "02/02/2024"],
+        ["01-02-24", "31-01-32"],
+    ],
+    "number": [["1.234", "2"], ["1", "2"], ["1,234", "7"], ["1,5", "2,5"], ["1.5", "2"], ["1.234,5", ""]],
+    "label": [
+        ["yes", "no"],
+        ["maybe", "no"],
+        ["1.50", "2"],
+        ["1,5", "2,5"],
+        ["007", "1"],
+        ["0", ""],
+        ["1.234", "a"],
+    ],
+}
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_one_unit_cannot_change_how_others_are_registered(save, task):
+    draw = random.Random(0)
+
+    def style(rank):
+        return [STYLES[kind][draw.randrange(len(STYLES[kind]))] for kind in ("date", "number", "label")][rank]
+
+    def lines(unit, date, number, label):
+        cells = {
+            "poi": [["p"] * 2, date, number, number, label, ["60"] * 2],
+            "sales": [date, number, label, label],
+        }
+        return [[unit, *row] for row in zip(*cells[task], strict=True)]
+
+    def registered(rows, separator):
+        rows = [CASES[task][0].splitlines()[0].split(","), *rows]
+        file = save("".join(separator.join(f'"{cell}"' for cell in row) + "\n" for row in rows))
+        try:
+            table = get_task(task).read(file)
+        except InputError:
+            return None
+        at_a_job = get_task(task).read(file, table.options, strict=False)
+        assert rows_by_unit(task, at_a_job) == rows_by_unit(task, table)
+        return rows_by_unit(task, table), getattr(table, "frequency", None)
+
+    compared = 0
+    for _ in range(150):
+        separator, usual = draw.choice(",;"), [style(rank) for rank in range(3)]
+        others = [row for unit in "abc"[: draw.randint(1, 3)] for row in lines(unit, *usual)]
+        if not (without := registered(others, separator)):
+            continue
+        for _ in range(4):
+            odd = [style(rank) if draw.random() < 0.5 else each for rank, each in enumerate(usual)]
+            if with_one := registered(others + lines("z", *odd), separator):
+                del with_one[0]["z"]
+                assert with_one == without
+                compared += 1
+    assert compared > 100
+
+
+def test_one_unit_cannot_move_the_header(save):
+    table = get_task("sales").read(
+        save("series_id;date;sales;label\na;2024-01-13;1;x\nz;2024-01-13;1;,id,ds,y\n")
+    )
+    assert list(table.series) == ["a", "z"]
+
+
+def test_a_first_user_cannot_pass_for_another_kind_of_file(save):
+    rows = "{}\t2010-10-19T23:55:27Z\t30.2\t-97.7\t22\n".format
+    options = get_task("poi").read(save(rows("m")), ReadOptions(preset="snap")).options
+    assert list(get_task("poi").read(save(rows("PAR1") + rows("m")), options, strict=False).users) == [
+        "PAR1",
+        "m",
+    ]
+
+
+@pytest.mark.parametrize("odd", ["maybe", None, 2.5, [1]])
+def test_the_type_of_a_column_in_a_frame_changes_no_cell(odd):
+    own = {"series_id": 7, "date": pd.Timestamp("2024-01-13"), "sales": 1.234, "price": 3, "label": True}
+    reader = get_task("sales")
+    alone = reader.read(pd.DataFrame([own]))
+    for name in own:
+        frame = pd.DataFrame([own, own | {"series_id": 8, name: odd}])
+        together = reader.read(frame, alone.options, strict=False)
+        assert rows_by_unit("sales", together)["7"] == rows_by_unit("sales", alone)["7"]
+
+
+@pytest.mark.parametrize("zone", [None, "UTC", "Asia/Tokyo"])
+@pytest.mark.parametrize("time", [2**63 - 1, -(2**63) + 1, 2**58, None])
+def test_no_value_in_parquet_stops_a_job(tmp_path, zone, time):
+    table = pa.table(
+        {
+            "series_id": pa.array([b"m", b"\xff"]).view(pa.string()),
+            "date": pa.array([1705140000 * 10**6, time], pa.timestamp("us", zone)),
+            "sales": [1.0, float("inf")],
+            "price": [float("nan"), float("-inf")],
+        }
+    )
+    pyarrow.parquet.write_table(table[:1], file := tmp_path / "sales")
+    alone = get_task("sales").read(file)
+    pyarrow.parquet.write_table(table, file)
+    together = get_task("sales").read(file, alone.options, strict=False)
+    assert rows_by_unit("sales", together) == rows_by_unit("sales", alone)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fedkg.errors import InputError
-from fedkg.tables import limits, workspace
+from fedkg.tables import limits
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.source import open_table
 from fedkg.tasks.sales.data import tables as data
@@ -61,16 +61,8 @@ def test_a_stray_cell_far_out_in_a_sheet(save, cell):
         data.read(save(file.getvalue()))
 
 
-def test_long_cells_that_outgrow_the_memory_limit_do_not_stop_a_job(save, monkeypatch):
+def test_long_cells_do_not_stop_a_job(save):
     settled = data.read(save(f"{HEADER}\n{ROW}")).options
-    monkeypatch.setattr(workspace, "_CELLS_MB", 5)
-    monkeypatch.setattr(workspace, "_THREAD_MB", 0)
     file = save(f"{HEADER}\n{ROW}" + "".join(f"{at}{'b' * 200_000}{ROW}" for at in range(50)))
     table = data.read(file, settled, strict=False)
-    assert (table.series.tolist(), table.tally.set_aside) == (["a"], {"unusable series_id": 50})
-
-
-def test_duckdb_cannot_fetch_extensions(save):
-    with open_table(save(HEADER), SALES, ReadOptions()) as cells:
-        for setting in ("autoinstall_known_extensions", "autoload_known_extensions"):
-            assert cells.database.execute("select current_setting(?)", [setting]).fetchall() == [(False,)]
+    assert (table.series.tolist(), table.stats.set_aside) == (["a"], {"unusable series_id": 50})

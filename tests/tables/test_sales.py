@@ -7,7 +7,7 @@ from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
 from fedkg.task.context import Context
 from fedkg.tasks.sales.data import tables as data
-from fedkg.tasks.sales.data.table import read_future
+from fedkg.tasks.sales.data.reading import read_future
 
 
 @pytest.fixture

@@ -61,8 +61,9 @@ def submit(
 
     if cron and (at or watch):
         raise InputError("--cron goes with neither --at nor --watch")
-    if options.frequency:
-        settings["frequency"] = options.frequency
+    # A reader option that is also one of the task's settings, such as a frequency, sets both.
+    given = (options.model_extra or {}).items()
+    settings |= {key: value for key, value in given if key in get_task(task).settings_class.model_fields}
     choices: dict[str, Any] = {
         "task": task,
         "dataset": dataset,

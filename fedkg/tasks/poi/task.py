@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedkg.task.base import Baseline, Endpoint, Task
+from fedkg.task.options import Option
 from fedkg.tasks.poi.config import Settings
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
     settings_class = Settings
     public_file = "catalog.csv"
     default_split = "region"
+    read_options = (Option("preset", "a well-known file with no header.", choices=("foursquare", "snap")),)
 
     def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> CheckIns:
         from fedkg.tasks.poi.data.tables import read

@@ -6,11 +6,11 @@ from pydantic import Field, model_validator
 
 from fedkg.service import settings as base
 from fedkg.tables.names import key
-from fedkg.tables.options import Frequency
 
 PROFILE = "profile"
 TEACHER = "teacher"
 
+Frequency = Literal["daily", "weekly", "monthly"]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 _DEFAULT_HORIZON = {"daily": 28, "weekly": 8, "monthly": 6}
 

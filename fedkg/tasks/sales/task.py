@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from fedkg.task.base import Baseline, Endpoint, Task
-from fedkg.tasks.sales.config import Settings
+from fedkg.task.options import Option
+from fedkg.tasks.sales.config import Frequency, Settings
 
 if TYPE_CHECKING:
     from fedkg.reports.section import Section
@@ -25,6 +26,15 @@ if TYPE_CHECKING:
 class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
     unit = "one series (or the coarser unit that the silo names) with all its rows"
     settings_class = Settings
+    read_options = (
+        Option("frequency", "how often a series has a row.", choices=get_args(Frequency)),
+        Option("preset", "the M5 competition's wide form.", choices=("m5",)),
+        Option("calendar", "the calendar file, with --preset m5.", Path),
+    )
+    setting_options = (
+        Option("horizon", "how many periods ahead to forecast.", int),
+        Option("known_ahead", "columns known in advance.", list),
+    )
 
     def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> SalesTable:
         from fedkg.tasks.sales.data.tables import read

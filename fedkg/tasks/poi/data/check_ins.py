@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedkg.tables.arrays import Texts, drop_unused, group_starts, number_texts, owners
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.tally import Tally
+from fedkg.tables.stats import ReadStats
 
 if TYPE_CHECKING:
     from fedkg.tasks.poi.common.catalog import Catalog
@@ -39,7 +39,7 @@ class CheckIns:
     place_ids: Texts
     categories: tuple[str, ...]
     options: ReadOptions = field(default_factory=ReadOptions)
-    tally: Tally = field(default_factory=Tally)
+    stats: ReadStats = field(default_factory=ReadStats)
 
     def __len__(self) -> int:
         return len(self.time)
@@ -85,7 +85,7 @@ class CheckIns:
             category=codes[1:][order] - 1,
             place_ids=place_ids,
             categories=tuple(categories[1:]),
-            tally=Tally(len(user)),
+            stats=ReadStats(len(user)),
         )
 
     @classmethod
@@ -161,9 +161,3 @@ class Requests:
 
     def __len__(self) -> int:
         return len(self.time)
-
-
-def read_requests(source: Any, options: ReadOptions | None = None) -> Requests:
-    from fedkg.tasks.poi.data import reading
-
-    return reading.read_requests(source, options or ReadOptions())

@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
-from fedkg.tables.arrays import Texts, commonest, computed, drop_unused, number_texts, sort_rows, taken
+from fedkg.tables.arrays import Texts, commonest, drop_unused, number_texts
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import LATEST
-from fedkg.tables.layout import Field, Layout
 from fedkg.tables.names import key
 from fedkg.tables.numbers import read_numbers, settle_decimal
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.shortcuts import POINT_NUMBER, UTC_TIME
+from fedkg.tables.schema import Field, Schema
 from fedkg.tables.source import open_table
 from fedkg.tasks.poi.common.catalog import MAX_CATEGORIES, MAX_PLACES, Catalog
 from fedkg.tasks.poi.data.check_ins import CheckIns, Requests
@@ -29,47 +28,54 @@ _TIME = Field(
     "utc_timestamp timestamp_utc utc_time time_utc datetime_utc checkin_time checkin_at visit_time visited_at"
     " datetime event_time created_at ts date+time local_time local_timestamp time checkin_date date",
     joiner=" ",
-    shortcut=UTC_TIME,
 )
 _OFFSET = Field(
     "tz_offset_min", "timezone_offset tz_offset utc_offset_min utc_offset timezone tz", required=False
 )
 _POSITION = (
-    Field("latitude", "lat venue_lat poi_lat", shortcut=POINT_NUMBER),
-    Field("longitude", "lon lng long venue_lon venue_lng poi_lon", shortcut=POINT_NUMBER),
+    Field("latitude", "lat venue_lat poi_lat"),
+    Field("longitude", "lon lng long venue_lon venue_lng poi_lon"),
 )
 _CATEGORY = Field(
     "category",
     "venue_category venue_category_name category_name poi_category poi_catname place_category amenity",
     required=False,
 )
-CHECK_INS = Layout(
+CHECK_INS = Schema(
     fields=(_USER, _PLACE, _TIME, *_POSITION, _CATEGORY, _OFFSET),
-    presets={
-        "foursquare": ("user_id", "poi_id", "category_id", "category", "lat", "lon", "tz_offset", "utc_time"),
-        "snap": ("user_id", "utc_time", "latitude", "longitude", "poi_id"),
-    },
+    hint=lambda header: (
+        "" if header.found else f", or for a file with no header use --preset {'|'.join(_PRESETS)}"
+    ),
 )
-REQUESTS = Layout(fields=(_USER, replace(_TIME, shortcut=None), _OFFSET), companion=True)
-CATALOG = Layout(
+_FOURSQUARE = ("user_id", "poi_id", "category_id", "category", "lat", "lon", "tz_offset", "utc_time")
+_PRESETS: dict[str, Schema] = {
+    "foursquare": replace(CHECK_INS, header=_FOURSQUARE, encoding="latin-1"),
+    "snap": replace(CHECK_INS, header=("user_id", "utc_time", "latitude", "longitude", "poi_id")),
+}
+REQUESTS = Schema(fields=(_USER, _TIME, _OFFSET), companion=True)
+CATALOG = Schema(
     fields=(replace(_PLACE, aliases=f"id osm_id {_PLACE.aliases}"), *_POSITION, _CATEGORY),
     companion=True,
     max_rows=MAX_PLACES,
 )
 
 
+def check_in_schema(options: ReadOptions) -> Schema:
+    if (preset := getattr(options, "preset", None)) and preset not in _PRESETS:
+        raise InputError(f"--preset {preset} is not for check-ins")
+    return _PRESETS[preset] if preset else CHECK_INS
+
+
 def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckIns:
-    if options.preset == "m5":
-        raise InputError("--preset m5 is for sales")
-    with open_table(source, CHECK_INS, options, strict=strict) as cells:
-        cells.labels = ("user_id",)
+    with open_table(source, check_in_schema(options), options, strict=strict) as cells:
+        cells.key_columns = ("user_id",)
         users, user = _ids(cells, "user_id")
         place_ids, place = _ids(cells, "poi_id")
         categories, category = _categories(cells)
         latitude, longitude = _positions(cells)
         time, offset = read_times(cells)
         cells.require(np.isnan(time), "timestamp")
-        cells.forget()
+        cells.release()
         # One user at one place at one time is one check-in.
         rank, first, span = _by_user_and_time(user, time, cells.keep)
         del user, time
@@ -82,11 +88,11 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
     rank %= span
     rank += first
     # One at a time, so that only one column is ever held twice.
-    offset = taken(offset, rows)
-    place = taken(place, rows)
-    latitude = taken(latitude, rows)
-    longitude = taken(longitude, rows)
-    category = taken(category, rows)
+    offset = offset[rows]
+    place = place[rows]
+    latitude = latitude[rows]
+    longitude = longitude[rows]
+    category = category[rows]
     table = CheckIns(
         users=users[present],
         starts=np.append(starts[:-1][present], len(rows)),
@@ -99,20 +105,20 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
         place_ids=place_ids,
         categories=tuple(categories),
         options=cells.options,
-        tally=cells.tally,
+        stats=cells.stats,
     )
-    return table.compact() if cells.tally.set_aside else table
+    return table.compact() if cells.stats.set_aside else table
 
 
-def read_requests(source: Any, options: ReadOptions) -> Requests:
-    with open_table(source, REQUESTS, options) as cells:
+def read_requests(source: Any, options: ReadOptions | None = None) -> Requests:
+    with open_table(source, REQUESTS, options or ReadOptions()) as cells:
         users, user = cells.texts("user_id")
         cells.refuse(user < 0, "user_id", "is blank")
         time, offset = read_times(cells)
         cells.refuse(np.isnan(time), "timestamp", "is blank")
         return Requests(
             user_id=users[user],
-            timestamp=np.array(cells.written("timestamp", cells.keep), object),
+            timestamp=cells.written("timestamp"),
             time=time.astype(np.int64),
             utc_offset=offset,
         )
@@ -153,7 +159,7 @@ def _categories(cells: Cells) -> tuple[Texts, NDArray[np.int32]]:
 
 
 def _positions(cells: Cells) -> tuple[Floats, Floats]:
-    settle_decimal(cells, ["latitude", "longitude"], grouped=False)
+    settle_decimal(cells, ["latitude", "longitude"])
     north, east = read_numbers(cells, "latitude"), read_numbers(cells, "longitude")
     swapped = "is not within -90 to 90; are the coordinates swapped?"
     cells.refuse((north < -90) | (north > 90), "latitude", swapped)
@@ -169,11 +175,7 @@ def _by_user_and_time(
     """Each row's `user * span + time - first`; then `first` and `span`."""
     first = int(time.min(initial=LATEST, where=keep))
     span = int(time.max(initial=first, where=keep)) - first + 1
-
-    def rank(batch: slice) -> Any:
-        return user[batch] * np.int64(span) + np.where(keep[batch], time[batch] - first, 0).astype(np.int64)
-
-    return computed(len(user), np.int64, rank), first, span
+    return user * np.int64(span) + np.where(keep, time - first, 0).astype(np.int64), first, span
 
 
 def _first_of_each(
@@ -185,8 +187,8 @@ def _first_of_each(
     `rank` is overwritten.
     """
     rank[~cells.keep] = rank.max(initial=0) + 1
-    rows = sort_rows(rank)[: np.count_nonzero(cells.keep)]
-    rank = rank[: len(rows)]
+    rows = rank.argsort()[: np.count_nonzero(cells.keep)]
+    rank = rank[rows]
     same = np.flatnonzero(rank[1:] == rank[:-1])
     tied = np.union1d(same, same + 1)
     rows[tied] = rows[tied][np.lexsort([*(each[rows[tied]] for each in details[::-1]), rank[tied]])]

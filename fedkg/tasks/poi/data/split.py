@@ -10,13 +10,13 @@ from scipy.cluster.vq import kmeans2
 
 from fedkg.errors import InputError
 from fedkg.tables.arrays import Texts, commonest
-from fedkg.tables.layout import Field
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.schema import Field
 from fedkg.tables.source import open_table
 from fedkg.tables.split import Codes, Splittable
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.data.reading import CHECK_INS, read_check_ins
+from fedkg.tasks.poi.data.reading import check_in_schema, read_check_ins
 
 
 def splittable(source: Any, options: ReadOptions) -> Splittable:
@@ -24,8 +24,8 @@ def splittable(source: Any, options: ReadOptions) -> Splittable:
     return Splittable(
         unit=table.user,
         group=table.category if table.categories else table.place,
-        trait=table.place,
-        trait_name="the places visited",
+        feature=table.place,
+        feature_name="the places visited",
         column=partial(_column, source, table),
         regions=partial(_regions, table),
         rows=lambda keep: table.select(keep).columns(),
@@ -47,9 +47,9 @@ def _catalog(table: CheckIns) -> Catalog:
 def _column(source: Any, table: CheckIns, name: str) -> tuple[Texts, Codes]:
     """A table in memory has only the usual columns, so this one is read on its own."""
     titles = table.options.columns
-    layout = replace(CHECK_INS, fields=(Field("user_id"), Field("split_by")))
+    schema = replace(check_in_schema(table.options), fields=(Field("user_id"), Field("split_by")))
     columns = {"user_id": titles["user_id"], "split_by": titles.get(name, name)}
-    with open_table(source, layout, table.options.model_copy(update={"columns": columns})) as cells:
+    with open_table(source, schema, table.options.model_copy(update={"columns": columns})) as cells:
         users, user = cells.texts("user_id")
         values, value = cells.texts("split_by")
     usual = commonest(user[user >= 0], value[user >= 0])

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.summary import summary
 from fedkg.task.context import Context
 from fedkg.task.units import Rows, Units
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
@@ -29,14 +28,14 @@ def describe(table: CheckIns, public: Catalog | None = None) -> dict[str, Any]:
         "local time unknown (see --timezone)": int(np.isnan(table.utc_offset).sum()),
     }
     facts = {
-        "rows": table.tally.rows,
+        "rows": table.stats.rows,
         "kept": len(table),
         "units": len(table.users),
         "places": len(table.place_ids),
         "categories": len(table.categories),
         "first": first,
         "last": last,
-    } | summary(table.options, table.tally, noted)
+    } | table.stats.summary(table.options, noted)
     return facts if public is None else facts | {"catalog": _matching(table, public)}
 
 

@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.service.names import find_zone
-from fedkg.tables.arrays import batches, sort_rows
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import MAX_OFFSET, read_clock
 from fedkg.tables.names import key
-from fedkg.tables.numerals import parse_number
+from fedkg.tables.numbers import parse_number
 from fedkg.tables.zones import named_zone, zone_offsets
 
-_ZONED_AT_ONCE = 1 << 22
+_BATCH_ROWS = 1 << 22
 
 
 def read_times(cells: Cells) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
@@ -55,11 +54,13 @@ def _zones(cells: Cells, timed: NDArray[np.bool_]) -> Iterator[tuple[NDArray[np.
         unreadable[codes], "tz_offset_min", "is neither minutes ahead of UTC, nor like +05:30, nor a zone"
     )
     zones = [default if zone != zone else zone for zone in zones]
-    for batch in batches(len(cells), _ZONED_AT_ONCE):
-        rows = np.flatnonzero(timed[batch] & cells.keep[batch]) + batch.start
-        rank = codes[rows] + np.int64(1)
-        rows = rows[sort_rows(rank)]
-        for group in np.split(rows, np.flatnonzero(np.diff(rank)) + 1):
+    for start in range(0, len(cells), _BATCH_ROWS):
+        rows = (
+            np.flatnonzero(timed[start : start + _BATCH_ROWS] & cells.keep[start : start + _BATCH_ROWS])
+            + start
+        )
+        rows = rows[codes[rows].argsort()]
+        for group in np.split(rows, np.flatnonzero(np.diff(codes[rows])) + 1):
             if len(group) and (zone := zones[codes[group[0]]]) is not None:
                 yield group, zone
 

@@ -14,7 +14,8 @@ from fedkg.task.model import Model
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array, windows
 from fedkg.tasks.poi.data import tables as data
-from fedkg.tasks.poi.data.check_ins import CheckIns, Requests, read_requests
+from fedkg.tasks.poi.data.check_ins import CheckIns, Requests
+from fedkg.tasks.poi.data.reading import read_requests
 from fedkg.tasks.poi.personal import storage
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, Pick, search
 from fedkg.tasks.poi.personal.feature_store import FeatureStore

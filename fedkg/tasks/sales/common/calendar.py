@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fedkg.tables.options import Frequency
+from fedkg.tasks.sales.config import Frequency
 
 Array: TypeAlias = NDArray[Any]
 

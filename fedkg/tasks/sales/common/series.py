@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 
 from fedkg.service import settings as base
-from fedkg.tables.options import Frequency
 from fedkg.tasks.sales.common.calendar import (
     TIME_GRIDS,
     YEARS_KEPT,
@@ -19,7 +18,7 @@ from fedkg.tasks.sales.common.calendar import (
     calendar,
     one_hot,
 )
-from fedkg.tasks.sales.config import Settings, SharedColumn
+from fedkg.tasks.sales.config import Frequency, Settings, SharedColumn
 
 LARGEST_SALES = 1e18
 

@@ -2,19 +2,22 @@
 
 import re
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from fedkg.errors import InputError
-from fedkg.tables.cells import Cells
-from fedkg.tables.layout import Field, Layout
+from fedkg.tables.cells import Cells, Encoded
 from fedkg.tables.limits import MAX_COLUMNS, MAX_ROWS
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.schema import Field, Schema
 from fedkg.tables.source import open_table
 
 _STATIC = {"store": "store_id", "state": "state_id", "department": "dept_id", "category": "cat_id"}
 _EVENTS = {"event": "event_name_1", "event_type": "event_type_1"}
-_STATES = ("ca", "tx", "wi")
 
-WIDE = Layout(
+WIDE = Schema(
     fields=(
         Field("series_id", "id item_id+store_id", joiner="_"),
         Field("unit", required=False, by_own_name=False),
@@ -23,7 +26,7 @@ WIDE = Layout(
     further=MAX_COLUMNS,
     growing=True,
 )
-_CALENDAR = Layout(fields=(Field("date"), Field("d")), further=100, max_rows=MAX_COLUMNS)
+_CALENDAR = Schema(fields=(Field("date"), Field("d")), further=100, max_rows=MAX_COLUMNS)
 
 Calendar = dict[str, dict[str, str]]
 
@@ -31,7 +34,7 @@ Calendar = dict[str, dict[str, str]]
 def read_calendar(path: Path) -> Calendar:
     """Each day's row, by the name of that day's column."""
     with open_table(path, _CALENDAR, ReadOptions()) as cells:
-        columns = {name: cells.written(name, cells.keep) for name in cells.titles}
+        columns = {name: cells.written(name) for name in cells.titles}
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     return {row["d"].strip().lower(): row for row in rows}
 
@@ -44,12 +47,23 @@ def lengthen(cells: Cells, calendar: Calendar) -> None:
     if cells.strict and len(cells) * len(days) > MAX_ROWS:
         raise InputError(f"more than {MAX_ROWS:,} rows once each day has its own")
     own = {"series_id": "series_id", "unit": "unit", **_STATIC}
-    columns = {ours: cells.text(theirs) for ours, theirs in own.items() if theirs in cells}
-    dated = {"date": "date", **_EVENTS, **{f"snap_{state}": f"snap_{state}" for state in _STATES}}
-    lists = {ours: [calendar[day].get(theirs) for day in days] for ours, theirs in dated.items()}
-    columns |= {ours: f"unnest(${ours}::varchar[])" for ours in ("date", *_EVENTS)}
-    columns["sales"] = f"unnest([{', '.join(map(cells.text, days))}])"
-    snaps = ", ".join(f"unnest($snap_{state}::varchar[])" for state in _STATES)
-    columns["snap"] = f"[{snaps}][list_position({list(_STATES)}, lower({columns.get('state', 'null')}))]"
+    columns = {ours: cells.encoded(theirs) for ours, theirs in own.items() if theirs in cells}
+    state = cells.written("state_id") if "state_id" in cells else np.full(len(cells), "")
+    states, state = np.unique([each.lower() for each in state], return_inverse=True)
+    day = np.repeat(np.arange(len(days), dtype=np.int32), len(cells))
+
+    def by_day(titles: list[str], codes: Any) -> Encoded:
+        values = [calendar[each].get(title, "") for title in titles for each in days]
+        return Encoded(pa.array(values, "large_string"), codes)
+
     cells.settle(columns={each.name: cells.titles[each.name] for each in WIDE.fields if each.name in cells})
-    cells.reshape(columns, lists)
+    cells.columns = {
+        **{ours: Encoded(values, np.tile(codes, len(days))) for ours, (values, codes) in columns.items()},
+        **{ours: by_day([theirs], day) for ours, theirs in {"date": "date", **_EVENTS}.items()},
+        "snap": by_day([f"snap_{each}" for each in states], np.tile(state, len(days)) * len(days) + day),
+        "sales": pa.chunked_array(
+            [part for each in days for part in cells.text(each).chunks], "large_string"
+        ),
+    }
+    cells.stats.rows += len(day) - len(cells)
+    cells.titles, cells.keep = {ours: ours for ours in cells.columns}, np.ones(len(day), bool)

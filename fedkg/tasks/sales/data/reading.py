@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,15 @@ from numpy.typing import NDArray
 from fedkg.errors import InputError
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import DAY, read_clock
-from fedkg.tables.layout import Field, Layout
-from fedkg.tables.numbers import read_numbers, settle_decimal
-from fedkg.tables.numerals import BLANKS, TRUTHS, parse_number
-from fedkg.tables.options import Frequency, Kind, ReadOptions
+from fedkg.tables.names import key
+from fedkg.tables.numbers import BLANKS, BOOLEANS, parse_number, read_numbers, settle_decimal, stores_numbers
+from fedkg.tables.options import Kind, ReadOptions
+from fedkg.tables.schema import Field, Schema
 from fedkg.tables.source import open_table
+from fedkg.tables.typed import decoded
 from fedkg.tables.zones import named_zone, zone_offsets
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
+from fedkg.tasks.sales.config import Frequency
 from fedkg.tasks.sales.data import m5
 from fedkg.tasks.sales.data.table import SalesTable
 
@@ -38,74 +39,91 @@ _SALES = Field(
     "daily_sales weekly_sales monthly_sales unit_sales units_sold num_sold y"
     " quantity qty units demand revenue",
 )
-SALES = Layout(fields=(*_KEYS, _SALES), further=MAX_FURTHER_COLUMNS)
-FUTURE = Layout(fields=(*_KEYS, Field("sales", required=False)), further=MAX_FURTHER_COLUMNS, companion=True)
+SALES = Schema(
+    fields=(*_KEYS, _SALES),
+    further=MAX_FURTHER_COLUMNS,
+    hint=lambda header: ", or use --preset m5 --calendar FILE" * ("d1" in map(key, header.names)),
+)
+FUTURE = Schema(fields=(*_KEYS, Field("sales", required=False)), further=MAX_FURTHER_COLUMNS, companion=True)
 
 _UNIT_OF_MEASURE = re.compile(r" [^\d\s]{1,4}$")
 _PADDED_CODE = re.compile(r"0\d+")
 
 
 def read_sales(source: Any, options: ReadOptions, *, strict: bool) -> SalesTable:
-    with _open(source, options, strict) as cells:
+    preset, calendar = getattr(options, "preset", None), getattr(options, "calendar", None)
+    if preset not in (None, "m5"):
+        raise InputError(f"--preset {preset} is not for sales")
+    if (preset == "m5") != (calendar is not None):
+        raise InputError("--preset m5 and --calendar FILE go together")
+    days = m5.read_calendar(Path(calendar)) if calendar else {}
+    with open_table(source, m5.WIDE if preset else SALES, options, strict=strict) as cells:
+        if calendar:
+            m5.lengthen(cells, days)
+            cells.settle(calendar=str(Path(calendar).absolute()))
         return _read(cells, future=False)
 
 
-def read_future(source: Any, options: ReadOptions) -> SalesTable:
-    with open_table(source, FUTURE, options) as cells:
+def read_future(source: Any, options: ReadOptions | None = None) -> SalesTable:
+    """The rows to forecast. `sales` is all blank, and `dates` holds the dates as they were written."""
+    with open_table(source, FUTURE, options or ReadOptions()) as cells:
         return _read(cells, future=True)
 
 
-@contextmanager
-def _open(source: Any, options: ReadOptions, strict: bool) -> Iterator[Cells]:
-    if options.preset not in (None, "m5"):
-        raise InputError(f"--preset {options.preset} is for check-ins")
-    if (options.preset == "m5") != (options.calendar is not None):
-        raise InputError("--preset m5 and --calendar FILE go together")
-    calendar = m5.read_calendar(options.calendar) if options.calendar else None
-    with open_table(source, SALES if calendar is None else m5.WIDE, options, strict=strict) as cells:
-        if options.calendar and calendar is not None:
-            m5.lengthen(cells, calendar)
-            cells.settle(calendar=options.calendar.absolute())
-        yield cells
-
-
 def _read(cells: Cells, *, future: bool) -> SalesTable:
-    cells.labels = ("series_id", "date")
+    cells.key_columns = ("series_id", "date")
     series, owner = cells.texts("series_id")
     units, unit = cells.texts("unit")
-    day = _days(cells)
-    blanks = {"series_id": owner < 0, "date": np.isnan(day)} | ({"unit": unit < 0} if "unit" in cells else {})
+    dated = _days(cells)
+    blanks = {"series_id": owner < 0, "date": np.isnan(dated)} | (
+        {"unit": unit < 0} if "unit" in cells else {}
+    )
     for name, blank in blanks.items():
         if future:
             cells.refuse(blank, name, "is blank")
         cells.require(blank, name)
     further = sorted(name for name in cells.titles if name not in ("series_id", "date", "sales", "unit"))
-    numeric = [name for name in further if cells.options.kinds.get(name) != "text"]
-    settle_decimal(cells, numeric if future else ["sales", *numeric])
+    kinds = {name: cells.options.kinds.get(name) or _kind(cells, name) for name in further}
+    cells.settle(kinds=kinds)
+    numeric = [name for name in further if kinds[name] == "number"]
+    labels = [name for name in further if kinds[name] == "text"]
+    privacy_unit = unit if "unit" in cells else owner
+    settle_decimal(cells, numeric if future else ["sales", *numeric], labels, privacy_unit)
     sales = np.full(len(cells), np.nan) if future else read_numbers(cells, "sales")
-    numbers, texts = _further_columns(cells, further)
+    advice = " (if the column holds labels, use --text {})"
+    numbers = {name: read_numbers(cells, name, advice.format(name)) for name in numeric}
+    texts = {name: cells.texts(name) for name in further}
     group = owner.astype(np.int64) * (len(units) + 1) + unit + 1
-    rows = _in_order(
-        cells, group, np.nan_to_num(day).astype(np.int32), [sales, *numbers.values(), *texts.values()]
-    )
+    day = np.nan_to_num(dated).astype(np.int32)
+    rows = np.flatnonzero(cells.keep)
+    rows = rows[np.lexsort((day[rows], group[rows]))]
+    frequency = getattr(cells.options, "frequency", None)
+    if not frequency:
+        frequency = _frequency(group[rows], day[rows], privacy_unit[rows]) if cells.strict else "daily"
+    cells.settle(frequency=frequency)
+    values = [sales, *numbers.values(), *(texts[name][1] for name in labels)]
+    rows = _without_repeats(cells, rows, group, day, frequency, values)
+    written = {
+        name: np.append(words, np.array([""], object))[codes[rows]] for name, (words, codes) in texts.items()
+    }
     if not future:
         cells.note(np.isnan(sales), "blank sales")
         cells.note(sales < 0, "negative sales")
     firsts = np.flatnonzero(np.diff(group[rows], prepend=-1))
     _refuse_shared_series(cells, owner, rows[firsts])
-    assert cells.options.frequency
     return SalesTable(
         series=series[owner[rows[firsts]]],
         starts=np.append(firsts, len(rows)),
-        day=day[rows].astype(np.int32),
+        day=day[rows],
         sales=sales[rows],
         numbers={name: values[rows] for name, values in numbers.items()},
-        texts={name: values[rows] for name, values in texts.items()},
-        frequency=cells.options.frequency,
+        texts={name: written[name] for name in labels},
+        written={name: written[name] for name in numeric},
+        frequency=frequency,
         unit=units[unit[rows[firsts]]] if "unit" in cells else None,
-        dates=np.array(cells.written("date", cells.keep), object)[rows] if future else None,
+        dates=cells.written("date")[rows] if future else None,
         options=cells.options,
-        tally=cells.tally,
+        stats=cells.stats,
     )
 
 
@@ -120,57 +138,55 @@ def _days(cells: Cells) -> NDArray[np.float64]:
     return clock // DAY
 
 
-def _further_columns(cells: Cells, names: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    kinds = {name: cells.options.kinds.get(name) or _kind(cells, name) for name in names}
-    cells.settle(kinds=kinds)
-    numbers, texts = {}, {}
-    for name, kind in kinds.items():
-        if kind == "number":
-            numbers[name] = read_numbers(cells, name, f" (if the column holds labels, use --text {name})")
-        else:
-            words, codes = cells.texts(name)
-            texts[name] = np.append(words, np.array([""], object))[codes]
-    return numbers, texts
-
-
 def _kind(cells: Cells, name: str) -> Kind:
     """Numbers if most distinct values look like numbers, so that a typing error is refused."""
     id_columns = [part for each in ("series_id", "unit") for part in cells.titles.get(each, "").split("+")]
     if not cells.strict or cells.titles[name] in id_columns:
         return "text"
-    column = cells.text(name)
-    sample = cells.fetch(column, rest=f"where {column} is not null group by 1 order by hash(v0) limit 1000")[
-        0
-    ]
-    words = {word.strip().lower() for word in sample} - BLANKS
+    if stores_numbers(cells, name):
+        return "number" if np.nan_to_num(read_numbers(cells, name)).any() else "text"
+    distinct = cells.encoded(name).values.sort()
+    words = {word.strip().lower() for word in decoded(distinct)[:: len(distinct) // 1000 + 1]} - BLANKS
     # Blanks and zeros say nothing of what may come later, and text can hold anything.
     if words <= {"0"} or any(map(_PADDED_CODE.fullmatch, words)):
         return "text"
-    if cells.stored_number(name) or words <= TRUTHS.keys():
+    if words <= BOOLEANS.keys():
         return "number"
-    bare = [_UNIT_OF_MEASURE.sub("", word) for word in words - TRUTHS.keys()]
+    bare = [_UNIT_OF_MEASURE.sub("", word) for word in words - BOOLEANS.keys()]
     numeric = sum(any(math.isfinite(parse_number(word, mark)) for mark in ".,") for word in bare)
     return "number" if 2 * numeric > len(words) else "text"
 
 
-def _frequency(group: NDArray[np.int64], day: NDArray[np.int32]) -> Frequency:
+def _frequency(group: NDArray[np.int64], day: NDArray[np.int32], unit: NDArray[np.int32]) -> Frequency:
+    """The frequency that the gaps between dates show. It is refused if one unit's gaps decide it."""
     steps = (np.diff(group) == 0) & (np.diff(day) > 0)
     gaps = np.diff(day)[steps]
-    if len(gaps) and gaps.min() >= 25 and np.diff(TIME_GRIDS["monthly"].period(day))[steps].all():
-        return "monthly"
-    if len(gaps) and np.mean(gaps % 7 == 0) >= 0.9 and np.diff(TIME_GRIDS["weekly"].period(day))[steps].all():
-        return "weekly"
-    return "daily"
+    same_month, same_week = (
+        np.diff(TIME_GRIDS[each].period(day))[steps] == 0 for each in ("monthly", "weekly")
+    )
+    tests = (gaps > 0, same_month | (gaps < 25), same_week, gaps % 7 == 0)
+    counts = np.array([np.bincount(unit[1:][steps], test) for test in tests])
+    # The first column counts all the gaps, and each other one leaves out a unit's.
+    total, not_monthly, not_weekly, whole_weeks = counts.sum(1, keepdims=True) - np.c_[np.zeros(4), counts]
+    weekly = (not_weekly == 0) & (whole_weeks >= 0.9 * total)
+    found = np.where(not_monthly == 0, "monthly", np.where(weekly, "weekly", "daily"))[total > 0].tolist()
+    if len(set(found)) > 1:
+        raise InputError(
+            f"one series makes the dates look {found[0]}, and the others {min(set(found) - {found[0]})};"
+            " say which with --frequency"
+        )
+    return found[0] if found else "daily"
 
 
-def _in_order(
-    cells: Cells, group: NDArray[np.int64], day: NDArray[np.int32], values: list[NDArray[Any]]
+def _without_repeats(
+    cells: Cells,
+    rows: NDArray[np.intp],
+    group: NDArray[np.int64],
+    day: NDArray[np.int32],
+    frequency: Frequency,
+    values: list[NDArray[Any]],
 ) -> NDArray[np.intp]:
-    """The rows by series and date. Unless strict, one of equal repeats stays, and none of unequal ones."""
-    rows = np.flatnonzero(cells.keep)
-    rows = rows[np.lexsort((day[rows], group[rows]))]
-    frequency = cells.options.frequency or (_frequency(group[rows], day[rows]) if cells.strict else "daily")
-    cells.settle(frequency=frequency)
+    """Of sorted rows for one period, unless strict, one stays if all are equal, and otherwise none."""
     repeats = np.zeros(len(rows), bool)
     repeats[1:] = (np.diff(group[rows]) == 0) & (np.diff(TIME_GRIDS[frequency].period(day[rows])) == 0)
     if not repeats.any():

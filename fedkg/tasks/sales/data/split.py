@@ -24,8 +24,8 @@ def splittable(source: Any, options: ReadOptions) -> Splittable:
     return Splittable(
         unit=unit,
         group=decile,
-        trait=decile,
-        trait_name="the size of sales",
+        feature=decile,
+        feature_name="the size of sales",
         column=partial(_column, table),
         regions=lambda count, _: pack(commonest(unit, _region(table)), count),
         rows=lambda keep: table.select(keep).columns(),

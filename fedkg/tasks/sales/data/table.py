@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from fedkg.tables.arrays import Texts, group_starts, owners
 from fedkg.tables.names import key
-from fedkg.tables.numerals import parse_number
-from fedkg.tables.options import Frequency, Kind, ReadOptions
-from fedkg.tables.tally import Tally
+from fedkg.tables.numbers import parse_number
+from fedkg.tables.options import Kind, ReadOptions
+from fedkg.tables.stats import ReadStats
+from fedkg.tasks.sales.config import Frequency
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,13 +31,15 @@ class SalesTable:
     """NaN where blank, as in `numbers`."""
     numbers: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
     texts: Mapping[str, Texts] = field(default_factory=dict)
+    written: Mapping[str, Texts] = field(default_factory=dict)
+    """The cells of `numbers` as text, for a job that declares such a column as labels."""
     frequency: Frequency = "daily"
     unit: Texts | None = None
     """Each series' privacy unit, where the silo names one coarser than the series."""
     dates: Texts | None = None
     """Each row's date as it was written. Only `read_future` keeps these."""
     options: ReadOptions = field(default_factory=ReadOptions)
-    tally: Tally = field(default_factory=Tally)
+    stats: ReadStats = field(default_factory=ReadStats)
 
     def __len__(self) -> int:
         return len(self.day)
@@ -63,7 +66,7 @@ class SalesTable:
         return next((own for own in self.kinds if key(own) == key(name)), None)
 
     def column(self, name: str, kind: Kind) -> NDArray[Any]:
-        """A further column as `kind`, converted cell by cell. All blank if the table lacks it."""
+        """A further column as `kind`, from each cell's own text. All blank if the table lacks it."""
         own = self.find(name)
         if own is None:
             return np.full(len(self), np.nan) if kind == "number" else np.full(len(self), "", object)
@@ -73,7 +76,7 @@ class SalesTable:
         if kind == "number":
             known = {text: _as_number(text, self.options.decimal or ".") for text in set(values)}
             return np.array([known[text] for text in values], float)
-        return _as_texts(self.numbers[own])
+        return self.written[own] if own in self.written else _as_texts(self.numbers[own])
 
     def select(self, keep: NDArray[np.bool_]) -> SalesTable:
         """The rows where `keep` is true. Series left with none go."""
@@ -96,6 +99,7 @@ class SalesTable:
             sales=self.sales[keep],
             numbers={name: values[keep] for name, values in self.numbers.items()},
             texts={name: values[keep] for name, values in self.texts.items()},
+            written={name: values[keep] for name, values in self.written.items()},
             unit=None if self.unit is None else self.unit[present],
             dates=None if self.dates is None else self.dates[keep],
         )
@@ -107,22 +111,20 @@ class SalesTable:
             "date": np.datetime_as_string(self.day.astype("datetime64[D]")),
             "sales": _as_texts(self.sales),
         }
-        return columns | {name: self.column(name, "text") for name in self.kinds}
+        return columns | {
+            name: _as_texts(self.numbers[name]) if name in self.numbers else self.texts[name]
+            for name in self.kinds
+        }
 
 
 def _as_number(text: str, mark: str) -> float:
-    number = parse_number(text, mark)
-    return number if math.isfinite(number) else math.nan
+    """The table's decimal mark counts only where the cell could have either, which registration checks."""
+    return (
+        next(filter(math.isfinite, (parse_number(text, each) for each in (mark, ".", ","))), math.nan) + 0.0
+    )
 
 
 def _as_texts(numbers: NDArray[np.float64]) -> Texts:
     distinct, codes = np.unique(numbers, return_inverse=True)
     texts = ["" if math.isnan(each) else repr(each).removesuffix(".0") for each in distinct.tolist()]
     return np.array(texts, object)[codes]
-
-
-def read_future(source: Any, options: ReadOptions | None = None) -> SalesTable:
-    """The rows to forecast. `sales` is all blank, and `dates` holds the dates as they were written."""
-    from fedkg.tasks.sales.data import reading
-
-    return reading.read_future(source, options or ReadOptions())

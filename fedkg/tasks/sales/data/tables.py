@@ -9,7 +9,6 @@ import numpy as np
 from fedkg.errors import InputError
 from fedkg.tables.names import key
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.summary import summary
 from fedkg.task.context import Context
 from fedkg.task.units import Rows, Units
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
@@ -31,7 +30,7 @@ def describe(table: SalesTable) -> dict[str, Any]:
         f"labels in {name} spelt almost alike": _spelt_alike(values) for name, values in table.texts.items()
     }
     return {
-        "rows": table.tally.rows,
+        "rows": table.stats.rows,
         "kept": len(table),
         "units": len(set(table.unit_ids)),
         "series": len(table.series),
@@ -39,7 +38,7 @@ def describe(table: SalesTable) -> dict[str, Any]:
         "last": last,
         "frequency": table.frequency,
         "further_columns": table.kinds,
-    } | summary(table.options, table.tally, noted)
+    } | table.stats.summary(table.options, noted)
 
 
 def _spelt_alike(labels: Iterable[str]) -> int:

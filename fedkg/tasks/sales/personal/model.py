@@ -18,7 +18,8 @@ from fedkg.tasks.sales.common.series import Layout
 from fedkg.tasks.sales.common.teacher import Teacher, named, under
 from fedkg.tasks.sales.common.windows import Windows, windows
 from fedkg.tasks.sales.data import tables as data
-from fedkg.tasks.sales.data.table import SalesTable, read_future
+from fedkg.tasks.sales.data.reading import read_future
+from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal.calibration import Choices
 from fedkg.tasks.sales.personal.forecaster import Forecaster, View
 from fedkg.tasks.sales.personal.splits import Rows

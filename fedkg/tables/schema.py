@@ -1,14 +1,13 @@
 """Finds a table's header, and in it the columns that a task needs."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from fedkg.errors import InputError
 from fedkg.tables.limits import MAX_COLUMNS, MAX_ROWS
 from fedkg.tables.names import key, shown, snake_case
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.shortcuts import Shortcut
 
 
 @dataclass(frozen=True)
@@ -19,11 +18,10 @@ class Field:
     required: bool = True
     joiner: str = "/"
     by_own_name: bool = True
-    shortcut: Shortcut | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class Schema:
     fields: tuple[Field, ...]
     further: int = 0
     """How many columns beyond the fields may be read. With 0 they are ignored."""
@@ -31,25 +29,28 @@ class Layout:
     """Whether further columns are still taken up once the options are settled."""
     companion: bool = False
     """Whether it is read with another table's options, which may name columns that it lacks."""
-    presets: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The columns of files that have no header."""
+    header: tuple[str, ...] = ()
+    """The columns of a text file that has no header."""
+    encoding: str = "utf-8"
+    hint: Callable[["Header"], str] = lambda header: ""
+    """Further advice for a header that lacks a column."""
     max_rows: int = MAX_ROWS
 
 
 class Header:
     """One row, read as column names."""
 
-    def __init__(self, cells: Iterable[str], layout: Layout, options: ReadOptions, *, detect: bool) -> None:
+    def __init__(self, cells: Iterable[str], schema: Schema, options: ReadOptions, *, detect: bool) -> None:
         self.names = [cell.strip() for cell in cells]
         while self.names and not self.names[-1]:
             self.names.pop()
         if len(self.names) > MAX_COLUMNS:
             raise InputError(f"more than {MAX_COLUMNS:,} columns")
-        self.layout, self._options, self._detect = layout, options, detect
+        self.schema, self._options, self._detect = schema, options, detect
         self._given = {snake_case(ours): theirs for ours, theirs in options.columns.items()}
         self._keys = [key(name) for name in self.names]
-        self._found = {each.name: found for each in layout.fields if (found := self._locate(each))}
-        self.missing = [each.name for each in layout.fields if each.required and each.name not in self._found]
+        self.found = {each.name: found for each in schema.fields if (found := self._locate(each))}
+        self.missing = [each.name for each in schema.fields if each.required and each.name not in self.found]
 
     def _find(self, name: str) -> list[int]:
         """The positions of one column, or of all the parts of `a+b`."""
@@ -62,7 +63,7 @@ class Header:
     def _locate(self, wanted: Field) -> list[int]:
         if wanted.name in self._given:
             found = self._find(self._given[wanted.name])
-            if found or not self.layout.companion:
+            if found or not self.schema.companion:
                 return found
         if not self._detect or not wanted.by_own_name:
             return []
@@ -73,60 +74,47 @@ class Header:
 
     def columns(self) -> dict[str, list[int]]:
         """Our names for the columns to read, and their positions."""
-        columns = dict(self._found)
-        fields = [each.name for each in self.layout.fields]
+        columns = dict(self.found)
+        fields = [each.name for each in self.schema.fields]
         for ours, theirs in self._given.items():
             if found := columns.get(ours) or self._find(theirs):
-                if self.layout.further:
+                if self.schema.further:
                     columns[ours] = found
-                elif ours not in fields and not self.layout.companion:
+                elif ours not in fields and not self.schema.companion:
                     raise InputError(f"--column {ours}: choose from {', '.join(fields)}")
-            elif not self.layout.companion:
-                raise InputError(self._lacks([ours]))
-        if self.layout.further and (self._detect or self.layout.growing):
+            elif not self.schema.companion:
+                raise InputError(self.lacks([ours]))
+        if self.schema.further and (self._detect or self.schema.growing):
             columns |= self._further(columns)
         for position in (position for found in columns.values() for position in found):
             if self._keys.count(self._keys[position]) > 1:
                 raise InputError(f"two columns are named {shown(self.names[position])}")
         return columns
 
-    def shortcuts(self) -> dict[int, Shortcut]:
-        """By position, for the columns that are read whole and only once."""
-        uses = [position for found in self._found.values() for position in found]
-        found = ((self._found.get(each.name, []), each.shortcut) for each in self.layout.fields)
-        return {at[0]: way for at, way in found if way and len(at) == 1 and uses.count(at[0]) == 1}
-
     def _further(self, columns: Mapping[str, list[int]]) -> dict[str, list[int]]:
         used = [found for ours, found in columns.items() if ours != "unit"]
         spelling = {key(name): name for name in self._options.kinds}
-        reserved = {key(name) for name in (*columns, *(each.name for each in self.layout.fields))}
+        reserved = {key(name) for name in (*columns, *(each.name for each in self.schema.fields))}
         further = {}
         for position, (name, plain) in enumerate(zip(self.names, self._keys, strict=True)):
             # pandas writes its index under no name, and reads that back as "Unnamed: 0".
             if plain and [position] not in used and not re.fullmatch(r"unnamed\d+", plain):
                 ours = f"other_{snake_case(name)}" if plain in reserved else snake_case(name)
                 further[spelling.get(key(ours), ours)] = [position]
-        if len(further) > self.layout.further:
-            raise InputError(f"{len(further):,} further columns; the limit is {self.layout.further:,}")
+        if len(further) > self.schema.further:
+            raise InputError(f"{len(further):,} further columns; the limit is {self.schema.further:,}")
         return further
 
-    def _lacks(self, names: Sequence[str]) -> str:
+    def lacks(self, names: Sequence[str]) -> str:
         wanted = " or ".join(shown(self._given[name]) if name in self._given else name for name in names)
         has = ", ".join(map(shown, self.names[:12])) + (", ..." if len(self.names) > 12 else "")
         return f"no column {wanted} among {has}; name it with --column {names[0]}=YOURS"
 
-    def complaint(self) -> InputError:
-        hint = ""
-        if "d1" in self._keys:
-            hint = ", or use --preset m5 --calendar FILE"
-        elif self.layout.presets and not self._found:
-            hint = f", or for a file with no header use --preset {'|'.join(self.layout.presets)}"
-        return InputError(self._lacks(self.missing) + hint)
-
 
 def no_header(candidates: Iterable[Header]) -> InputError:
-    """The complaint about the row that came closest to being a header."""
+    """The error for the row that came closest to being a header."""
     named = [each for each in candidates if each.names]
     if not named:
         return InputError("it is empty; it needs at least a header")
-    return min(named, key=lambda each: (len(each.missing), -len(each.names))).complaint()
+    best = min(named, key=lambda each: (len(each.missing), -len(each.names)))
+    return InputError(best.lacks(best.missing) + best.schema.hint(best))
