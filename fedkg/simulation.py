@@ -17,6 +17,7 @@ from fedkg.errors import InputError
 from fedkg.privacy import faults
 from fedkg.privacy.accounting import guarantee_of
 from fedkg.privacy.clipping import read_total
+from fedkg.privacy.guarantee import in_brief
 from fedkg.privacy.population import Population
 from fedkg.privacy.release import make_release
 from fedkg.reports.run import Run
@@ -37,9 +38,31 @@ Progress = Callable[[int, int, str], None]
 """Told how many pieces of work are done, of how many, and what is under way."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Simulation(Run):
+    """What `simulate` returns. `models`, `tables` and `scores` are keyed by the silo's name."""
+
     fits: Mapping[str, Fit]
+
+    @property
+    def scores(self) -> dict[str, dict[str, float]]:
+        """Each silo's validation scores: a naive baseline's, the shared model's and its personal model's."""
+        return {name: card.scores for name, card in self.cards.items()}
+
+    def report(self, path: str | Path) -> None:
+        """Write the run's HTML report.
+
+        Args:
+            path: The file to write. It shows figures from the silos' data, so only its owner can read it.
+        """
+        from fedkg.reports.page import write_report  # matplotlib takes half a second to load.
+
+        write_report(Path(path), self)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Simulation {self.task}, {self.method}, {len(self.models)} silos, {in_brief(self.guarantee)}>"
+        )
 
 
 def simulate(
@@ -55,9 +78,19 @@ def simulate(
     options: ReadOptions | None = None,
     progress: Progress = lambda *_: None,
 ) -> Simulation:
-    """Train one personal model per silo, and save each as `out/models/<name>`.
+    """Train one personal model for each silo, in this process.
 
-    `data` is a data folder, or maps silos' names to files or frames; `public` is then the catalogue.
+    Args:
+        task: The task's name, such as "poi" or "sales".
+        data: A data folder, or a mapping from silos' names to files or pandas or Polars frames.
+        out: If given, each model is saved as `out/models/<name>`.
+        public: The catalogue of places, as a file or frame. By default it is the data folder's.
+        method: "private", or a baseline without privacy: "alone", "pooled", "fedavg" or "published".
+        epsilon: The privacy budget of the whole job, at delta 1e-6.
+        seed: Fixes the first weights and all sampling, but never the noise.
+        settings: The task's settings, such as `{"rounds": 3}`.
+        options: How to read the tables.
+        progress: Called with the work done, the work in all, and what is under way.
     """
     kind = get_task(task)
     baselines = {} if method == "private" else {**DEFAULT_BASELINES, **kind.baselines()}

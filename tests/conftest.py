@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from federations import Federation
+from released import check_out
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -31,6 +32,11 @@ def run_manual():
         return names, blocks
 
     return run
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return check_out(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,6 @@ def simulate(
 ) -> None:
     """Train in one process, with no network, to see what joining would bring."""
     from fedkg import simulation
-    from fedkg.reports.page import write_report
     from fedkg.reports.sections import scores_section
 
     with progress_bar() as progress:
@@ -43,6 +42,6 @@ def simulate(
             options=options,
             progress=progress,
         )
-    write_report(out / "report.html", run)
+    run.report(out / "report.html")
     print_section(scores_section(run.cards))
     note(f"Models are in {out / 'models'}, and the report is {out / 'report.html'}")

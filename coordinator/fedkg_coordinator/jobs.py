@@ -168,7 +168,7 @@ class Jobs:
             self.keep_state(number, snapshot)
             self._db.run(
                 "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?)",
-                *(number, record.index, record.stage, record.round, record.lost, json.dumps(record.readings)),
+                *(number, record.index, record.stage, record.round, record.lost, json.dumps(record.metrics)),
             )
             self._db.run(
                 "UPDATE jobs SET next_step = ?, lost = lost + ?, changed = ? WHERE number = ?",

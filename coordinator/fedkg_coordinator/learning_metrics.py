@@ -30,7 +30,7 @@ def learning_metrics(histories: Histories) -> Iterator[Metric]:
         (dataset, summary.stage, name): value
         for dataset, summaries in rounds.items()
         for summary in summaries
-        for name, value in summary.readings.items()
+        for name, value in summary.metrics.items()
     }
     for metric, (name, meaning) in _ENGINE_METRICS.items():
         samples = [(key[:2], value) for key, value in latest.items() if key[2] == metric]
@@ -41,9 +41,7 @@ def learning_metrics(histories: Histories) -> Iterator[Metric]:
 
     # The ratio falls as a stage converges, so only the best round tells whether there ever was a signal.
     ratios = {
-        dataset: [
-            each.readings["signal_to_noise"] for each in summaries if "signal_to_noise" in each.readings
-        ]
+        dataset: [each.metrics["signal_to_noise"] for each in summaries if "signal_to_noise" in each.metrics]
         for dataset, summaries in rounds.items()
     }
     best = [([dataset], max(values)) for dataset, values in ratios.items() if values]
@@ -75,6 +73,6 @@ def _step_losses(records: Sequence[StepRecord]) -> dict[str, dict[int, list[floa
     losses: dict[str, dict[int, list[float]]] = {}
     alone = summarise([replace(record, round=record.index) for record in records])
     for record, step in zip(records, alone, strict=True):
-        if "loss" in step.readings:
-            losses.setdefault(record.stage, {}).setdefault(record.round, []).append(step.readings["loss"])
+        if "loss" in step.metrics:
+            losses.setdefault(record.stage, {}).setdefault(record.round, []).append(step.metrics["loss"])
     return losses

@@ -84,31 +84,31 @@ class Summed:
 
 def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> tuple[Snapshot, StepRecord]:
     """The state after a step, which was lost if `summed` is None. Raises if the masks did not cancel."""
-    total, readings = None, {}
+    total, metrics = None, {}
     if summed:
         query, params = summed.request.query, summed.request.params
         total = read_total(
             query, summed.words.total(grid=params.grid), step.stage.clip, params.total_deviation
         )
-        readings = _readings(query, total)
+        metrics = _metrics(query, total)
     state = job.bounds.clamp(
         step.stage.apply_update(job.context, step, snapshot.state, total), unless_in=snapshot.state
     )
-    readings |= {
+    metrics |= {
         name.removeprefix(METRIC): float(tensor)
         for name, tensor in state.items()
         if name.startswith(METRIC) and tensor is not snapshot.state.get(name) and tensor.isfinite()
     }
-    record = StepRecord(step.index, step.stage.name, step.round, total is None, readings)
+    record = StepRecord(step.index, step.stage.name, step.round, total is None, metrics)
     return snapshot.followed_by(state), record
 
 
-def _readings(query: Query, total: Total) -> dict[str, float]:
+def _metrics(query: Query, total: Total) -> dict[str, float]:
     noise_power = total.deviation**2 * len(total.vector)
     signal_power = max(float(total.vector.double().square().sum()) - noise_power, 0)
-    readings = {
+    metrics = {
         "units": total.units,
         "clipped": total.clipped,
         "signal_to_noise": math.sqrt(signal_power / noise_power),
     }
-    return readings | {"loss": total.loss} if isinstance(query, Gradient) else readings
+    return metrics | {"loss": total.loss} if isinstance(query, Gradient) else metrics

@@ -15,3 +15,8 @@ class Guarantee(Settings):
     @property
     def conditions(self) -> str:
         return f"(delta {self.delta:g}, unit: {self.unit}, c = {self.colluders})"
+
+
+def in_brief(guarantee: Guarantee | None) -> str:
+    """For a `repr`, whose object holds the conditions."""
+    return f"epsilon {guarantee.epsilon:.3g}" if guarantee else "no privacy"

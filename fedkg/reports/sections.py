@@ -67,7 +67,7 @@ def privacy_section(guarantee: Guarantee | None, *, holds_silo_data: bool) -> Se
 def learning_section(history: Sequence[StepRecord]) -> Section:
     curves: dict[str, list[tuple[int, float]]] = {}
     for summary in summarise(history):
-        for name, value in summary.readings.items():
+        for name, value in summary.metrics.items():
             if name == "loss" or name not in ("units", "clipped", "signal_to_noise"):
                 title = f"{summary.stage} loss" if name == "loss" else name.replace("_", " ")
                 curves.setdefault(title, []).append((summary.last_step + 1, value))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from fedkg.errors import InputError
-from fedkg.privacy.guarantee import Guarantee
+from fedkg.privacy.guarantee import Guarantee, in_brief
 from fedkg.storage.checksums import write_checksums
 from fedkg.storage.files import replacing
 from fedkg.task.card import CARD_FILE, ModelCard
@@ -52,8 +52,7 @@ class Model(ABC):
     def __repr__(self) -> str:
         if self.card is None:
             return f"<{type(self).__name__}>"
-        privacy = f"epsilon {self.card.guarantee.epsilon:.3g}" if self.card.guarantee else "no privacy"
-        return f"<{type(self).__name__} {self.card.method}, {privacy}>"
+        return f"<{type(self).__name__} {self.card.method}, {in_brief(self.card.guarantee)}>"
 
 
 @dataclass(frozen=True, kw_only=True)

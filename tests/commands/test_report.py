@@ -18,7 +18,5 @@ def test_a_rounds_loss_is_per_unit_by_the_whole_stages_count_and_skips_lost_step
         StepRecord(1, "fit", 0, True, {}),
         StepRecord(2, "fit", 1, False, {"units": 50, "loss": 100, "clipped": -5}),
     ]
-    rounds = [
-        (each.last_step, each.readings["loss"], each.readings["clipped"]) for each in summarise(history)
-    ]
+    rounds = [(each.last_step, each.metrics["loss"], each.metrics["clipped"]) for each in summarise(history)]
     assert rounds == [(1, 3, 1), (2, 1, 0)]

@@ -165,7 +165,7 @@ def test_a_coordinators_metrics_depend_on_data_only_through_releases_and_timing(
     for run in by_helm, by_systemd:
         released = samples(learning_metrics({"poi": run.released}))
         assert released.items() <= run.metrics.items()
-        loss = summarise(run.released)[-1].readings["loss"]
+        loss = summarise(run.released)[-1].metrics["loss"]
         assert released["fedkg_job_released_loss dataset=poi stage=recommender"] == loss
         rest = run.metrics.keys() - released.keys()
         others.append({key: run.metrics[key] for key in rest if not TIMING.match(key)})

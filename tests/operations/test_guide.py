@@ -29,7 +29,13 @@ def test_a_first_job_takes_three_commands_a_silo_and_three_and_the_invitations_f
     assert first == dict.fromkeys(SILOS, 3) | {"hub": 3 + len(SILOS)}
 
 
-def test_every_command_in_the_guide_succeeds(tmp_path, federation):
+@pytest.mark.parametrize("edition", ["current", "released"])
+def test_every_command_in_the_guide_succeeds(tmp_path, federation, request, edition):
+    guide = (
+        GUIDE
+        if edition == "current"
+        else (request.getfixturevalue(edition) / "docs/operating.md").read_text()
+    )
     data = write_town(tmp_path / "town", SILOS)
     for machine in "hub", "office", *SILOS:
         (tmp_path / machine).mkdir()
@@ -40,7 +46,7 @@ def test_every_command_in_the_guide_succeeds(tmp_path, federation):
     background, printed = {}, []
 
     with ExitStack() as cleanup:
-        for line in lines(GUIDE):
+        for line in lines(guide):
             if "$ " not in line:
                 real[line.partition("=")[2]] = printed[-1].strip().partition("=")[2]
                 continue

@@ -1,9 +1,11 @@
 """Promises that hold by how the code is laid out."""
 
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
+import grimp
 import pytest
 
 from federations import write_town
@@ -30,3 +32,14 @@ print(events, "grpc" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", program, write_town(tmp_path, "ab")], text=True)
     assert printed.strip() == "[] False"
+
+
+def test_no_module_imports_itself_through_others():
+    """Imports inside functions count too."""
+    graph = grimp.build_graph(
+        "fedkg", "fedkg_cli", "fedkg_coordinator", "fedkg_silo", "fedkg_crypto", cache_dir=None
+    )
+    graphlib.TopologicalSorter(
+        {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    ).prepare()
+    assert len(graph.modules) > 100
