@@ -18,6 +18,7 @@ from fedkg_coordinator.mailbox import Absence, Declined, Mailboxes
 from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.selection import Backoff, Members, mutually_trusting
+from fedkg_coordinator.sharing import Sharing
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.secure_sum import RunningSum
 from fedkg_proto import fedkg_pb2 as wire
@@ -27,8 +28,14 @@ Answer = TypeVar("Answer")
 
 class CohortManager:
     def __init__(
-        self, job: JobRecord, roster: Roster, mailboxes: Mailboxes, metrics: CoordinatorMetrics
+        self,
+        job: JobRecord,
+        roster: Roster,
+        mailboxes: Mailboxes,
+        metrics: CoordinatorMetrics,
+        sharing: Sharing,
     ) -> None:
+        self._sharing = sharing
         self._job, self._roster, self._mailboxes, self._metrics = job, roster, mailboxes, metrics
         self._phase = Phase.DISSOLVED
         self._members: Members = {}
@@ -168,6 +175,7 @@ class CohortManager:
     def _choose(self, candidates: Members, step: Step) -> Members:
         """Empty if they are too few. Silos in backoff are taken only if the job needs them."""
         least = self._job.spec.least_cohort
+        candidates = {name: key for name, key in candidates.items() if self._may_have_model(name)}
         trusted = {name: set(self._mailboxes[name].profile.trusted) for name in candidates}
         preferred = {name: key for name, key in candidates.items() if not self.is_backing_off(name, step)}
         members, left_out = mutually_trusting(preferred, trusted)
@@ -178,11 +186,23 @@ class CohortManager:
         self._absences = {name: why for name, why in self._absences.items() if name not in members} | left_out
         return members if len(members) >= least else {}
 
+    def _may_have_model(self, name: str) -> bool:
+        if name not in self._roster.silos():
+            return False
+        if objectors := self._sharing.objectors(name, self._job.number):
+            names = ", ".join(sorted(objectors))
+            self._absences[name] = f"it is not trusted by {names}, whose releases are in the model"
+        return not objectors
+
     async def _agree_keys(self, members: Members, step: Step) -> set[str]:
         """Those who did not go through with it."""
         identities = list(members.values())
         proposal = wire.Instruction(
-            proposal=wire.Proposal(spec=self._job.spec_text, members=[each.raw for each in identities])
+            proposal=wire.Proposal(
+                spec=self._job.spec_text,
+                members=[each.raw for each in identities],
+                lineage=self._sharing.declared_lineage(self._job),
+            )
         )
 
         async def propose(name: str, deadline: float) -> wire.Offer:

@@ -15,7 +15,6 @@ SETTINGS, AUTHORITY_KEY, AUTHORITY, STORE = "coordinator.toml", "ca.key", "ca.pe
 STORE_FORMAT = Format(
     name="coordinator's store",
     application_id=0x666B6743,
-    version=1,
     schema=journal.SCHEMA
     + """
 CREATE TABLE members (
@@ -46,6 +45,15 @@ CREATE TABLE schedules (
     cron TEXT NOT NULL, timezone TEXT NOT NULL, next_run REAL NOT NULL
 ) STRICT;
 """,
+    migrations=[
+        [
+            "ALTER TABLE jobs ADD COLUMN default_colluders INTEGER NOT NULL DEFAULT 0",
+            "ALTER TABLE jobs ADD COLUMN ancestors_text TEXT",
+            "ALTER TABLE attendance ADD COLUMN identity BLOB",
+            "UPDATE attendance SET identity = (SELECT identity FROM members WHERE name = silo)",
+            "CREATE TABLE statuses (silo TEXT PRIMARY KEY, status BLOB NOT NULL) STRICT",
+        ]
+    ],
 )
 
 

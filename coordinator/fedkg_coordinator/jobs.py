@@ -10,9 +10,11 @@ from fedkg.engine.history import StepRecord
 from fedkg.engine.snapshot import Part, Snapshot
 from fedkg.engine.spec import JobSpec
 from fedkg.errors import InputError, StateError
-from fedkg.privacy.accounting import guarantee_of
+from fedkg.privacy.accounting import guarantee_of, lineage_guarantee
 from fedkg.privacy.guarantee import Guarantee
+from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
+from fedkg.task.registry import get_task
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.states import REACHED_FROM, UNENDED, JobState
@@ -29,7 +31,7 @@ class JobRecord:
     task: str
     dataset: str
     public: bytes | None
-    """The public table's digest, or None once the job's model has been pruned."""
+    """The catalogue's digest, or None once the job's model has been pruned."""
     start_from: int | str | None
     schedule: int | None
     not_before: float
@@ -39,15 +41,34 @@ class JobRecord:
     next_step: int
     lost: int
     restored: bool
+    default_colluders: bool
+    """Whether the admin left c to the coordinator."""
+    ancestors_text: str | None
+    """The numbers of all jobs that it descends from, as JSON. Release 0.1.0 did not record them."""
 
     @property
     def spec(self) -> JobSpec:
         return _spec_of(self.spec_text)
 
     @property
+    def cost(self) -> float:
+        """Of this job alone, so far. Lost steps count, since their releases may have left."""
+        return self.spec.cost_of(self.spec.steps[: self.next_step])
+
+    @property
     def spent(self) -> Guarantee:
-        """Lost steps count, since their releases may have left."""
-        return guarantee_of(self.spec, self.spec.cost_of(self.spec.steps[: self.next_step]))
+        return guarantee_of(self.spec, self.cost)
+
+
+def lineage_of(jobs: Iterable[JobRecord]) -> Lineage:
+    return Lineage.of(Lineage(job.cost, job.spec.colluders) for job in jobs)
+
+
+def model_guarantee(spec: JobSpec, cost: float, ancestors: Iterable[JobRecord]) -> Guarantee:
+    """Of a model that has cost its own job `cost`, and descends from `ancestors`."""
+    inherited = lineage_of(ancestors)
+    whole = Lineage(cost + inherited.cost, min(spec.colluders, inherited.colluders))
+    return lineage_guarantee(whole, delta=spec.delta, unit=get_task(spec.task).unit)
 
 
 class Jobs:
@@ -83,8 +104,49 @@ class Jobs:
         job = self.get(start_from)
         self.public(job)
         if (job.state, job.task, job.public) != (JobState.FINISHED, spec.task, public):
-            raise InputError(f"job {start_from} is not a finished {spec.task} job with the same public table")
+            raise InputError(f"job {start_from} is not a finished {spec.task} job with the same catalogue")
         return job
+
+    def ancestors(self, job: JobRecord) -> list[JobRecord]:
+        """Every job that this one descends from or, where that was not recorded, may descend from."""
+        if job.ancestors_text is not None:
+            return self._where("number IN (SELECT value FROM json_each(?))", job.ancestors_text)
+        found: dict[int, JobRecord] = {}
+        unvisited = [job]
+        while unvisited:
+            for parent in self._possible_parents(unvisited.pop()):
+                if parent.number != job.number and parent.number not in found:
+                    found[parent.number] = parent
+                    unvisited.append(parent)
+        return list(found.values())
+
+    def _possible_parents(self, job: JobRecord) -> list[JobRecord]:
+        if isinstance(job.start_from, int):
+            return [self.get(job.start_from)]
+        condition = "state = ? AND task = ? AND dataset = ? AND changed <= ?"
+        earlier = self._where(condition, JobState.FINISHED, job.task, job.dataset, job.changed)
+        return earlier if job.start_from else []
+
+    def ancestors_if_started_now(self, spec: JobSpec, start_from: int | str | None) -> list[JobRecord]:
+        parent = self.earlier(spec, start_from)
+        return [parent, *self.ancestors(parent)] if parent else []
+
+    def _ancestors_text(self, spec: JobSpec, start_from: int | str | None) -> str:
+        return json.dumps(sorted(job.number for job in self.ancestors_if_started_now(spec, start_from)))
+
+    def revise(self, job: JobRecord, spec: JobSpec) -> bool:
+        """Before a job starts: sets its spec, and resolves `latest` again. Whether anything changed."""
+        text = job.spec_text if spec.model_dump() == job.spec.model_dump() else spec.to_bytes()
+        ancestors = self._ancestors_text(spec, job.start_from)
+        if (text, ancestors) == (job.spec_text, job.ancestors_text):
+            return False
+        with self._db.transaction():
+            update = "UPDATE jobs SET hash = ?, spec_text = ?, ancestors_text = ? WHERE number = ?"
+            self._db.run(update, sha256(text), text, ancestors, job.number)
+            self._home.journal.append(
+                "revise", job=job.number, hash=sha256(text).hex(), c=spec.colluders, ancestors=ancestors
+            )
+        return True
 
     def next_number(self) -> int:
         return int(self._db.value("SELECT coalesce(max(number), 0) + 1 FROM jobs"))
@@ -97,6 +159,7 @@ class Jobs:
         start_from: int | str | None,
         not_before: float,
         schedule: int | None,
+        default_colluders: bool,
         by: str,
     ) -> None:
         text, digest = spec.to_bytes(), bytes.fromhex(spec.public)
@@ -104,9 +167,11 @@ class Jobs:
             self.blobs.put(digest, public)
             self._db.run(
                 """INSERT INTO jobs (number, hash, spec_text, task, dataset, public, start_from, schedule,
-                   not_before, state, changed) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                   not_before, state, changed, default_colluders, ancestors_text)
+                   VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
                 *(spec.number, sha256(text), text, spec.task, spec.dataset, digest, start_from, schedule),
-                *(not_before, JobState.QUEUED, time.time()),
+                *(not_before, JobState.QUEUED, time.time(), default_colluders),
+                self._ancestors_text(spec, start_from),
             )
             self._home.journal.append(
                 "submit", job=spec.number, hash=sha256(text).hex(), epsilon=spec.epsilon, by=by
@@ -147,6 +212,11 @@ class Jobs:
     def part_digests(self, number: int) -> dict[str, bytes]:
         return dict(map(tuple, self._db.run("SELECT name, digest FROM parts WHERE job = ?", number)))
 
+    def holding(self, digest: bytes) -> list[tuple[JobRecord, str]]:
+        """The jobs whose models have this part, each with the part's name."""
+        rows = self._db.run("SELECT job, name FROM parts WHERE digest = ?", digest)
+        return [(self.get(number), name) for number, name in rows]
+
     def snapshot(self, number: int) -> Snapshot:
         """Empty until the job has started."""
         with self._db.lock:
@@ -176,7 +246,10 @@ class Jobs:
             )
             for silo in members:
                 self._db.run(
-                    "UPDATE attendance SET steps = steps + 1 WHERE job = ? AND silo = ?", number, silo
+                    """UPDATE attendance SET steps = steps + 1,
+                       identity = (SELECT identity FROM members WHERE name = silo)
+                       WHERE job = ? AND silo = ?""",
+                    *(number, silo),
                 )
 
     def history(self, number: int) -> list[StepRecord]:
@@ -190,7 +263,7 @@ class Jobs:
             raise StateError(f"{self._db.description} is damaged in the steps of job {number}") from None
 
     def note_attendance(self, number: int, members: Collection[str], absences: Mapping[str, str]) -> None:
-        """Records a new cohort, and why anyone who was invited is not in it."""
+        """Records a new cohort, and why anyone who was offered the job is not in it."""
         with self._db.transaction():
             known = {silo: absence for silo, _, absence in self.attendance(number)}
             for silo in members:
@@ -198,7 +271,7 @@ class Jobs:
             news = {silo: why for silo, why in absences.items() if known.get(silo) != why}
             for silo, why in news.items():
                 self._db.run(
-                    "INSERT INTO attendance VALUES (?, ?, 0, ?) ON CONFLICT DO UPDATE SET absence = ?",
+                    "INSERT INTO attendance VALUES (?, ?, 0, ?, NULL) ON CONFLICT DO UPDATE SET absence = ?",
                     *(number, silo, why, why),
                 )
             if members or news:
@@ -207,3 +280,8 @@ class Jobs:
     def attendance(self, number: int) -> list[tuple[str, int, str]]:
         rows = self._db.run("SELECT silo, steps, absence FROM attendance WHERE job = ?", number)
         return [(silo, steps, absence) for silo, steps, absence in rows]
+
+    def contributors(self, number: int) -> list[tuple[str, int, bytes]]:
+        """The silos whose releases are in the job's model: name, steps and the key that each then had."""
+        rows = self._db.run("SELECT silo, steps, identity FROM attendance WHERE job = ? AND steps", number)
+        return [(silo, steps, identity) for silo, steps, identity in rows]

@@ -135,7 +135,9 @@ class Mailbox:
 
 
 class Mailboxes:
-    def __init__(self, outcomes_for: Callable[[wire.Profile], Iterable[wire.Outcome]], wait_s: float) -> None:
+    def __init__(
+        self, outcomes_for: Callable[[str, wire.Profile], Iterable[wire.Outcome]], wait_s: float
+    ) -> None:
         self._outcomes_for = outcomes_for
         self._wait_s = min(wait_s, POLL_S)
         self._mailboxes: dict[str, Mailbox] = {}
@@ -157,7 +159,7 @@ class Mailboxes:
             mailbox.session = report.session
             # A copy, or the profile would keep the release that it came with in memory.
             mailbox.profile = wire.Profile.FromString(report.profile.SerializeToString())
-            self._tell(mailbox)
+            self._tell(name)
             self.changed.set()
         return await mailbox.next_instruction(0 if report.at_once else self._wait_s)
 
@@ -168,9 +170,10 @@ class Mailboxes:
         )
 
     def tell_outcomes(self) -> None:
-        for mailbox in self._mailboxes.values():
+        for name, mailbox in self._mailboxes.items():
             if mailbox.session:
-                self._tell(mailbox)
+                self._tell(name)
 
-    def _tell(self, mailbox: Mailbox) -> None:
-        mailbox.tell({outcome.job: outcome for outcome in self._outcomes_for(mailbox.profile)})
+    def _tell(self, name: str) -> None:
+        mailbox = self[name]
+        mailbox.tell({outcome.job: outcome for outcome in self._outcomes_for(name, mailbox.profile)})

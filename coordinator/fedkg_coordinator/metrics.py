@@ -8,7 +8,7 @@ from prometheus_client import Counter, Gauge, Histogram, Metric
 from fedkg.engine.history import StepRecord
 from fedkg.service.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
 from fedkg.task.stage import Step
-from fedkg_coordinator.jobs import JobRecord, Jobs
+from fedkg_coordinator.jobs import JobRecord, Jobs, model_guarantee
 from fedkg_coordinator.learning_metrics import learning_metrics
 from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
@@ -71,7 +71,7 @@ class CoordinatorMetrics:
         )
         shown = list({job.dataset: job for job in started}.values())
         yield from _progress(shown)
-        yield from _epsilons(shown)
+        yield from _epsilons(self._jobs, shown)
         yield from learning_metrics({job.dataset: self._finished_rounds(job) for job in shown})
         yield gauge(
             "fedkg_member_affordable_jobs",
@@ -137,12 +137,15 @@ def _progress(jobs: list[JobRecord]) -> Iterator[Metric]:
     yield gauge("fedkg_job_stage_info", "The stage under way.", ["dataset", "task", "stage"], stages)
 
 
-def _epsilons(jobs: list[JobRecord]) -> Iterator[Metric]:
+def _epsilons(store: Jobs, jobs: list[JobRecord]) -> Iterator[Metric]:
     spent, planned = [], []
     for job in jobs:
-        so_far = job.spent
+        spec, ancestors = job.spec, store.ancestors(job)
+        so_far = model_guarantee(spec, job.cost, ancestors)
         conditions = [job.dataset, so_far.unit, f"{so_far.delta:g}", so_far.colluders]
         spent.append((conditions, so_far.epsilon))
-        planned.append((conditions, job.spec.epsilon))
-    yield gauge("fedkg_job_epsilon_spent", "Epsilon spent so far.", EPSILON_LABELS, spent)
-    yield gauge("fedkg_job_epsilon_planned", "Epsilon of the whole job.", EPSILON_LABELS, planned)
+        planned.append((conditions, model_guarantee(spec, spec.cost_of(spec.steps), ancestors).epsilon))
+    yield gauge("fedkg_job_epsilon_spent", "Epsilon so far, with the job's ancestors.", EPSILON_LABELS, spent)
+    yield gauge(
+        "fedkg_job_epsilon_planned", "Epsilon at the job's end, with its ancestors.", EPSILON_LABELS, planned
+    )

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 from enum import StrEnum
+from functools import cached_property
 
 from fedkg.engine.spec import MAX_SILOS
 from fedkg.errors import InputError, RefusedError, UnreachableError
@@ -13,6 +14,7 @@ from fedkg_coordinator.admin import OWNER
 from fedkg_coordinator.home import Home
 from fedkg_crypto.certificates import Certificate, Role, Subject
 from fedkg_crypto.identity import Identity
+from fedkg_proto import fedkg_pb2 as wire
 
 _MAX_ATTEMPTS = 5
 _LONGEST_INVITATION = timedelta(days=7)
@@ -46,6 +48,24 @@ class Roster:
         """The approved ones, oldest first."""
         approved = (m for m in self.members() if m.role == Role.SILO and m.standing == Standing.APPROVED)
         return {member.name: Identity(member.identity) for member in approved}
+
+    @cached_property
+    def statuses(self) -> dict[str, wire.Profile]:
+        """Each silo's trust, data sets and floor on c, as it last stated them, even before a restart."""
+        return {silo: wire.Profile.FromString(raw) for silo, raw in self._db.run("SELECT * FROM statuses")}
+
+    def record_status(self, silo: str, status: wire.Profile) -> bool:
+        """Whether it has changed."""
+        lasting = wire.Profile(
+            trusted=status.trusted,
+            datasets=[wire.Dataset(task=dataset.task, name=dataset.name) for dataset in status.datasets],
+            least_colluders=status.least_colluders,
+        )
+        if self.statuses.get(silo) == lasting:
+            return False
+        self._db.run("REPLACE INTO statuses VALUES (?, ?)", silo, lasting.SerializeToString())
+        self.statuses[silo] = lasting
+        return True
 
     def _member(self, name: str) -> Member | None:
         rows = self._db.run("SELECT * FROM members WHERE name = ?", name)

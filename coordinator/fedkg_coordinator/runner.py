@@ -15,14 +15,25 @@ from fedkg_coordinator.jobs import JobRecord, Jobs
 from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.roster import Roster
+from fedkg_coordinator.sharing import Sharing
 from fedkg_coordinator.states import RUNNABLE, JobState
+from fedkg_coordinator.submissions import Submissions
 from fedkg_coordinator.training import Training
 
 _LOOK_AGAIN_S = 1.0
 
 
 class Runner:
-    def __init__(self, jobs: Jobs, roster: Roster, mailboxes: Mailboxes, metrics: CoordinatorMetrics) -> None:
+    def __init__(
+        self,
+        jobs: Jobs,
+        roster: Roster,
+        mailboxes: Mailboxes,
+        metrics: CoordinatorMetrics,
+        submissions: Submissions,
+        sharing: Sharing,
+    ) -> None:
+        self._submissions, self._sharing = submissions, sharing
         self._jobs, self._roster, self._mailboxes, self._metrics = jobs, roster, mailboxes, metrics
         self._cohorts: dict[int, CohortManager] = {}
         self._forming: dict[int, asyncio.Task[None]] = {}
@@ -46,7 +57,7 @@ class Runner:
             due = [job for job in self._jobs.in_states(RUNNABLE) if job.not_before <= time.time()]
             self._cohorts = {
                 job.number: self._cohorts.get(job.number)
-                or CohortManager(job, self._roster, self._mailboxes, self._metrics)
+                or CohortManager(job, self._roster, self._mailboxes, self._metrics, self._sharing)
                 for job in due
             }
             for job in due:
@@ -60,9 +71,15 @@ class Runner:
         """False if the job must wait."""
         cohort = self._cohorts[job.number]
         try:
+            if self._revised(job):
+                return True
             job.spec.check_versions()
             steps = job.spec.steps
-            if job.next_step < len(steps) and not await self._form(job, cohort, steps[job.next_step]):
+            ready = job.next_step == len(steps) or await self._form(job, cohort, steps[job.next_step])
+            # Silos that connected meanwhile may have stated a higher floor on c.
+            if self._revised(job):
+                return True
+            if not ready:
                 return False
             await self._train(job, cohort)
         except StateError:
@@ -80,6 +97,13 @@ class Runner:
             self._metrics.show_cohort(())
         self._mailboxes.tell_outcomes()
         return True
+
+    def _revised(self, job: JobRecord) -> bool:
+        """A revised job starts again with a new cohort, once silos have freed what they reserved for it."""
+        if revised := self._submissions.revise(self._jobs.get(job.number)):
+            del self._cohorts[job.number]
+            self._mailboxes.tell_outcomes()
+        return revised
 
     async def _train(self, job: JobRecord, cohort: CohortManager) -> None:
         """Returns when the job has ended, must wait, or was paused, all at a step's boundary."""

@@ -28,6 +28,7 @@ from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.runner import Runner
 from fedkg_coordinator.schedules import Schedules
 from fedkg_coordinator.service import Service
+from fedkg_coordinator.sharing import Sharing
 from fedkg_coordinator.submissions import Submissions
 from fedkg_crypto.certificates import TlsKey
 from fedkg_proto.fedkg_pb2_grpc import add_CoordinatorServicer_to_server
@@ -50,11 +51,15 @@ class Assembly(NamedTuple):
 def assemble(home: Home) -> Assembly:
     """All of a coordinator but its sockets."""
     roster, jobs = Roster(home), Jobs(home, Blobs(home.database))
+    sharing = Sharing(jobs, roster)
     # A silo renews between calls, so no call may take up much of a certificate's life.
-    mailboxes = Mailboxes(partial(outcomes_for, jobs), wait_s=home.settings.certificate_lifetime_s / 6)
+    mailboxes = Mailboxes(
+        partial(outcomes_for, jobs, sharing), wait_s=home.settings.certificate_lifetime_s / 6
+    )
     metrics, submissions = CoordinatorMetrics(jobs, roster, mailboxes), Submissions(jobs, roster, mailboxes)
-    schedules, runner = Schedules(home, jobs, submissions), Runner(jobs, roster, mailboxes, metrics)
-    service = Service(home, roster, jobs, mailboxes, submissions, schedules, runner)
+    schedules = Schedules(home, jobs, submissions)
+    runner = Runner(jobs, roster, mailboxes, metrics, submissions, sharing)
+    service = Service(home, roster, jobs, mailboxes, submissions, schedules, runner, sharing)
     return Assembly(service, Gate(roster, metrics.calls), metrics)
 
 

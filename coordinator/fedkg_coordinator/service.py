@@ -16,6 +16,7 @@ from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster, Standing
 from fedkg_coordinator.runner import Runner
 from fedkg_coordinator.schedules import Schedules, first_run
+from fedkg_coordinator.sharing import Sharing
 from fedkg_coordinator.states import STATE_OF_ACTION, JobState
 from fedkg_coordinator.submissions import Submissions
 from fedkg_crypto.certificates import Role
@@ -35,6 +36,7 @@ class Service(CoordinatorServicer):
     submissions: Submissions
     schedules: Schedules
     runner: Runner
+    sharing: Sharing
 
     async def Enrol(self, request: wire.EnrolRequest, _: object) -> wire.Certificate:
         issued = self.roster.enrol(CALLER.get(), request.signing_request, request.identity, request.proof)
@@ -49,10 +51,15 @@ class Service(CoordinatorServicer):
         return wire.Description(name=caller.name, role=caller.role, time=time.time(), silos=silos)
 
     async def Fetch(self, request: wire.FetchRequest, _: object) -> wire.Piece:
+        self.sharing.check_fetch(CALLER.get(), request.digest)
         return self.jobs.blobs.piece(request.digest, request.offset)
 
     async def Exchange(self, request: wire.Report, _: object) -> wire.Instruction:
-        return await self.mailboxes.exchange(CALLER.get().name, request)
+        silo = CALLER.get().name
+        if not request.leaving and self.roster.record_status(silo, request.profile):
+            # Another silo may now be trusted with a model.
+            self.mailboxes.tell_outcomes()
+        return await self.mailboxes.exchange(silo, request)
 
     async def ListMembers(self, request: wire.Empty, _: object) -> wire.Members:
         return wire.Members(

@@ -3,12 +3,14 @@
 import math
 
 from fedkg.engine.job import Job, StepRequest
-from fedkg.engine.spec import JobRequest, JobSpec
+from fedkg.engine.spec import JobRequest, JobSpec, third_of
 from fedkg.privacy.accounting import cost_of, guarantee_of
-from fedkg_coordinator.jobs import Jobs
+from fedkg_coordinator.jobs import JobRecord, Jobs, model_guarantee
 from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
+from fedkg_coordinator.states import RUNNABLE
 from fedkg_crypto.secure_sum import CHECK_WORDS
+from fedkg_proto import PROTOCOL
 from fedkg_proto import fedkg_pb2 as wire
 
 
@@ -22,9 +24,53 @@ class Submissions:
 
     def fix(self, request: JobRequest, public: bytes) -> JobSpec:
         cost, silos = cost_of(request.epsilon, request.delta), len(self._roster.silos())
-        spec = request.fix(number=self._jobs.next_number(), cost=cost, public=public, roster_size=silos)
+        floor = self._highest_floor(request.task, request.dataset or request.task)
+        spec = request.fix(
+            number=self._jobs.next_number(), cost=cost, public=public, roster_size=silos, floor=floor
+        )
         self._jobs.earlier(spec, request.start_from)
         return spec
+
+    def _highest_floor(self, task: str, dataset: str) -> int:
+        """The highest floor on c that a silo has stated, among those that a cohort with it could meet.
+
+        So neither an impossible floor nor that of a silo which nobody trusts holds the others up.
+        """
+        silos, statuses = self._roster.silos(), self._roster.statuses
+        offering = [
+            name
+            for name in silos
+            if name not in statuses
+            or any((d.task, d.name) == (task, dataset) for d in statuses[name].datasets)
+        ]
+        floors = {name: statuses[name].least_colluders for name in offering if name in statuses}
+        trusted = {name: set(statuses[name].trusted) for name in floors}
+        fingerprints = {name: silos[name].fingerprint for name in offering}
+
+        def trusts(one: str, other: str) -> bool:
+            return one == other or one not in trusted or fingerprints[other] in trusted[one]
+
+        for name, floor in sorted(floors.items(), key=lambda item: -item[1]):
+            peers = [n for n in offering if trusts(n, name) and trusts(name, n) and floors.get(n, 1) <= floor]
+            if len(peers) >= floor + 2:
+                return floor
+        return 1
+
+    def revise(self, job: JobRecord) -> bool:
+        """Brings a job that has not started up to date with the silos' floors and the latest model.
+
+        Returns whether it changed. c only rises, so a silo cannot have a job revised again and again.
+        """
+        if job.state not in RUNNABLE or self._jobs.part_digests(job.number):
+            return False
+        spec = job.spec
+        if job.default_colluders:
+            c = max(third_of(len(self._roster.silos())), self._highest_floor(job.task, job.dataset))
+            if c > spec.colluders:
+                spec = spec.model_copy(update={"colluders": c, "least_cohort": max(spec.least_cohort, c + 2)})
+        if spec.groups > 1 and spec.protocol < PROTOCOL:
+            spec = spec.model_copy(update={"protocol": PROTOCOL})
+        return self._jobs.revise(job, spec)
 
     def preview(self, request: JobRequest, public: bytes) -> wire.Submission:
         spec = self.fix(request, public)
@@ -34,7 +80,9 @@ class Submissions:
         firsts = job.first_requests(snapshot, max(len(self._roster.silos()), spec.least_cohort))
         stages = [_stage_plan(first, spec.groups) for first in firsts]
         budgets = [wire.Budget(silo=silo, runs_left=left) for silo, left in self.runs_left(spec).items()]
-        return wire.Submission(planned=planned_guarantee(spec), stages=stages, budgets=budgets)
+        ancestors = self._jobs.ancestors_if_started_now(spec, request.start_from)
+        model = wire.Guarantee(**model_guarantee(spec, spec.cost_of(spec.steps), ancestors).model_dump())
+        return wire.Submission(planned=planned_guarantee(spec), model=model, stages=stages, budgets=budgets)
 
     def runs_left(self, spec: JobSpec) -> dict[str, int]:
         """For the silos that have said, since the coordinator started, what their ledgers have left."""
@@ -57,7 +105,13 @@ class Submissions:
     ) -> int:
         spec = self.fix(request, public)
         self._jobs.add(
-            spec, public, start_from=request.start_from, not_before=not_before, schedule=schedule, by=by
+            spec,
+            public,
+            start_from=request.start_from,
+            not_before=not_before,
+            schedule=schedule,
+            default_colluders=request.colluders is None,
+            by=by,
         )
         self._mailboxes.changed.set()
         return spec.number

@@ -7,7 +7,7 @@ from itertools import islice
 from fedkg.engine.job import Job
 from fedkg.errors import InputError
 from fedkg.reports.run import Run
-from fedkg_coordinator.jobs import JobRecord, Jobs
+from fedkg_coordinator.jobs import JobRecord, Jobs, model_guarantee
 from fedkg_coordinator.schedules import Schedule, runs
 from fedkg_coordinator.states import JobState
 from fedkg_coordinator.submissions import Submissions, planned_guarantee
@@ -28,6 +28,7 @@ def job_view(jobs: Jobs, job: JobRecord) -> wire.Job:
         steps=len(steps),
         planned=planned_guarantee(job.spec),
         epsilon_spent=job.spent.epsilon,
+        model=wire.Guarantee(**model_guarantee(job.spec, job.cost, jobs.ancestors(job)).model_dump()),
         attendance=[
             wire.Attendance(silo=s, steps=n, absence=why) for s, n, why in jobs.attendance(job.number)
         ],
@@ -78,7 +79,7 @@ def released_run(jobs: Jobs, record: JobRecord) -> Run:
         context=Job(record.spec, jobs.public(record)).context,
         state=jobs.snapshot(record.number).state,
         history=jobs.history(record.number),
-        guarantee=record.spent,
+        guarantee=model_guarantee(record.spec, record.cost, jobs.ancestors(record)),
     )
 
 

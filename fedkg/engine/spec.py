@@ -55,6 +55,8 @@ class JobRequest(_Choices):
         """The job as silos are shown it. Unless the request names a c, that is at least `floor`."""
         colluders = self.colluders or max(third_of(roster_size), floor)
         least_cohort = self.least_cohort or colluders + 2
+        if not self.colluders and floor > third_of(roster_size):
+            least_cohort = max(least_cohort, colluders + 2)
         if not cohort_is_safe(least_cohort, colluders, pairs=True):
             raise InputError(f"with c = {colluders} the least cohort must be at least {colluders + 2}")
         return JobSpec.parse(

@@ -2,7 +2,7 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +16,19 @@ from fedkg.storage.files import replacing
 class Format:
     name: str
     application_id: int
-    version: int
     schema: str
+    """The tables at version 1."""
+    migrations: Sequence[Sequence[str]] = ()
+    """The statements that lead to version 2, then those that lead to version 3, and so on."""
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
 
     def create(self, path: Path) -> None:
         with replacing(path) as draft, closing(sqlite3.connect(draft)) as connection:
             connection.executescript(
-                f"PRAGMA application_id = {self.application_id}; PRAGMA user_version = {self.version};"
+                f"PRAGMA application_id = {self.application_id}; PRAGMA user_version = 1;"
                 f"{self.schema} PRAGMA journal_mode = WAL;"
             )
 
@@ -49,8 +55,21 @@ class Database:
         self.run("PRAGMA fullfsync = ON")
         if self.value("PRAGMA application_id") != form.application_id:
             raise StateError(f"{self.description} is damaged, or is another kind of file")
-        if (version := self.value("PRAGMA user_version")) != form.version:
-            raise StateError(f"{self.description} has format {version}, and this fedkg reads {form.version}")
+        if self.value("PRAGMA user_version") != form.version:
+            self._migrate(form)
+
+    def _migrate(self, form: Format) -> None:
+        with self.transaction():
+            # Read again under the write lock, since another process may have migrated it.
+            version = self.value("PRAGMA user_version")
+            if not 1 <= version <= form.version:
+                raise StateError(
+                    f"{self.description} has format {version}, and this fedkg reads {form.version}"
+                )
+            for statements in form.migrations[version - 1 :]:
+                for statement in statements:
+                    self.run(statement)
+            self.run(f"PRAGMA user_version = {form.version}")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -18,7 +18,6 @@ from fedkg_silo.registry import Registry
 LEDGER_FORMAT = Format(
     name="ledger",
     application_id=0x666B6753,
-    version=1,
     schema=f"{journal.SCHEMA} CREATE TABLE secret (key BLOB NOT NULL) STRICT;",
 )
 _LEDGER, _POLICY, _IDENTITY, _CREDENTIALS = "ledger.sqlite", "policy.toml", "identity.key", "credentials.json"

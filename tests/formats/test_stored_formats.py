@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import fedkg
+from fedkg.engine.spec import JobRequest
 from fedkg.storage.journal import verified
 from fedkg.task.registry import get_task
 from fedkg.transport.credentials import Credentials
@@ -17,6 +18,7 @@ from fedkg_coordinator.home import Home as CoordinatorHome
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.schedules import Schedules
+from fedkg_coordinator.server import assemble
 from fedkg_silo import datasets, personal
 from fedkg_silo.budget import job_costs
 from fedkg_silo.home import Home
@@ -56,6 +58,10 @@ def test_a_coordinator_opens_from_its_folder_and_its_backup(stored, source):
     assert "finished" in {entry.event for entry in verified(hub.journal.entries())}
     assert [schedule.request.task for schedule in Schedules(hub, jobs, None).all()] == ["poi"]
     assert b"Learning" in views.report_of(jobs, jobs.get(1))
+    request, public = JobRequest(task="poi", epsilon=1, start_from=1), jobs.public(jobs.get(1))
+    assert (
+        assemble(hub).service.submissions.preview(request, public).model.epsilon > jobs.get(1).spent.epsilon
+    )
 
 
 @pytest.mark.parametrize("name", ["poi-private", "poi-published"])

@@ -30,7 +30,7 @@ class Store:
     def __init__(self, folder):
         self.home = Home.create(folder / "hub", CoordinatorSettings(address="localhost:1", keep_models=1))
         self.jobs = Jobs(self.home, Blobs(self.home.database))
-        self.submissions = Submissions(self.jobs, Roster(self.home), Mailboxes(lambda _: [], wait_s=1))
+        self.submissions = Submissions(self.jobs, Roster(self.home), Mailboxes(lambda *_: [], wait_s=1))
         self.schedules = Schedules(self.home, self.jobs, self.submissions)
         self.public = get_task("poi").pack_public(write_town(folder / "data", []) / "catalog.csv")
 

@@ -55,11 +55,13 @@ def jobs(number: AnyJob = None, as_json: AsJson = False, home: HomeFolder = DEFA
         note(f"No jobs. Next: {command(home, 'admin submit TASK')}")
     else:
         print_table(
-            ["job", "data set", "steps", "lost", "privacy spent", "state"],
+            ["job", "data set", "steps", "lost", "privacy spent", "model with ancestors", "state"],
             [
                 [
                     *(job.number, job.dataset, f"{job.steps_done}/{job.steps}", job.steps_lost),
-                    *(guarantee_text(job.planned, job.epsilon_spent), f"{job.state} {job.why}"),
+                    guarantee_text(job.planned, job.epsilon_spent),
+                    f"epsilon {job.model.epsilon:.2f}, c = {job.model.colluders}",
+                    f"{job.state} {job.why}",
                 ]
                 for job in found
             ],

@@ -37,9 +37,15 @@ def submit(
     ] = None,
     deadline: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a silo.")] = 120,
     least_cohort: Annotated[int | None, typer.Option(help="The fewest silos. Default: c + 2.")] = None,
-    colluders: Annotated[int | None, typer.Option(help="c. Default: a third of the roster.")] = None,
-    max_units: Annotated[int, typer.Option(help="A bound on all silos' units together.")] = 100_000_000,
-    groups: Annotated[int, typer.Option(help="Deal the units into groups, and take one a step.")] = 1,
+    colluders: Annotated[
+        int | None, typer.Option(help="c. Default: a third of the roster, or more if a silo asks.")
+    ] = None,
+    max_units: Annotated[
+        int, typer.Option(help="A bound on all silos' users or series together.")
+    ] = 100_000_000,
+    groups: Annotated[
+        int, typer.Option(help="Deal the users or series into groups, and take one a step.")
+    ] = 1,
     seed: job.Seed = 0,
     at: Annotated[
         str | None, typer.Option(metavar="TIME", help="Start then, as in 2030-01-31T22:00+01:00.")
@@ -116,6 +122,8 @@ def _moment(text: str | None) -> float:
 def _print_plan(submission: "wire.Submission", dry_run: bool, kind: str) -> None:
     opening = "A job would cost" if dry_run else f"Queued {kind} {submission.number}:"
     print(opening, guarantee_text(submission.planned))
+    if submission.model != submission.planned:
+        print("With the jobs that it descends from, its model has", guarantee_text(submission.model))
     if dry_run:
         print_table(
             ["stage", "rounds", "steps", "share of budget", "noise multiplier", "bytes a release"],
