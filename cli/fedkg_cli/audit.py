@@ -28,6 +28,7 @@ def audit(
     """Attack this installation's releases, and check that its epsilon stands. It spends no budget."""
     from fedkg.audit import audit
     from fedkg.task.registry import get_task
+    from fedkg_silo.audit import COLLUDERS, EPSILON, ROSTER, audit_admission
 
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as progress:
         settings = {} if data else get_task(task).write_demo_data(Path(scratch))
@@ -40,8 +41,13 @@ def audit(
             options=options,
             progress=progress,
         )
+        admission = audit_admission(task, data or Path(scratch), settings=settings, options=options)
+    faults = found.faults + admission.faults
     if as_json:
-        print_json(vars(found) | {"claimed": found.claimed.model_dump(), "faults": found.faults})
+        print_json(
+            vars(found)
+            | {"claimed": found.claimed.model_dump(), "admission": vars(admission), "faults": faults}
+        )
     else:
         print_table(["attack", "epsilon is at least"], list(found.lower_bounds.items()))
         print(f"\nThese hold with 95% confidence. The claim is {found.claimed}.")
@@ -49,5 +55,14 @@ def audit(
             f"Under crafted states, one user or series moved a sum by at most {found.move:.3f} of the clip,"
         )
         print(f"and the others' contributions by {found.coupling:.1g} of it.")
-    if found.faults:
-        raise RefusedError(f"the audit refutes the claim: {'; '.join(found.faults)}")
+        print(f"\nThe default policy promises epsilon {EPSILON:g} if {COLLUDERS} of {ROSTER} silos collude.")
+        rows = {
+            "lowest c": admission.colluders,
+            "smallest cohort": admission.cohort,
+            "epsilon under those": admission.epsilon,
+            "most groups": admission.groups,
+            "jobs a day": admission.jobs_a_day,
+        }
+        print_table(["it accepted", "value"], [[name, value or "-"] for name, value in rows.items()])
+    if faults:
+        raise RefusedError(f"the audit refutes the claim: {'; '.join(faults)}")

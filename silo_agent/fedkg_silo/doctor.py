@@ -17,6 +17,7 @@ from fedkg_crypto.certificates import CLOCK_TOLERANCE
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets
+from fedkg_silo.admission import least_colluders
 from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
 
@@ -35,7 +36,7 @@ class Finding:
 
 
 class _Problem(Exception):
-    """Ends the walk along the link, since what comes after it cannot be tried."""
+    """Ends the connection checks, since each depends on the one before."""
 
     def __init__(self, check: str, detail: object, remedy: str) -> None:
         self.finding = Finding(check, False, str(detail), remedy)
@@ -152,6 +153,10 @@ def _roster(home: Home, description: wire.Description) -> Finding:
             f"{len(description.silos)} silos have joined, and the policy asks for {home.policy.least_cohort}"
         )
         return Finding("roster", False, detail, "Wait for more, or lower `least_cohort` in the policy.")
+    if (floor := least_colluders(home)) > 1 and len(description.silos) < floor + 2:
+        detail = f"{len(description.silos)} silos have joined, and this silo's floor of c = {floor} needs {floor + 2}"
+        remedy = "Wait for more, withdraw trust from silos that have left, or lower `least_colluders`."
+        return Finding("roster", False, detail, remedy)
     return Finding("roster", True, f"all {len(description.silos)} silos are trusted")
 
 

@@ -47,7 +47,7 @@ class Responder:
 
     def answer(self, instruction: wire.Instruction) -> wire.Report:
         try:
-            report = self._follow(instruction)
+            report = self.follow(instruction)
         except Refusal as refusal:
             if str(refusal) != self._last_refusal:
                 self._last_refusal = str(refusal)
@@ -56,7 +56,8 @@ class Responder:
         report.ticket = instruction.ticket
         return report
 
-    def _follow(self, instruction: wire.Instruction) -> wire.Report:
+    def follow(self, instruction: wire.Instruction) -> wire.Report:
+        """Like `answer`, but raises a refusal and does not log it."""
         match instruction.WhichOneof("kind"):
             case "invitation":
                 admit(self._home, instruction.invitation.spec)
