@@ -96,8 +96,8 @@ class StandInCoordinator:
             wire.Instruction.FromString(wire.Instruction(**kind).SerializeToString())
         )
 
-    def invite(self, name):
-        return self.ask(name, invitation=wire.Invitation(spec=self.text))
+    def offer(self, name):
+        return self.ask(name, job_offer=wire.JobOffer(spec=self.text))
 
     def keys(self, names):
         return [self.homes[name].identity_key.identity.raw for name in names]
@@ -155,7 +155,7 @@ class StandInSilo(threading.Thread):
             session, report = os.urandom(16), wire.Report()
             while not self.stopped.is_set():
                 report.session = session
-                report.profile.CopyFrom(responder.profile())
+                report.status.CopyFrom(responder.status())
                 try:
                     instruction = self.client.call(self.client.stub.Exchange, report, timeout=2)
                     report = self.tamper(instruction, responder.answer(instruction))

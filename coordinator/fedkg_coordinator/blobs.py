@@ -1,4 +1,4 @@
-"""Public tables and models' parts, by digest. Uploads and reports pass through memory only."""
+"""Catalogues and models' parts, by digest. Uploads and reports pass through memory only."""
 
 from fedkg.errors import InputError, StateError
 from fedkg.storage.database import Database
@@ -21,7 +21,7 @@ class Blobs:
     def get(self, digest: bytes) -> bytes:
         data = self._db.value("SELECT data FROM blobs WHERE digest = ?", digest)
         if not isinstance(data, bytes) or sha256(data) != digest:
-            raise StateError(f"{self._db.description} is damaged: a model or public table has changed")
+            raise StateError(f"{self._db.description} is damaged: a model or catalogue has changed")
         return data
 
     def drop_unused(self) -> None:

@@ -128,7 +128,7 @@ class CohortManager:
             self._members = members
 
     def _willing(self, name: str) -> bool:
-        return not self._mailboxes[name].gone and self._mailboxes[name].profile.available
+        return not self._mailboxes[name].gone and self._mailboxes[name].status.available
 
     async def _from_each(
         self, names: Iterable[str], ask: Callable[[str, float], Awaitable[Answer]], step: Step
@@ -151,7 +151,7 @@ class CohortManager:
     async def _offer(self, silos: Members, step: Step) -> set[str]:
         """Those who accept. At first it waits for the whole roster, and then for those who are connected."""
         job = self._job
-        invitation = wire.Instruction(invitation=wire.Invitation(spec=job.spec_text))
+        job_offer = wire.Instruction(job_offer=wire.JobOffer(spec=job.spec_text))
         # Only the step under way at a crash can be missing from the store, unless that was restored.
         believable = len(job.spec.steps) if job.restored else max(job.next_step + 1, step.index)
 
@@ -160,7 +160,7 @@ class CohortManager:
             if mailbox.gone or not (self._first_offer or mailbox.connected):
                 raise Absence("it is not connected", at_fault=False)
             try:
-                next_step = (await mailbox.ask(invitation, "accepted", deadline)).accepted.next_step
+                next_step = (await mailbox.ask(job_offer, "accepted", deadline)).accepted.next_step
             except Declined as declined:
                 # Declining costs the others nothing, and may change at any moment.
                 raise Absence(str(declined), at_fault=False) from None
@@ -176,7 +176,7 @@ class CohortManager:
         """Empty if they are too few. Silos in backoff are taken only if the job needs them."""
         least = self._job.spec.least_cohort
         candidates = {name: key for name, key in candidates.items() if self._may_have_model(name)}
-        trusted = {name: set(self._mailboxes[name].profile.trusted) for name in candidates}
+        trusted = {name: set(self._mailboxes[name].status.trusted) for name in candidates}
         preferred = {name: key for name, key in candidates.items() if not self.is_backing_off(name, step)}
         members, left_out = mutually_trusting(preferred, trusted)
         if len(members) >= least:

@@ -38,7 +38,7 @@ class _Pending:
 
 @dataclass
 class Mailbox:
-    profile: wire.Profile = field(default_factory=wire.Profile)
+    status: wire.SiloStatus = field(default_factory=wire.SiloStatus)
     session: bytes = b""
     told: set[bytes] = field(default_factory=set)
     """The ended jobs whose news this session has answered."""
@@ -136,7 +136,7 @@ class Mailbox:
 
 class Mailboxes:
     def __init__(
-        self, outcomes_for: Callable[[str, wire.Profile], Iterable[wire.Outcome]], wait_s: float
+        self, outcomes_for: Callable[[str, wire.SiloStatus], Iterable[wire.Outcome]], wait_s: float
     ) -> None:
         self._outcomes_for = outcomes_for
         self._wait_s = min(wait_s, POLL_S)
@@ -153,12 +153,12 @@ class Mailboxes:
         if report.leaving:
             mailbox.leave("it was stopped")
             return wire.Instruction()
-        if report.session != mailbox.session or report.profile != mailbox.profile:
+        if report.session != mailbox.session or report.status != mailbox.status:
             if report.session != mailbox.session:
                 mailbox.told.clear()
             mailbox.session = report.session
-            # A copy, or the profile would keep the release that it came with in memory.
-            mailbox.profile = wire.Profile.FromString(report.profile.SerializeToString())
+            # A copy, or the status would keep the release that it came with in memory.
+            mailbox.status = wire.SiloStatus.FromString(report.status.SerializeToString())
             self._tell(name)
             self.changed.set()
         return await mailbox.next_instruction(0 if report.at_once else self._wait_s)
@@ -176,4 +176,4 @@ class Mailboxes:
 
     def _tell(self, name: str) -> None:
         mailbox = self[name]
-        mailbox.tell({outcome.job: outcome for outcome in self._outcomes_for(name, mailbox.profile)})
+        mailbox.tell({outcome.job: outcome for outcome in self._outcomes_for(name, mailbox.status)})

@@ -11,14 +11,14 @@ from fedkg_proto import fedkg_pb2 as wire
 _MAX_AT_ONCE = 64
 
 
-def outcomes_for(jobs: Jobs, sharing: Sharing, silo: str, profile: wire.Profile) -> Iterator[wire.Outcome]:
+def outcomes_for(jobs: Jobs, sharing: Sharing, silo: str, status: wire.SiloStatus) -> Iterator[wire.Outcome]:
     """A later outcome for the same job takes the place of an earlier one."""
-    for job_hash in profile.open_jobs[:_MAX_AT_ONCE]:
+    for job_hash in status.open_jobs[:_MAX_AT_ONCE]:
         job = jobs.by_hash(job_hash)
         # A job is unknown if it was revised, or the coordinator was restored from an older backup.
         if job is None or job.state not in UNENDED:
             yield wire.Outcome(job=job_hash)
-    for dataset in profile.datasets[:_MAX_AT_ONCE]:
+    for dataset in status.datasets[:_MAX_AT_ONCE]:
         job = jobs.latest_finished(dataset.task, dataset.name)
         if job and sharing.may_have(silo, job.number):
             digests = jobs.part_digests(job.number)

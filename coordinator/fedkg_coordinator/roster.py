@@ -50,13 +50,13 @@ class Roster:
         return {member.name: Identity(member.identity) for member in approved}
 
     @cached_property
-    def statuses(self) -> dict[str, wire.Profile]:
+    def statuses(self) -> dict[str, wire.SiloStatus]:
         """Each silo's trust, data sets and floor on c, as it last stated them, even before a restart."""
-        return {silo: wire.Profile.FromString(raw) for silo, raw in self._db.run("SELECT * FROM statuses")}
+        return {silo: wire.SiloStatus.FromString(raw) for silo, raw in self._db.run("SELECT * FROM statuses")}
 
-    def record_status(self, silo: str, status: wire.Profile) -> bool:
+    def record_status(self, silo: str, status: wire.SiloStatus) -> bool:
         """Whether it has changed."""
-        lasting = wire.Profile(
+        lasting = wire.SiloStatus(
             trusted=status.trusted,
             datasets=[wire.Dataset(task=dataset.task, name=dataset.name) for dataset in status.datasets],
             least_colluders=status.least_colluders,

@@ -56,7 +56,7 @@ class Service(CoordinatorServicer):
 
     async def Exchange(self, request: wire.Report, _: object) -> wire.Instruction:
         silo = CALLER.get().name
-        if not request.leaving and self.roster.record_status(silo, request.profile):
+        if not request.leaving and self.roster.record_status(silo, request.status):
             # Another silo may now be trusted with a model.
             self.mailboxes.tell_outcomes()
         return await self.mailboxes.exchange(silo, request)

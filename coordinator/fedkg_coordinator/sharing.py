@@ -24,7 +24,7 @@ class Sharing:
                     name
                     for name, _, identity in contributors
                     if identity != key.raw
-                    and key.fingerprint not in statuses.get(name, wire.Profile()).trusted
+                    and key.fingerprint not in statuses.get(name, wire.SiloStatus()).trusted
                 }
         return found
 

@@ -90,7 +90,7 @@ class Submissions:
         return {
             silo: int(min(max(dataset.cost_left / cost, 0), 10**6))
             for silo in self._roster.silos()
-            for dataset in self._mailboxes[silo].profile.datasets
+            for dataset in self._mailboxes[silo].status.datasets
             if (dataset.task, dataset.name) == (spec.task, spec.dataset) and math.isfinite(dataset.cost_left)
         }
 

@@ -393,7 +393,7 @@ class Report(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_FIELD_NUMBER: _builtins.int
-    PROFILE_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     AT_ONCE_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
@@ -402,7 +402,7 @@ class Report(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
     session: _builtins.bytes
-    """New whenever the agent starts."""
+    """New whenever the agent starts, or its policy, approvals or trust change."""
     leaving: _builtins.bool
     at_once: _builtins.bool
     """Answer without waiting, so that the silo knows that it is connected."""
@@ -410,7 +410,7 @@ class Report(_message.Message):
     """Of the instruction that is answered."""
     refused: Global___Reason.ValueType
     @_builtins.property
-    def profile(self) -> Global___Profile: ...
+    def status(self) -> Global___SiloStatus: ...
     @_builtins.property
     def accepted(self) -> Global___Accepted: ...
     @_builtins.property
@@ -421,7 +421,7 @@ class Report(_message.Message):
         self,
         *,
         session: _builtins.bytes = ...,
-        profile: Global___Profile | None = ...,
+        status: Global___SiloStatus | None = ...,
         leaving: _builtins.bool = ...,
         at_once: _builtins.bool = ...,
         ticket: _builtins.int = ...,
@@ -430,9 +430,9 @@ class Report(_message.Message):
         offer: Global___Offer | None = ...,
         release: Global___Piece | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "answer", b"answer", "offer", b"offer", "profile", b"profile", "refused", b"refused", "release", b"release"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "answer", b"answer", "offer", b"offer", "refused", b"refused", "release", b"release", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "answer", b"answer", "at_once", b"at_once", "leaving", b"leaving", "offer", b"offer", "profile", b"profile", "refused", b"refused", "release", b"release", "session", b"session", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "answer", b"answer", "at_once", b"at_once", "leaving", b"leaving", "offer", b"offer", "refused", b"refused", "release", b"release", "session", b"session", "status", b"status", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_answer: _TypeAlias = _typing.Literal["accepted", "refused", "offer", "release"]  # noqa: Y015
     _WhichOneofArgType_answer: _TypeAlias = _typing.Literal["answer", b"answer"]  # noqa: Y015
@@ -441,7 +441,7 @@ class Report(_message.Message):
 Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
-class Profile(_message.Message):
+class SiloStatus(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TRUSTED_FIELD_NUMBER: _builtins.int
@@ -477,7 +477,7 @@ class Profile(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Profile: _TypeAlias = Profile  # noqa: Y015
+Global___SiloStatus: _TypeAlias = SiloStatus  # noqa: Y015
 
 @_typing.final
 class Dataset(_message.Message):
@@ -556,7 +556,7 @@ class Instruction(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TICKET_FIELD_NUMBER: _builtins.int
-    INVITATION_FIELD_NUMBER: _builtins.int
+    JOB_OFFER_FIELD_NUMBER: _builtins.int
     PROPOSAL_FIELD_NUMBER: _builtins.int
     COHORT_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
@@ -564,7 +564,7 @@ class Instruction(_message.Message):
     OUTCOME_FIELD_NUMBER: _builtins.int
     ticket: _builtins.int
     @_builtins.property
-    def invitation(self) -> Global___Invitation: ...
+    def job_offer(self) -> Global___JobOffer: ...
     @_builtins.property
     def proposal(self) -> Global___Proposal: ...
     @_builtins.property
@@ -579,25 +579,25 @@ class Instruction(_message.Message):
         self,
         *,
         ticket: _builtins.int = ...,
-        invitation: Global___Invitation | None = ...,
+        job_offer: Global___JobOffer | None = ...,
         proposal: Global___Proposal | None = ...,
         cohort: Global___Cohort | None = ...,
         step: Global___Step | None = ...,
         more: Global___More | None = ...,
         outcome: Global___Outcome | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "invitation", b"invitation", "kind", b"kind", "more", b"more", "outcome", b"outcome", "proposal", b"proposal", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "job_offer", b"job_offer", "kind", b"kind", "more", b"more", "outcome", b"outcome", "proposal", b"proposal", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "invitation", b"invitation", "kind", b"kind", "more", b"more", "outcome", b"outcome", "proposal", b"proposal", "step", b"step", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "job_offer", b"job_offer", "kind", b"kind", "more", b"more", "outcome", b"outcome", "proposal", b"proposal", "step", b"step", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["invitation", "proposal", "cohort", "step", "more", "outcome"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["job_offer", "proposal", "cohort", "step", "more", "outcome"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Instruction: _TypeAlias = Instruction  # noqa: Y015
 
 @_typing.final
-class Invitation(_message.Message):
+class JobOffer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SPEC_FIELD_NUMBER: _builtins.int
@@ -614,7 +614,7 @@ class Invitation(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Invitation: _TypeAlias = Invitation  # noqa: Y015
+Global___JobOffer: _TypeAlias = JobOffer  # noqa: Y015
 
 @_typing.final
 class Proposal(_message.Message):

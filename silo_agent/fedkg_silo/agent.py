@@ -67,7 +67,7 @@ class _Loop:
                     self._note_link(False, cause=str(error))
                     with self._waiting():
                         time.sleep(_RETRY_S)
-        # Hands in the step that was under way, and spares the others the wait for the deadline.
+        # Sends the last answer, and tells the coordinator not to wait for this silo until the deadline.
         self._report.leaving, self._report.session = True, self._session
         with suppress(FedkgError):
             self._client.call(self._client.stub.Exchange, self._report, timeout=3)
@@ -82,7 +82,7 @@ class _Loop:
             # A new session is sent outcomes again, so a model that was refused may now be taken.
             self._consent, self._session = consent, os.urandom(16)
         self._report.session = self._session
-        self._report.profile.CopyFrom(self._responder.profile())
+        self._report.status.CopyFrom(self._responder.status())
         self._report.at_once = not self._connected
         with self._waiting():
             instruction = self._client.call(self._client.stub.Exchange, self._report)
@@ -100,7 +100,7 @@ class _Loop:
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """A signal stops the agent only while it waits, so that the work in hand is finished."""
+        """A signal stops the agent only while it waits, so that the current step is finished."""
         self._interruptible = True
         try:
             if self._stopping:

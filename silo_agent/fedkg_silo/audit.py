@@ -125,7 +125,7 @@ class _Attacker:
     def is_accepted(self, *, groups: int) -> bool:
         """The job is then cancelled, which returns its budget."""
         text = self._spec(colluders=COLLUDERS, groups=groups).to_bytes()
-        report = self._ask(invitation=wire.Invitation(spec=text))
+        report = self._ask(job_offer=wire.JobOffer(spec=text))
         self._ask(outcome=wire.Outcome(job=sha256(text)))
         return report.HasField("accepted")
 

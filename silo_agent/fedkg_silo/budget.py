@@ -14,12 +14,12 @@ class Budget:
     epsilon_with_reserved: float
     epsilon_cap: float
     epsilon_left: float
-    """Costs add in mu², so this is more than the cap less what was spent."""
+    """The largest epsilon for one more job. Epsilons do not add: two jobs at 4 cost 5.9, not 8."""
     share_left: float
     delta: float
     unit: str
     c: int | None
-    """The least that any of its jobs tolerated."""
+    """The lowest c among its jobs."""
 
 
 def budgets(home: Home) -> list[Budget]:

@@ -1,4 +1,4 @@
-"""Registering a silo's data, and reading it afterwards in the way that was settled then."""
+"""Registering a silo's data, and reading it afterwards with the column types and formats fixed then."""
 
 from pathlib import Path
 from typing import Any

@@ -154,7 +154,7 @@ def _roster(home: Home, description: wire.Description) -> Finding:
         )
         return Finding("roster", False, detail, "Wait for more, or lower `least_cohort` in the policy.")
     if (floor := least_colluders(home)) > 1 and len(description.silos) < floor + 2:
-        detail = f"{len(description.silos)} silos have joined, and this silo's floor of c = {floor} needs {floor + 2}"
+        detail = f"{len(description.silos)} silos have joined, and its floor of c = {floor} needs {floor + 2}"
         remedy = "Wait for more, withdraw trust from silos that have left, or lower `least_colluders`."
         return Finding("roster", False, detail, remedy)
     return Finding("roster", True, f"all {len(description.silos)} silos are trusted")

@@ -76,7 +76,7 @@ class Home:
 
     @cached_property
     def _secret(self) -> bytes:
-        """With a damaged one, forgotten units would come back and groups would be dealt anew."""
+        """Checked against the log: a changed secret would bring forgotten units back and change groups."""
         secret, first = self.database.value("SELECT key FROM secret"), next(self.journal.entries(), None)
         if not (isinstance(secret, bytes) and first and _check_of(secret) in first.body):
             raise StateError(f"{self.database.description} is damaged: its secret has changed")

@@ -1,4 +1,4 @@
-"""A silo's no. The coordinator gets the code, and the operator's log gets the cause."""
+"""A silo's refusal. The coordinator gets a fixed code, and the operator's log gets the cause."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -30,10 +30,10 @@ class Responder:
         self._declared = Lineage()
         self._last_refusal = ""
 
-    def profile(self) -> wire.Profile:
+    def status(self) -> wire.SiloStatus:
         policy, decisions, ledger = self._home.policy, self._home.registry.now(), self._home.ledger
         cap, now = cost_of(policy.epsilon_total, policy.delta), datetime.now(UTC)
-        return wire.Profile(
+        return wire.SiloStatus(
             trusted=decisions.trusted,
             datasets=[
                 wire.Dataset(task=dataset.task, name=name, cost_left=cap - ledger.committed(name))
@@ -59,9 +59,9 @@ class Responder:
     def follow(self, instruction: wire.Instruction) -> wire.Report:
         """Like `answer`, but raises a refusal and does not log it."""
         match instruction.WhichOneof("kind"):
-            case "invitation":
-                admit(self._home, instruction.invitation.spec)
-                account = self._home.ledger.open_account(sha256(instruction.invitation.spec))
+            case "job_offer":
+                admit(self._home, instruction.job_offer.spec)
+                account = self._home.ledger.open_account(sha256(instruction.job_offer.spec))
                 return wire.Report(accepted=wire.Accepted(next_step=account.next_step))
             case "proposal":
                 return wire.Report(offer=self._propose(instruction.proposal))

@@ -112,10 +112,10 @@ class Target:
         invite = {"name": "e", "role": "viewer", "signing_request": edit_pem("$request"), "valid_s": 60.0}
         enrol = {"signing_request": "$request", "identity": "$d", "proof": "$d.proof"}
         lists = [["owner", f"List{what}", {}] for what in ("Members", "Jobs", "Schedules")]
-        profile = {"datasets": [{"task": "poi", "name": "poi", "cost_left": 2.0}], "open_jobs": ["x"]}
+        status = {"datasets": [{"task": "poi", "name": "poi", "cost_left": 2.0}], "open_jobs": ["x"]}
         report = {
             "session": "s",
-            "profile": profile | {"trusted": ["x"], "available": True},
+            "status": status | {"trusted": ["x"], "available": True},
             "leaving": False,
         }
         scripts = [
@@ -190,12 +190,12 @@ class Target:
     async def _run_job(self, changes):
         """Three silos release zeros, whose masks cancel. `changes` go into the answers of the first."""
         running = asyncio.create_task(self.service.runner.run())
-        profile = wire.Profile(trusted=[k.identity.fingerprint for k in self.keys.values()], available=True)
+        status = wire.SiloStatus(trusted=[k.identity.fingerprint for k in self.keys.values()], available=True)
         reports, answered, idle = {name: wire.Report() for name in "abc"}, Counter(), 0
         try:
             while answered["a"] < ANSWERS and idle < 100 and not running.done():
                 for name, report in reports.items():
-                    whole = wire.Report(session=b"1", profile=profile, at_once=True)
+                    whole = wire.Report(session=b"1", status=status, at_once=True)
                     whole.MergeFrom(report)
                     asked = await self._call(self.callers[name], "Exchange", whole.SerializeToString())
                     reports[name] = wire.Report()

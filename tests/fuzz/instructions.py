@@ -61,7 +61,7 @@ class Target:
         return json.loads(spec.to_bytes()) | {"nonce": "0"}
 
     def seeds(self):
-        invitation = {"invitation": {"spec": "$spec"}}
+        job_offer = {"job_offer": {"spec": "$spec"}}
         offers = [{"identity": f"${n}", "key": f"${n}.key", "signature": f"${n}.signature"} for n in "abc"]
         form = [
             {"proposal": {"spec": "$spec", "members": ["$a", "$b", "$c"]}},
@@ -80,7 +80,7 @@ class Target:
             steps = JobSpec.parse(spec).steps
             firsts = [{"step": {"params": {"step": step.index}}} for step in steps if step.in_stage == 0]
             scripts = [
-                [invitation, {"ticket": 7}, {"outcome": {"job": "$job"}}, invitation],
+                [job_offer, {"ticket": 7}, {"outcome": {"job": "$job"}}, job_offer],
                 [*form, firsts[0], firsts[0], {"more": {"offset": 8}}, {"step": {"params": params}}, end],
                 [end | {"parts": [[0, damage[0]]], "piece": {"offset": 0, "whole_length": 0, "data": ""}}],
                 [{"outcome": {"job": "", "model": {"parts": {"x": "y"}, "enclosed": ["z"]}}}],
@@ -104,7 +104,7 @@ class Target:
                 with building():
                     instruction = self._instruction(dict(entry), known)
                 report = silo.answer(instruction)
-                silo.profile()
+                silo.status()
                 if report.HasField("offer"):
                     self._note_offers(report.offer, known)
                 if instruction.HasField("step") and report.HasField("release"):

@@ -30,10 +30,10 @@ def test_a_silo_refuses_a_c_that_a_third_of_its_own_roster_would_defeat(hub):
     for roster in range(4, 14):
         trust_more(home, 1)
         third = max(count for count in range(roster) if 3 * count <= roster)
-        assert hub.silos["a"].profile().least_colluders == third
+        assert hub.silos["a"].status().least_colluders == third
         for colluders in range(1, third + 1):
             hub.plan(colluders=colluders)
-            assert hub.invite("a").refused == (0 if colluders == third else wire.TOO_FEW_COLLUDERS)
+            assert hub.offer("a").refused == (0 if colluders == third else wire.TOO_FEW_COLLUDERS)
 
 
 def test_a_roster_that_outgrows_an_open_jobs_c_stops_it_at_the_next_step(hub):
@@ -45,7 +45,7 @@ def test_a_roster_that_outgrows_an_open_jobs_c_stops_it_at_the_next_step(hub):
 
 def test_a_tightened_policy_stops_an_open_job_at_its_next_step(hub):
     home = hub.homes["a"]
-    hub.invite("a")
+    hub.offer("a")
     hub.end("a")
     hub.plan(groups=2)
     hub.form()
@@ -73,7 +73,7 @@ def test_a_tightened_policy_stops_an_open_job_at_its_next_step(hub):
 def test_the_default_policy_bounds_the_groups(hub):
     for groups, reason in (10, 0), (11, wire.TOO_MANY_GROUPS), (1000, wire.TOO_MANY_GROUPS):
         hub.plan(groups=groups)
-        assert hub.invite("a").refused == reason
+        assert hub.offer("a").refused == reason
 
 
 @pytest.mark.parametrize("approve_jobs", [False, True])
@@ -82,12 +82,12 @@ def test_the_default_policy_bounds_the_jobs_a_day_by_the_silos_own_log(hub, monk
     usual = wire.AWAITING_APPROVAL if approve_jobs else 0
     for _ in range(50):
         hub.plan()
-        assert hub.invite("a").refused == hub.invite("a").refused == usual
+        assert hub.offer("a").refused == hub.offer("a").refused == usual
         hub.end("a")
     hub.restart("a")
     head = hub.homes["a"].journal.head()
     hub.plan()
-    assert hub.invite("a").refused == wire.TOO_MANY_JOBS
+    assert hub.offer("a").refused == wire.TOO_MANY_JOBS
     assert hub.homes["a"].journal.head() == head
 
     class Tomorrow(datetime):
@@ -96,7 +96,7 @@ def test_the_default_policy_bounds_the_jobs_a_day_by_the_silos_own_log(hub, monk
             return datetime.now(zone) + timedelta(days=1)
 
     monkeypatch.setattr(ledger, "datetime", Tomorrow)
-    assert hub.invite("a").refused == usual
+    assert hub.offer("a").refused == usual
 
 
 def test_a_job_from_protocol_1_goes_on_unless_it_has_groups(hub):
@@ -104,4 +104,4 @@ def test_a_job_from_protocol_1_goes_on_unless_it_has_groups(hub):
     hub.form()
     assert hub.step("a", 0).HasField("release")
     hub.plan(protocol=1, groups=2)
-    assert hub.invite("a").refused == wire.VERSION
+    assert hub.offer("a").refused == wire.VERSION

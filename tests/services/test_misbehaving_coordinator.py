@@ -73,7 +73,7 @@ def test_an_honest_step_adds_up_and_is_charged(hub):
 )
 def test_a_job_outside_the_policy_is_refused_and_reserves_nothing(hub, changes, reason):
     hub.plan(**changes)
-    assert hub.invite("a").refused == hub.propose("a", hub.keys("abc")).refused == reason
+    assert hub.offer("a").refused == hub.propose("a", hub.keys("abc")).refused == reason
     assert hub.homes["a"].ledger.committed("poi") == 0
 
 
@@ -98,7 +98,7 @@ def test_the_policy_decides(hub):
     home.journal.append("approve", job=hub.hash.hex())
     assert hub.propose("a", hub.keys("abc")).HasField("offer")
     hub.plan()
-    assert hub.invite("a").refused == wire.AWAITING_APPROVAL
+    assert hub.offer("a").refused == wire.AWAITING_APPROVAL
 
 
 def test_a_cohort_must_be_large_enough_and_all_approved(hub):
@@ -181,7 +181,7 @@ def test_a_repeated_step_gets_the_same_bytes_or_a_refusal(hub):
     assert hub.step("a", 2).refused == wire.STEP_REPEATED
     hub.restart("a")
     assert hub.step("a", 4).refused == wire.NO_COHORT
-    assert hub.invite("a").accepted.next_step == 4
+    assert hub.offer("a").accepted.next_step == 4
     hub.form()
     assert hub.step("a", 3).refused == wire.STEP_REPEATED
     assert hub.step("a", 4).HasField("release")
@@ -203,12 +203,12 @@ def test_two_jobs_cannot_share_what_is_left_and_an_end_returns_only_the_unsent(h
     hub.step("a", 0)
     spent, first = hub.params(0).cost, (hub.text, hub.hash)
     hub.plan()
-    assert hub.invite("a").refused == wire.OVER_TOTAL_CAP
+    assert hub.offer("a").refused == wire.OVER_TOTAL_CAP
     hub.ask("a", outcome=wire.Outcome(job=first[1]))
     assert home.ledger.committed("poi") == spent
-    assert hub.invite("a").HasField("accepted")
+    assert hub.offer("a").HasField("accepted")
     hub.text, hub.hash = first
-    assert hub.invite("a").refused == wire.JOB_ENDED
+    assert hub.offer("a").refused == wire.JOB_ENDED
 
 
 def test_the_ledger_itself_refuses_to_draw_more_than_a_job_reserved(hub):
@@ -245,7 +245,7 @@ def test_a_silos_data_changes_nothing_but_the_bytes_of_its_release(hub):
         assert len({report.ByteSize() for report in reports}) == 1
         assert hub.total(index, reports).any()
     assert (
-        len({(str(p.datasets), str(p.open_jobs)) for p in (hub.silos[name].profile() for name in "abc")}) == 1
+        len({(str(p.datasets), str(p.open_jobs)) for p in (hub.silos[name].status() for name in "abc")}) == 1
     )
 
 

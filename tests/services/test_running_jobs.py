@@ -94,7 +94,7 @@ def in_anothers_name(instruction, report):
 
 
 def claiming_all_steps(instruction, report):
-    if instruction.HasField("invitation"):
+    if instruction.HasField("job_offer"):
         report.accepted.next_step = 15
     return report
 

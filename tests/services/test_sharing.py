@@ -52,7 +52,7 @@ class Hub:
         trusted = [self.roster.silos()[name].fingerprint for name in trusting]
         for name in names:
             self.roster.record_status(
-                name, wire.Profile(trusted=trusted, datasets=[POI], least_colluders=floor)
+                name, wire.SiloStatus(trusted=trusted, datasets=[POI], least_colluders=floor)
             )
 
     def queue(self, **choices):
@@ -75,7 +75,7 @@ class Hub:
         return number
 
     def outcomes(self, name):
-        return list(outcomes_for(self.jobs, self.service.sharing, name, wire.Profile(datasets=[POI])))
+        return list(outcomes_for(self.jobs, self.service.sharing, name, wire.SiloStatus(datasets=[POI])))
 
     def can_fetch(self, name, digest, role=Role.SILO):
         async def fetch():
@@ -118,7 +118,7 @@ def test_a_job_that_has_not_started_rises_to_floors_stated_after_it_was_queued(h
     hub.state("a", trusting="abcde", floor=2)
     assert [hub.revise(number) for number in (default, default, explicit, started)] == [True, *[False] * 3]
     assert (hub.jobs.get(default).spec.colluders, hub.jobs.get(default).spec.least_cohort) == (2, 4)
-    freed = outcomes_for(hub.jobs, hub.service.sharing, "b", wire.Profile(open_jobs=[old]))
+    freed = outcomes_for(hub.jobs, hub.service.sharing, "b", wire.SiloStatus(open_jobs=[old]))
     assert list(freed) == [wire.Outcome(job=old)]
 
 

@@ -131,7 +131,7 @@ def test_a_silo_has_no_field_for_an_error_text_a_count_or_a_score():
     assert leaves.pop("Report.refused") == FieldDescriptor.TYPE_ENUM
     assert set(leaves) == {
         *(f"Report.{name}" for name in ("session", "leaving", "at_once", "ticket")),
-        *(f"Profile.{name}" for name in ("trusted", "open_jobs", "available", "least_colluders")),
+        *(f"SiloStatus.{name}" for name in ("trusted", "open_jobs", "available", "least_colluders")),
         *(f"Dataset.{name}" for name in ("task", "name", "cost_left")),
         *(f"Offer.{name}" for name in ("identity", "key", "signature")),
         *(f"Piece.{name}" for name in ("offset", "whole_length", "data", "data_digest")),

@@ -43,7 +43,7 @@ def approve(
 
     silo = Home(home / "silo")
     decisions = silo.registry.now()
-    # A job's number is the coordinator's word. Its hash is not.
+    # Jobs are approved by hash, since the coordinator could give two jobs the same number.
     waiting = {
         job[:_ID_LENGTH]: offer for job, offer in decisions.offers.items() if job not in decisions.approved
     }
