@@ -15,9 +15,11 @@ from fedkg.engine.independence import Effect
 from fedkg.privacy import clipping, population, release
 from fedkg.privacy.batching import UnitBatch
 from fedkg.privacy.population import Population
+from fedkg.tables import delimited
 from fedkg.task.registry import get_task
 from fedkg.task.units import Units
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
+from fedkg.tasks.sales.data.table import SalesTable
 from fedkg_crypto.masks import Masks
 
 pytestmark = pytest.mark.promises
@@ -181,3 +183,27 @@ def rows_in_order_of_arrival(patch):
 def test_the_audit_catches_units_that_depend_on_each_other(town, monkeypatch, fault):
     fault(monkeypatch)
     assert "units depend on each other" in audit("poi", town, runs=1, settings=SHORT).faults
+
+
+def labels_from_the_columns_settled_type(patch):
+    """A column of yes and no reads as 1 and 0, unless some other series has a third word in it."""
+    column = SalesTable.column
+    patch.setattr(SalesTable, "column", lambda table, *given: column(replace(table, written={}), *given))
+
+
+def quoted_cells_that_run_on_over_rows(patch):
+    def as_csv_has_it(lines, at, separator, width):
+        record, used = delimited.parse_record(lines[at:], separator)
+        return delimited.fit(record, width), used
+
+    patch.setattr(delimited, "_next_row", as_csv_has_it)
+    patch.setattr(delimited, "_MAX_LINES", 1000)
+
+
+@pytest.mark.parametrize(
+    ("task", "fault"),
+    [("sales", labels_from_the_columns_settled_type), ("poi", quoted_cells_that_run_on_over_rows)],
+)
+def test_the_audit_catches_cells_that_depend_on_another_units(monkeypatch, task, fault):
+    fault(monkeypatch)
+    assert cells.hostile_cells_spread(get_task(task))
