@@ -180,7 +180,7 @@ def test_a_silo_joins_a_running_job_once_it_is_trusted(hub_process, silos, submi
     late = attendance(job)["d"]
     assert (job.steps_lost, late.absence) == (
         0,
-        "it is not trusted by a, b",
+        "it is not trusted by a, b, whose releases are in the model",
     ) and 0 < late.steps < job.steps - 8
 
 
