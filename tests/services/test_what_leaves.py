@@ -65,6 +65,8 @@ def test_no_setting_turns_noise_masks_or_tls_off_and_the_defaults_are_the_promis
 
 
 def test_a_personal_model_changes_no_release(hub, monkeypatch):
+    # Each job has a secret of its own, which would give the second job other samples.
+    monkeypatch.setattr("fedkg_silo.home.Home.job_secret", lambda *_: bytes(32))
     monkeypatch.setattr(release, "rounded_gaussian", lambda count, deviation: np.zeros(count, np.int64))
     params, reports = last_step(hub)
     before = hub.total(params.step, reports)
