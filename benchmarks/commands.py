@@ -5,7 +5,6 @@ A command is a new process. The API's call is made in this one, whose imports ar
 
 import argparse
 import compileall
-import importlib
 import itertools
 import resource
 import subprocess
@@ -90,9 +89,8 @@ def table_cases(task, file, size):
     reader, folders = get_task(task), (file.with_suffix(f".{number}") for number in itertools.count())
 
     def split():
-        splitting = importlib.import_module(f"fedkg.tasks.{task}.split")
-        people = splitting.splittable(file, fedkg.ReadOptions())
-        splitter.split(people, next(folders), splitting.DEFAULT_BY, 2, 0.5, 0)
+        table = reader.splittable(file, fedkg.ReadOptions())
+        splitter.split(table, next(folders), reader.default_split, 2, 0.5, 0)
 
     return [
         (

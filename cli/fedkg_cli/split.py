@@ -1,6 +1,5 @@
 """`fedkg split`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -48,13 +47,13 @@ def split(
     for name in table.public:
         note(f"{name} was made from these rows, yet counts as public: use it for research only.")
     if as_json:
-        print_json(asdict(result))
+        print_json(result)
         return
-    width = max(4, *(len(silo.name) for silo in result.silos))
+    width = max(4, *(len(silo["name"]) for silo in result["silos"]))
     print(f"{'silo':{width}} {'units':>10} {'rows':>12}  distance")
-    for silo in result.silos:
-        print(f"{silo.name:{width}} {silo.units:10,} {silo.rows:12,} {silo.distance:9.2f}")
+    for silo in result["silos"]:
+        print(f"{silo['name']:{width}} {silo['units']:10,} {silo['rows']:12,} {silo['distance']:9.2f}")
     print(
-        f"Heterogeneity in {result.compared_by}: {result.heterogeneity:.2f} (0 is alike, 1 is disjoint;"
-        f" random silos of these sizes give {result.random_heterogeneity:.2f})"
+        f"Heterogeneity in {result['compared_by']}: {result['heterogeneity']:.2f} (0 is alike, 1 is"
+        f" disjoint; random silos of these sizes give {result['random_heterogeneity']:.2f})"
     )

@@ -1,8 +1,9 @@
 """A table's cells in Arrow columns. Every method gives each row a value that depends on that row alone."""
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,23 +20,19 @@ from fedkg.tables.typed import as_numpy, as_text, decoded
 from fedkg.tables.write import unguard
 
 
-class Encoded(NamedTuple):
-    """A dictionary-encoded column, so that each distinct cell is parsed once."""
-
-    values: pa.Array
-    codes: NDArray[np.int32]
-
-
-def encode(column: pa.ChunkedArray) -> Encoded:
-    encoded = pc.dictionary_encode(column).combine_chunks()
-    return Encoded(encoded.dictionary, as_numpy(encoded.indices))
+def encode(chunks: Iterable[pa.Array], kind: str = "large_string") -> tuple[pa.Array, NDArray[np.int32]]:
+    """The distinct values and each row's index among them, so that each distinct cell is parsed once."""
+    encoded = pc.dictionary_encode(pa.chunked_array(chunks, kind)).combine_chunks()
+    pa.default_memory_pool().release_unused()
+    return encoded.dictionary, as_numpy(encoded.indices)
 
 
 @dataclass
 class Cells:
     """Columns by our names for them. Unless `strict`, an unusable row is set aside instead of refused."""
 
-    columns: dict[str, pa.ChunkedArray | Encoded]
+    columns: dict[str, Any]
+    """Arrow columns, or what `encode` made of them."""
     titles: dict[str, str]
     """Our name for each column -> the table's."""
     options: ReadOptions
@@ -55,16 +52,15 @@ class Cells:
         self.options = self.options.model_copy(update=formats)
 
     def text(self, name: str) -> pa.ChunkedArray:
-        column = self.columns[name]
-        if isinstance(column, Encoded):
-            return pa.chunked_array([column.values.take(column.codes)])
+        if isinstance(column := self.columns[name], tuple):
+            return pa.chunked_array([pc.take(*column)])
         return as_text(column, self.options.decimal)
 
-    def encoded(self, name: str) -> Encoded:
-        if not isinstance(column := self.columns[name], Encoded):
-            self.columns[name] = column = encode(self.text(name))
-            pa.default_memory_pool().release_unused()
-        return column
+    def encoded(self, name: str) -> tuple[pa.Array, NDArray[np.int32]]:
+        if not isinstance(self.columns[name], tuple):
+            self.columns[name] = encode(self.text(name).chunks)
+        values, codes = self.columns[name]
+        return values, codes
 
     def written(self, name: str) -> Texts:
         """Each row's cell, exactly as it was written."""

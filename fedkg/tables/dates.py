@@ -3,7 +3,8 @@
 import itertools
 import math
 import re
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fedkg.errors import InputError
+from fedkg.service.names import find_zone
 from fedkg.tables.arrays import drop_unused, number_texts
 from fedkg.tables.cells import Cells, encode
 from fedkg.tables.names import shown
@@ -47,7 +49,7 @@ _CLOCK = re.compile(
     re.IGNORECASE,
 )
 _CLOCK_FORMAT = re.compile(r"(?:T|,?\s+|^)%[HI]:%M(?::%S)?(?:[.,]%f)?(?:\s*%p)?(?:\s*(?:%z|%Z|Z|UTC|GMT))?")
-_MINUTES = re.compile(r"([0-5]\d)(?::([0-5]\d))?(?!:?\d)(?=.)")
+_MINUTES = re.compile(r"^([0-5]\d)(?::([0-5]\d))?(?!:?\d)(?=.)")
 
 
 def _split(text: str) -> tuple[str, float, float]:
@@ -116,24 +118,15 @@ def _whole_hours(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32],
 
     Timestamps are nearly all distinct, but their halves before and after the first colon are not.
     """
-    halves, codes = encode(
-        pc.list_flatten(
-            pc.split_pattern(pc.binary_join_element_wise(column, scalar(""), scalar(":")), ":", max_splits=1)
-        )
-    )
-    whole = pc.replace_substring_regex(halves, r"^(\d\d:\d\d)[.,]\d+", r"\1")
-    halves, recoded = encode(pa.chunked_array([whole]))
+    padded = (pc.binary_join_element_wise(chunk, scalar(""), scalar(":")) for chunk in column.chunks)
+    halves, codes = encode(pc.split_pattern(chunk, ":", max_splits=1).flatten() for chunk in padded)
+    halves, recoded = encode([pc.replace_substring_regex(halves, r"^(\d\d:\d\d)[.,]\d+", r"\1")])
     words, heads, tails = decoded(halves), recoded[codes[::2]], recoded[codes[1::2]]
     minutes = [_MINUTES.match(word) for word in words]
     seconds = np.array([int(m[1]) * 60 + int(m[2] or 0) if m else 0 for m in minutes], np.int16)
-    endings, ending = number_texts(
-        re.sub(r"\d", "0", m[0]) + word[m.end() :] if m else word
-        for word, m in zip(words, minutes, strict=True)
-    )
-    pairs = heads * np.int64(len(endings)) + ending[tails]
-    distinct, index = encode(
-        pa.chunked_array([pa.Array.from_buffers(pa.int64(), len(pairs), [None, pa.py_buffer(pairs)])])
-    )
+    endings, ending = number_texts(_MINUTES.sub(lambda m: "00:00"[: len(m[0])], word) for word in words)
+    pairs = pa.py_buffer(heads * np.int64(len(endings)) + ending[tails])
+    distinct, index = encode([pa.Array.from_buffers(pa.int64(), len(heads), [None, pairs])], "int64")
     texts = [f"{words[p // len(endings)]}:{endings[p % len(endings)]}"[:-1] for p in distinct.to_pylist()]
     return texts, index, seconds[tails]
 
@@ -148,9 +141,8 @@ def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np
     form = cells.options.date_format or _detect(in_use, cells.titles[name])
     cells.settle(date_format=form)
     date_form = _CLOCK_FORMAT.sub("", form).strip()
-    midnight, date_zone = (
-        np.array([_read_date(each, date_form) for each in dates], float).reshape(-1, 2)[date].T
-    )
+    moments = np.array([_read_date(each, date_form) for each in dates], float).reshape(-1, 2)
+    midnight, date_zone = moments[date].T
     # A time of day with no date is not a blank.
     midnight[np.isnan(midnight) & np.array([bool(text.strip()) for text in texts], bool)] = np.inf
     clock = (midnight + hour)[index] + seconds
@@ -161,3 +153,18 @@ def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np
     cells.refuse(impossible, name, "is not between 1901 and 2199, within 14 hours of UTC")
     clock[impossible] = np.nan
     return clock, offset
+
+
+def named_zone(name: str) -> ZoneInfo:
+    if not (zone := find_zone(name)):
+        raise InputError(f"--timezone {name}: no such zone; use a name like Europe/Paris")
+    return zone
+
+
+def zone_offsets(zone: ZoneInfo, seconds: NDArray[np.float64], *, local: bool) -> NDArray[np.float64]:
+    """The zone's offset at each UTC or local time. A local time that occurs twice is the first."""
+    # Clocks change only on the quarter hour, so one look-up serves every time within it.
+    quarters, index = np.unique(seconds // 900, return_inverse=True)
+    times = (EPOCH.replace(tzinfo=zone if local else UTC) + timedelta(minutes=15 * q) for q in quarters)
+    offsets = (time.astimezone(zone).utcoffset() or timedelta() for time in times)
+    return np.array([offset.total_seconds() for offset in offsets])[index]

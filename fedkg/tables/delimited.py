@@ -19,7 +19,7 @@ from fedkg.tables.limits import MAX_LINE_CHARACTERS
 from fedkg.tables.typed import as_numpy
 
 SEPARATORS = ",;\t|"
-BLOCK_CHARACTERS = 1 << 21
+BLOCK_CHARACTERS = 1 << 20
 _MAX_LINES = 200  # of one row
 UNDECODABLE = "is not valid text in this encoding; name the right one, as in --encoding cp1252 or utf-16"
 TOO_LONG = f"is longer than {MAX_LINE_CHARACTERS:,} characters"
@@ -89,16 +89,16 @@ def _ends_first_cell(line: str, separator: str) -> bool:
 
 
 def read_blocks(
-    file: IO[str], text: str, separator: str, width: int, reject: Callable[[int, str], None]
+    file: IO[str], head: list[str], done: int, separator: str, width: int, reject: Callable[[int, str], None]
 ) -> Iterator[pa.Table]:
-    """The rows of `text` and then `file`. `reject` is told of each malformed line, counted from 1."""
+    """The rows of `head`, less `done` lines, and then of `file`. `reject` is told of each malformed line."""
     mark = f"\\x{ord(separator):02x}"
     cell = rf'(?:"(?:[^"\xff]|"")*"|[^"\xff{mark}]*)'
-    regular, done, more = f"^{mark.join([cell] * width)}\n$", 0, "\n"
+    regular, text, more = f"^{mark.join([cell] * width)}\n$", "".join(head[done:]), "\n"
     while more:
-        more = file.read(BLOCK_CHARACTERS) + read_line(file)
+        more = file.read(BLOCK_CHARACTERS)
+        more += read_line(file) or "\n" * bool(more)
         data = (text + more).replace("\ufeff", "").encode(errors=MARK)
-        data += b"" if data.endswith(b"\n") else b"\n"
         starts = np.append(0, np.flatnonzero(np.frombuffer(data, "u1") == ord("\n")) + 1)
         buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
         encoded = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers)
@@ -124,7 +124,7 @@ def read_blocks(
         done += end
         names = [str(at) for at in range(width)]
         yield pyarrow.csv.read_csv(
-            pa.BufferReader(data + b"\n"),
+            pa.BufferReader(data or b"\n"),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 2),
             pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
             pyarrow.csv.ConvertOptions(

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,12 +22,13 @@ _CURRENCY, _MINUS, _SPACE = "$€£¥₹", "\u2212-", " \xa0\u202f\u2009"
 
 
 def _grammar(mark: str, other: str) -> str:
-    """A pattern that Python and Arrow read alike."""
+    """A pattern that Arrow reads as Python does, once its `\\d` covers all scripts' digits."""
     gap, padding = f"[{other}{_SPACE}'\u2019]", f"[{_SPACE}\t\r\n]*"
     whole = rf"[1-9]\d{{0,2}}(?:{gap}\d{{3}})+|[1-9]\d?(?:{gap}\d\d)+{gap}\d{{3}}|\d+"
     return (
-        rf"^{padding}[+({_MINUS}]?[{_CURRENCY}]?[{_SPACE}]?[{_MINUS}]?"
-        rf"((?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?[{_SPACE}]?[{_CURRENCY}%]?[){_MINUS}]?{padding}$"
+        rf"^{padding}([+({_MINUS}]?[{_CURRENCY}]?[{_SPACE}]?[{_MINUS}]?)"
+        rf"((?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?"
+        rf"([{_SPACE}]?[{_CURRENCY}%]?[){_MINUS}]?){padding}$"
     )
 
 
@@ -39,14 +39,10 @@ def parse_number(text: str, mark: str) -> float:
     """NaN if blank, and infinite if unreadable."""
     if (word := text.strip().lower()) in BLANKS or word in BOOLEANS:
         return BOOLEANS.get(word, math.nan)
-    if not (parts := re.match(_GRAMMARS[mark], text, re.ASCII)):
+    if not (parts := re.match(_GRAMMARS[mark], text)):
         return math.inf
-    signs = re.sub(
-        r"[^-()]",
-        "",
-        (text[: parts.start(1)] + text[max(parts.end(1), parts.end(2)) :]).replace("\u2212", "-"),
-    )
-    number = float(re.sub(rf"[^\d{mark}]", "", parts[1]).replace(mark, ".") + (parts[2] or ""))
+    signs = re.sub(r"[^-()]", "", (parts[1] + parts[4]).replace("\u2212", "-"))
+    number = float(re.sub(rf"[^\d{mark}]", "", parts[2]).replace(mark, ".") + (parts[3] or ""))
     return {"": number, "-": -number, "()": -number}.get(signs, math.inf) / (100 if "%" in word else 1)
 
 
@@ -58,12 +54,10 @@ def stores_numbers(cells: Cells, name: str) -> bool:
 def _evidence(cells: Cells, name: str) -> NDArray[np.uint8]:
     """Per row: 1 if the cell proves a decimal point, 2 a comma; 3 or 4 if its point or comma is ambiguous."""
     values, codes = cells.encoded(name)
-    point, comma, has_comma, has_mark = (
-        as_numpy(pc.match_substring_regex(values, each)) for each in (*_GRAMMARS.values(), ",", "[.,]")
-    )
-    return np.asarray(
-        (has_mark * (point + 2 * comma + (point & comma & has_comma))).astype("u1")[codes] * cells.keep
-    )
+    patterns = (each.replace(r"\d", r"\p{Nd}") for each in (*_GRAMMARS.values(), ",", "[.,]"))
+    point, comma, has_comma, has_mark = (as_numpy(pc.match_substring_regex(values, p)) for p in patterns)
+    evidence = has_mark * (point + 2 * comma + (point & comma & has_comma))
+    return np.asarray(evidence.astype("u1")[codes] * cells.keep)
 
 
 def settle_decimal(
@@ -106,7 +100,7 @@ def read_numbers(cells: Cells, name: str, hint: str = "") -> NDArray[np.float64]
     """A column of numbers, with NaN for blanks."""
     mark = cells.options.decimal or "."
     if stores_numbers(cells, name):
-        stored: Any = cells.columns[name]
+        stored = cells.columns[name]
         # Widening a float32 would turn 0.1 into 0.10000000149011612.
         numbers = (stored if stored.type == pa.float64() else stored.cast("string").cast("double")).to_numpy()
     else:

@@ -120,13 +120,7 @@ class _Loader:
         file = io.TextIOWrapper(binary, encoding, delimited.MARK)
         head = [line for _ in range(2 * MAX_HEADER_ROW) if (line := delimited.read_line(file))]
         header, separator, row, top = self._text_header([line.replace("\ufeff", "") for line in head])
-        blocks = delimited.read_blocks(
-            file,
-            "".join(head[top:]),
-            separator,
-            len(header.names),
-            lambda at, why: self._reject(top + at, why),
-        )
+        blocks = delimited.read_blocks(file, head, top, separator, len(header.names), self._reject)
         return self._collect(header, blocks, encoding=encoding, separator=separator, header_row=row)
 
     def _text_header(self, lines: list[str]) -> tuple[Header, str, int, int]:

@@ -19,6 +19,7 @@ MAX_SILOS = 1000
 _MAX_NAME = 40
 
 Codes = NDArray[Any]
+Summary = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,26 +41,11 @@ class Splittable:
     public: Mapping[str, Columns]
 
 
-@dataclass(frozen=True)
-class Silo:
-    name: str
-    units: int
-    rows: int
-    distance: float
-    """Total variation between its feature and the whole table's: 0 if alike, near 1 if nothing is shared."""
+def split(table: Splittable, folder: Path, by: str, silos: int | None, alpha: float, seed: int) -> Summary:
+    """Write the silos, and return what `split --json` prints.
 
-
-@dataclass(frozen=True)
-class Split:
-    silos: list[Silo]
-    compared_by: str
-    heterogeneity: float
-    """The silos' mean distance."""
-    random_heterogeneity: float
-    """The same for random silos of these sizes, which is what chance alone gives."""
-
-
-def split(table: Splittable, folder: Path, by: str, silos: int | None, alpha: float, seed: int) -> Split:
+    A silo's distance is the total variation between its `feature` and the whole table's.
+    """
     if not len(table.unit):
         raise InputError("there are no rows to split")
     random = np.random.default_rng(seed)
@@ -67,15 +53,20 @@ def split(table: Splittable, folder: Path, by: str, silos: int | None, alpha: fl
     row_silo = silo_of[table.unit]
     write_folder(folder, ((name, table.rows(row_silo == at)) for at, name in enumerate(names)), table.public)
     distances = _distances(row_silo, table.feature)
-    sizes = np.bincount(silo_of).tolist(), np.bincount(row_silo).tolist()
-    return Split(
-        silos=[Silo(*each) for each in zip(names, *sizes, distances.round(3).tolist(), strict=True)],
-        compared_by=table.feature_name,
-        heterogeneity=round(float(distances.mean()), 3),
-        random_heterogeneity=round(
-            float(_distances(random.permutation(silo_of)[table.unit], table.feature).mean()), 3
-        ),
+    by_chance = _distances(random.permutation(silo_of)[table.unit], table.feature)
+    columns = (
+        names,
+        np.bincount(silo_of).tolist(),
+        np.bincount(row_silo).tolist(),
+        distances.round(3).tolist(),
     )
+    keys = "name", "units", "rows", "distance"
+    return {
+        "silos": [dict(zip(keys, each, strict=True)) for each in zip(*columns, strict=True)],
+        "compared_by": table.feature_name,
+        "heterogeneity": round(float(distances.mean()), 3),
+        "random_heterogeneity": round(float(by_chance.mean()), 3),
+    }
 
 
 def _assign(
@@ -126,10 +117,8 @@ def _dirichlet(group: Codes, silos: int, alpha: float, random: np.random.Generat
 
 def _distances(silo_of: Codes, feature: Codes) -> NDArray[np.float64]:
     overall = np.bincount(feature) / len(feature)
-    parts = (feature[silo_of == silo] for silo in range(silo_of.max() + 1))
-    return np.array(
-        [np.abs(np.bincount(part, minlength=len(overall)) / len(part) - overall).sum() / 2 for part in parts]
-    )
+    counts = (np.bincount(feature[silo_of == at], minlength=len(overall)) for at in range(silo_of.max() + 1))
+    return np.array([np.abs(each / each.sum() - overall).sum() / 2 for each in counts])
 
 
 def silo_names(values: Sequence[str]) -> list[str]:

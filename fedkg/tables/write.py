@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 from fedkg.errors import InputError
@@ -39,17 +40,8 @@ def write_csv(columns: Mapping[str, Any], file: IO[str] | Path) -> None:
                 return write_csv(columns, opened)
         except OSError as error:
             raise InputError(f"cannot write {file}: {error.strerror}") from None
-    writer = csv.writer(_UnixLines(file))
+    # Told to end lines in LF, `csv` would leave a cell with a CR unquoted, and so let it start a new row.
+    writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line[:-2] + "\n")))
     writer.writerow(map(_cell, columns))
     writer.writerows(zip(*map(_cells, columns.values()), strict=True))
     return None
-
-
-class _UnixLines:
-    """Told to end lines in LF, `csv` would leave a cell with a CR unquoted, and so let it start a new row."""
-
-    def __init__(self, file: IO[str]) -> None:
-        self._write = file.write
-
-    def write(self, line: str) -> None:
-        self._write(line[:-2] + "\n")

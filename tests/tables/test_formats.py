@@ -6,7 +6,6 @@ import io
 import os
 import threading
 
-import duckdb
 import openpyxl
 import pandas as pd
 import polars as pl
@@ -52,6 +51,7 @@ SAVED = {
     "index column": "\n".join(["," + HEADER, *(f"{at},{row}" for at, row in enumerate(ROWS))]),
     "decomposed accent": CLEAN.replace("é", "e\u0301", 1),
     "day first": CLEAN.replace("2024-01-13", "13.01.2024").replace("2024-01-14", "14.01.2024"),
+    "other digits": CLEAN.replace("1234", "\uff11\uff12\uff13\uff14"),
     "R's blanks": CLEAN.replace(",,", ",NA,"),
 }
 
@@ -91,7 +91,7 @@ def test_a_pipe(tmp_path):
 
 def test_parquet(save, tmp_path):
     file = tmp_path / "sales.parquet"
-    duckdb.execute(f"copy (from read_csv('{save(CLEAN)}', types={{'series_id': 'varchar'}})) to '{file}'")
+    pl.read_csv(save(CLEAN), schema_overrides={"series_id": pl.String, "date": pl.Date}).write_parquet(file)
     assert content(file) == EXPECTED
 
 

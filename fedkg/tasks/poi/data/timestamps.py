@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from fedkg.service.names import find_zone
 from fedkg.tables.cells import Cells
-from fedkg.tables.dates import MAX_OFFSET, read_clock
+from fedkg.tables.dates import MAX_OFFSET, named_zone, read_clock, zone_offsets
 from fedkg.tables.names import key
 from fedkg.tables.numbers import parse_number
-from fedkg.tables.zones import named_zone, zone_offsets
 
 _BATCH_ROWS = 1 << 22
 

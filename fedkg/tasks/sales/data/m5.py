@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fedkg.errors import InputError
-from fedkg.tables.cells import Cells, Encoded
+from fedkg.tables.cells import Cells
 from fedkg.tables.limits import MAX_COLUMNS, MAX_ROWS
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.schema import Field, Schema
@@ -52,13 +52,13 @@ def lengthen(cells: Cells, calendar: Calendar) -> None:
     states, state = np.unique([each.lower() for each in state], return_inverse=True)
     day = np.repeat(np.arange(len(days), dtype=np.int32), len(cells))
 
-    def by_day(titles: list[str], codes: Any) -> Encoded:
+    def by_day(titles: list[str], codes: Any) -> tuple[Any, Any]:
         values = [calendar[each].get(title, "") for title in titles for each in days]
-        return Encoded(pa.array(values, "large_string"), codes)
+        return (pa.array(values, "large_string"), codes)
 
     cells.settle(columns={each.name: cells.titles[each.name] for each in WIDE.fields if each.name in cells})
     cells.columns = {
-        **{ours: Encoded(values, np.tile(codes, len(days))) for ours, (values, codes) in columns.items()},
+        **{ours: (values, np.tile(codes, len(days))) for ours, (values, codes) in columns.items()},
         **{ours: by_day([theirs], day) for ours, theirs in {"date": "date", **_EVENTS}.items()},
         "snap": by_day([f"snap_{each}" for each in states], np.tile(state, len(days)) * len(days) + day),
         "sales": pa.chunked_array(

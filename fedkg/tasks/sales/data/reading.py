@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from fedkg.errors import InputError
 from fedkg.tables.cells import Cells
-from fedkg.tables.dates import DAY, read_clock
+from fedkg.tables.dates import DAY, named_zone, read_clock, zone_offsets
 from fedkg.tables.names import key
 from fedkg.tables.numbers import BLANKS, BOOLEANS, parse_number, read_numbers, settle_decimal, stores_numbers
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tables.schema import Field, Schema
 from fedkg.tables.source import open_table
 from fedkg.tables.typed import decoded
-from fedkg.tables.zones import named_zone, zone_offsets
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.config import Frequency
 from fedkg.tasks.sales.data import m5
@@ -145,7 +144,7 @@ def _kind(cells: Cells, name: str) -> Kind:
         return "text"
     if stores_numbers(cells, name):
         return "number" if np.nan_to_num(read_numbers(cells, name)).any() else "text"
-    distinct = cells.encoded(name).values.sort()
+    distinct = cells.encoded(name)[0].sort()
     words = {word.strip().lower() for word in decoded(distinct)[:: len(distinct) // 1000 + 1]} - BLANKS
     # Blanks and zeros say nothing of what may come later, and text can hold anything.
     if words <= {"0"} or any(map(_PADDED_CODE.fullmatch, words)):
