@@ -43,7 +43,7 @@ class Policy(Settings):
         description="Raises the floor on c, which is never below a third of the trusted silos and this one.",
     )
     max_groups: int = Field(default=10, ge=1, description="The most groups that a job may deal users into.")
-    max_steps: int = Field(default=10_000, ge=1, description="The most steps that a job may have.")
+    max_steps: int = Field(default=50_000, ge=1, description="The most steps that a job may have.")
     jobs_per_day: int = Field(
         default=50, ge=1, description="The most new jobs in any 24 hours: accepted, offered or received."
     )
