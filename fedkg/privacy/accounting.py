@@ -6,8 +6,8 @@ A release with noise multiplier z costs 1/z². Epsilon is derived from a cost, a
 import math
 from functools import cache
 
-from opacus.accountants.analysis.gdp import delta_eps_mu, eps_from_mu
 from scipy.optimize import brentq
+from scipy.special import log_ndtr, ndtr
 
 from fedkg.engine.spec import JobSpec
 from fedkg.privacy.guarantee import Guarantee
@@ -15,17 +15,22 @@ from fedkg.privacy.lineage import Lineage
 from fedkg.task.registry import get_task
 
 
+def _delta_at(epsilon: float, mu: float) -> float:
+    """The exact curve of a Gaussian mechanism. Opacus has it too, but would load torch into every command."""
+    return float(ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu)))
+
+
 def epsilon_of(cost: float, delta: float) -> float:
-    # Opacus's root finder fails on a cost so small that delta alone covers it.
-    if cost <= 0 or delta_eps_mu(eps=0, mu=math.sqrt(cost)) <= delta:
+    mu = math.sqrt(max(cost, 0))
+    if not mu or _delta_at(0, mu) <= delta:
         return 0.0
-    return float(eps_from_mu(mu=math.sqrt(cost), delta=delta))
+    return float(brentq(lambda epsilon: _delta_at(epsilon, mu) - delta, 0, cost / 2 + 10 * mu))
 
 
 @cache
 def cost_of(epsilon: float, delta: float) -> float:
     """The largest mu² that stays within (epsilon, delta), erring low."""
-    mu = brentq(lambda mu: delta_eps_mu(eps=epsilon, mu=mu) - delta, 1e-6, 100, xtol=1e-14)
+    mu = brentq(lambda mu: _delta_at(epsilon, mu) - delta, 1e-6, 100, xtol=1e-14)
     return float(mu**2 * (1 - 1e-11))
 
 

@@ -4,20 +4,25 @@ A stage sees one unit's rows and the public state, and nothing else. The engine 
 release: sampling, batching, per-unit gradients, clipping, noise and masks.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from fedkg.task.context import Context
-from fedkg.task.units import Unit
 
-State: TypeAlias = Mapping[str, Tensor]
+if TYPE_CHECKING:  # Commands that only describe a job need neither library.
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor, nn
+
+    from fedkg.task.units import Unit
+
+State: TypeAlias = Mapping[str, "Tensor"]
 """Everything that a job has learnt, all of it public. Tensors are replaced, never changed in place.
 
 The first part of a dotted name says what is sent together, so keep large tensors that rarely change
@@ -29,7 +34,7 @@ COORDINATOR_ONLY = "coordinator."
 METRIC = "coordinator.reading."
 """A scalar kept under this prefix, such as the GKD loss, is shown on the dashboard and in the report."""
 
-Inputs: TypeAlias = Mapping[str, NDArray[Any]]
+Inputs: TypeAlias = Mapping[str, "NDArray[Any]"]
 Prepared = TypeVar("Prepared", default=Any)
 
 
@@ -126,7 +131,7 @@ class Stage(ABC, Generic[Prepared]):
     def query(self, context: Context, state: State) -> Query: ...
 
     @abstractmethod
-    def apply_update(self, context: Context, step: "Step", state: State, total: Total | None) -> State:
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         """The next state. `total` is None when the step was lost."""
 
 

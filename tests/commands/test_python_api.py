@@ -1,6 +1,8 @@
 """The names that `import fedkg` gives."""
 
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,3 +41,10 @@ def test_every_exported_name_is_in_the_reference_and_every_parameter_is_document
     for function in fedkg.simulate, fedkg.load, fedkg.Simulation.report, fedkg.Result.to_csv, *models:
         for name in inspect.signature(function).parameters.keys() - {"self"}:
             assert f"{name}:" in function.__doc__ and f"`{name}`" in REFERENCE, (function, name)
+
+
+def test_describing_a_job_or_a_budget_loads_no_torch():
+    program = (
+        "import sys, fedkg.engine.spec, fedkg_silo.budget, fedkg_silo.joining; print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
