@@ -16,11 +16,11 @@ import pandas as pd
 import sales_references as references
 
 from fedkg import simulate
-from fedkg.tasks.sales.data import tables as data
-from fedkg.tasks.sales.personal import metrics as scores
+from fedkg.tasks.sales.data.tables import read
+from fedkg.tasks.sales.personal import metrics
 
 REFERENCES = {"seasonal-naive": references.seasonal_naive, "lightgbm": references.lightgbm}
-MEASURES = ("WAPE", "MAPE", "RMSSE", "R²", "WAPE, top 5%", "coverage")
+METRICS = ("WAPE", "MAPE", "RMSSE", "R²", "WAPE, top 5%", "coverage")
 
 _METHODS = ("private", "alone", "pooled", "fedavg", "published")
 
@@ -79,14 +79,14 @@ def load(case, folder):
     return silos, scored, origins
 
 
-def federated(method, case, silos, origins, **choices):
+def federated(method, case, silos, origins, **options):
     """Train, and return a function like those in REFERENCES."""
     training = {name: rows[rows.date < origins[0]] for name, rows in silos.items()}
     settings = {"horizon": case.horizon, "known_ahead": [*case.shared, *case.local]}
-    models = simulate("sales", training, method=method, settings=settings, **choices).models
+    models = simulate("sales", training, method=method, settings=settings, **options).models
 
     def forecast(name):
-        table, parts = data.read(silos[name]), []
+        table, parts = read(silos[name]), []
         for origin in (np.datetime64(each, "D").astype(int) for each in origins):
             future = table.select((table.day >= origin) & (table.day < origin + case.horizon))
             future = replace(future, sales=np.full(len(future), np.nan))
@@ -98,27 +98,27 @@ def federated(method, case, silos, origins, **choices):
     return forecast
 
 
-def measure(rows, said, weights):
+def score(rows, forecasts, weights):
     """RMSSE and R² are means over series; `weights` makes the first the M5 competition's WRMSSE."""
-    joined = rows.merge(said, how="left", on=["series_id", "date"])
-    tested = joined.date >= said.date.min()
+    joined = rows.merge(forecasts, how="left", on=["series_id", "date"])
+    tested = joined.date >= forecasts.date.min()
     by_series, peaks = {}, []
     for name, own in joined.groupby("series_id"):
         history, own = own.sales[~tested[own.index]].to_numpy(float), own[tested[own.index]]
         pair = own.sales.to_numpy(float), own.forecast.to_numpy(float)
-        by_series[name] = scores.rmsse(*pair, history), scores.r_squared(*pair)
-        peaks.append(own[scores.peaks(pair[0])])
+        by_series[name] = metrics.rmsse(*pair, history), metrics.r_squared(*pair)
+        peaks.append(own[metrics.peaks(pair[0])])
     test, top = joined[tested], pd.concat(peaks)
     if test.forecast.isna().any():
         raise SystemExit("a forecast is missing")
     rmsse, r_squared = np.array(list(by_series.values())).T
     return (
-        scores.wape(test.sales, test.forecast),
-        scores.mape(test.sales, test.forecast),
+        metrics.wape(test.sales, test.forecast),
+        metrics.mape(test.sales, test.forecast),
         np.average(rmsse, weights=None if weights is None else weights[list(by_series)]),
         r_squared.mean(),
-        scores.wape(top.sales, top.forecast),
-        scores.coverage(test.sales, test.lower, test.upper) if "lower" in test else np.nan,
+        metrics.wape(top.sales, top.forecast),
+        metrics.coverage(test.sales, test.lower, test.upper) if "lower" in test else np.nan,
     )
 
 
@@ -128,7 +128,7 @@ def print_table(header, rows):
         print(f"| {name} | {' | '.join('–' if np.isnan(each) else f'{each:.4f}' for each in figures)} |")
 
 
-def run(name, methods, folder, **choices):
+def run(name, methods, folder, **options):
     case = CASES[name]
     silos, scored, origins = load(case, folder)
     weights = pd.read_csv(folder / case.weights, index_col="series_id").weight if case.weights else None
@@ -136,26 +136,29 @@ def run(name, methods, folder, **choices):
     for method in methods:
         start = time.process_time()
         if method in REFERENCES:
-            said = {silo: REFERENCES[method](silos[silo], origins, case.horizon) for silo in scored}
+            forecasts = {silo: REFERENCES[method](silos[silo], origins, case.horizon) for silo in scored}
         else:
-            said = dict(
-                zip(scored, map(federated(method, case, silos, origins, **choices), scored), strict=True)
+            forecasts = dict(
+                zip(scored, map(federated(method, case, silos, origins, **options), scored), strict=True)
             )
         print(f"{name}, {method}: {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
         overall.append(
-            (method, *measure(pd.concat(silos[silo] for silo in scored), pd.concat(said.values()), weights))
+            (
+                method,
+                *score(pd.concat(silos[silo] for silo in scored), pd.concat(forecasts.values()), weights),
+            )
         )
-        tests = {silo: silos[silo].merge(said[silo], on=["series_id", "date"]) for silo in scored}
-        by_silo[method] = [scores.wape(test.sales, test.forecast) for test in tests.values()]
-    print_table([name, *MEASURES], overall)
+        tests = {silo: silos[silo].merge(forecasts[silo], on=["series_id", "date"]) for silo in scored}
+        by_silo[method] = [metrics.wape(test.sales, test.forecast) for test in tests.values()]
+    print_table([name, *METRICS], overall)
     print_table(["WAPE by silo", *by_silo], zip(scored, *by_silo.values(), strict=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=CASES)
+    parser.add_argument("case", options=CASES)
     parser.add_argument(
-        "--methods", nargs="+", choices=[*REFERENCES, *_METHODS], default=[*REFERENCES, *_METHODS]
+        "--methods", nargs="+", options=[*REFERENCES, *_METHODS], default=[*REFERENCES, *_METHODS]
     )
     parser.add_argument("--epsilon", type=float, default=4.0)
     parser.add_argument("--seed", type=int, default=0)

@@ -80,13 +80,13 @@ def lightgbm(rows, origins, horizon):
     inputs, level = features(grid, series, day - rng.integers(horizon, size=count), day)
     target = grid.sales[series, day] / level
     known = np.isfinite(target)
-    lessons = lightgbm.Dataset(inputs[known], target[known], categorical_feature=[*grid.texts, "series"])
+    dataset = lightgbm.Dataset(inputs[known], target[known], categorical_feature=[*grid.texts, "series"])
     settings = {"objective": "huber", "alpha": 0.2, "learning_rate": 0.06, "feature_fraction": 0.7}
     leaves = int(np.clip(known.sum() // 150, 8, 63))
-    model = lightgbm.train(settings | {"num_leaves": leaves, "verbose": -1, "num_threads": 1}, lessons, 400)
+    model = lightgbm.train(settings | {"num_leaves": leaves, "verbose": -1, "num_threads": 1}, dataset, 400)
     series, origin, day = grid.requests(origins, horizon)
     inputs, level = features(grid, series, origin, day)
     # A series closed for the last four weeks has no level there, so it takes its mean before the test.
-    usual = rows[(rows.date < origins[0]) & (rows.sales > 0)].groupby("series_id").sales.mean()
-    level = np.where(np.isnan(level), usual.reindex(grid.names, fill_value=0).to_numpy()[series], level)
+    typical = rows[(rows.date < origins[0]) & (rows.sales > 0)].groupby("series_id").sales.mean()
+    level = np.where(np.isnan(level), typical.reindex(grid.names, fill_value=0).to_numpy()[series], level)
     return grid.answer(series, day, model.predict(inputs).clip(0) * level)

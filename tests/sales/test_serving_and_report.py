@@ -4,7 +4,7 @@ import pytest
 from fedkg.errors import InputError
 from fedkg.reports.page import render
 from fedkg.tasks.sales import report, serving
-from fedkg.tasks.sales.personal import metrics as scores
+from fedkg.tasks.sales.personal import metrics
 from fedkg.tasks.sales.personal.rademacher import Bound
 
 
@@ -37,9 +37,11 @@ def test_a_request_names_a_known_series_or_carries_its_history(post, model, nort
 
 @pytest.mark.parametrize("body", [{"series_id": "unheard of"}, {"history": []}])
 def test_a_series_with_no_history_gets_an_answer(post, body):
-    said = post(future=[{"date": "2024-10-07", "columns": {"Promo": True, "open": 1, "event": None}}], **body)
-    assert said.history_rows == 0
-    assert said.forecasts[0].forecast > 0
+    response = post(
+        future=[{"date": "2024-10-07", "columns": {"Promo": True, "open": 1, "event": None}}], **body
+    )
+    assert response.history_rows == 0
+    assert response.forecasts[0].forecast > 0
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_a_bad_request_is_refused_by_name(post, columns, repeats, cause):
         post(future=[{"date": "2024-10-07", "columns": columns}] * repeats)
 
 
-def test_the_report_measures_each_silo_and_calls_its_bound_an_estimate(sales_run):
+def test_the_report_scores_each_silo_and_calls_its_bound_an_estimate(sales_run):
     silos = {name: (sales_run.tables[name], model) for name, model in sales_run.models.items()}
     _, accuracy, bound = report.silo_sections(sales_run.context, silos)
     assert [row[0] for row in accuracy.rows] == [row[0] for row in bound.rows] == ["north", "south"]
@@ -69,7 +71,7 @@ def test_the_report_measures_each_silo_and_calls_its_bound_an_estimate(sales_run
 
 
 def test_the_sample_shows_the_latest_dates_beside_their_sales(sales_run, model, north):
-    section = report.sample(sales_run.tables["north"], model)
+    section = report.sample_section(sales_run.tables["north"], model)
     date, actual, *_ = section.rows[-1]
     history = north[0].set_index(["series_id", "date"])
     assert float(actual.replace(",", "")) == history.sales[section.title.split()[-1], date]
@@ -80,12 +82,12 @@ def test_a_bound_that_allows_any_loss_is_vacuous():
     assert not Bound(windows=300, training_loss=0.1, test_loss=0.1, complexity=0.05).vacuous
 
 
-def test_measures_match_sums_done_by_hand():
+def test_metrics_match_sums_done_by_hand():
     actual, forecast = np.array([0, 10, 20, np.nan]), np.array([2.0, 8, 25, 99])
-    assert scores.wape(actual, forecast) == pytest.approx(9 / 30)
-    assert scores.mape(actual, forecast) == pytest.approx((0.2 + 0.25) / 2)
-    assert scores.r_squared(actual, forecast) == pytest.approx(1 - 33 / 200)
-    assert scores.rmsse(actual, forecast, np.array([0, 0, 5, 7, 3.0])) == pytest.approx((11 / 10) ** 0.5)
-    assert scores.coverage(actual, forecast - 2, forecast + 2) == pytest.approx(2 / 3)
-    assert np.flatnonzero(scores.peaks(np.arange(40.0))).tolist() == [38, 39]
-    assert np.isnan(scores.wape(np.zeros(2), np.ones(2)))
+    assert metrics.wape(actual, forecast) == pytest.approx(9 / 30)
+    assert metrics.mape(actual, forecast) == pytest.approx((0.2 + 0.25) / 2)
+    assert metrics.r_squared(actual, forecast) == pytest.approx(1 - 33 / 200)
+    assert metrics.rmsse(actual, forecast, np.array([0, 0, 5, 7, 3.0])) == pytest.approx((11 / 10) ** 0.5)
+    assert metrics.coverage(actual, forecast - 2, forecast + 2) == pytest.approx(2 / 3)
+    assert np.flatnonzero(metrics.peaks(np.arange(40.0))).tolist() == [38, 39]
+    assert np.isnan(metrics.wape(np.zeros(2), np.ones(2)))

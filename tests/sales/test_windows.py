@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.calendar import TIME_GRIDS, calendar
+from fedkg.tasks.sales.common.calendar import TIME_GRIDS, Calendar
 from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR
-from fedkg.tasks.sales.common.series import Column, Layout
-from fedkg.tasks.sales.common.tcn import TCN
-from fedkg.tasks.sales.common.windows import windows
+from fedkg.tasks.sales.common.series import Column, FeatureSchema
+from fedkg.tasks.sales.common.tcn import TCN, huber_loss
+from fedkg.tasks.sales.common.windows import build_windows
 
 COLUMNS = (
     Column(name="price", kind="number", ahead=True),
@@ -23,10 +23,10 @@ quickly = settings(max_examples=40, deadline=None, derandomize=True, database=No
 frequencies = st.sampled_from(list(TIME_GRIDS))
 
 
-def messy(rng, layout, count, size=100.0):
+def messy(rng, schema, count, size=100.0):
     """Rows with gaps, blanks, zeros and returns."""
     periods = 600 + np.cumsum(rng.choice([1, 2], count, p=[0.95, 0.05]))
-    days = layout.clock.first_day(periods).astype(np.int32)
+    days = schema.grid.first_day(periods).astype(np.int32)
 
     def numbers(scale):
         return (
@@ -45,29 +45,29 @@ def messy(rng, layout, count, size=100.0):
     )
 
 
-def layout_of(frequency):
-    return Layout(frequency=frequency, horizon=5, columns=COLUMNS)
+def schema_of(frequency):
+    return FeatureSchema(frequency=frequency, horizon=5, columns=COLUMNS)
 
 
 @quickly
 @given(frequencies, st.integers(0, 1000), st.floats(0, 1))
-def test_nothing_known_only_afterwards_informs_its_own_period_or_earlier_ones(frequency, seed, place):
-    layout, rng = layout_of(frequency), np.random.default_rng(seed)
+def test_no_past_only_value_informs_its_own_period_or_earlier_ones(frequency, seed, place):
+    schema, rng = schema_of(frequency), np.random.default_rng(seed)
     count = 800 if frequency == "daily" else 60
-    days, sales, cells = messy(rng, layout, count)
-    _, other_sales, other_cells = messy(rng, layout, count, size=1e4)
+    days, sales, cells = messy(rng, schema, count)
+    _, other_sales, other_cells = messy(rng, schema, count, size=1e4)
     later = np.arange(count) >= (row := int(place * (count - 1)))
     changed = cells | {
         name: np.where(later, other_cells[name], cells[name]) for name in ("customers", "weather")
     }
     one, other = (
-        layout.series(days, sales, cells),
-        layout.series(days, np.where(later, other_sales, sales), changed),
+        schema.series(days, sales, cells),
+        schema.series(days, np.where(later, other_sales, sales), changed),
     )
-    origin = int(layout.clock.period(days)[row]) - one.start
+    origin = int(schema.grid.period(days)[row]) - one.calendar.start
     # Enough origins that neighbours share a fit, and some after the change.
     origins = np.arange(max(origin - 20, 0), min(origin + 10, len(one.sales)))
-    before, after = (windows(series, layout, NO_PRIOR, origins, 5) for series in (one, other))
+    before, after = (build_windows(series, schema, NO_PRIOR, origins, 5) for series in (one, other))
     for name in INPUTS:
         kept = origins <= origin
         np.testing.assert_allclose(before[name][kept], after[name][kept], rtol=1e-4, atol=1e-4, err_msg=name)
@@ -79,20 +79,21 @@ def test_nothing_known_only_afterwards_informs_its_own_period_or_earlier_ones(fr
     frequencies, st.integers(0, 1000), st.integers(1, 40), st.sampled_from([0, 1e-300, 1e-6, 1, 1e12, 1e300])
 )
 def test_windows_are_finite_whatever_the_rows(frequency, seed, count, size):
-    layout = layout_of(frequency)
-    series = layout.series(*messy(np.random.default_rng(seed), layout, count, size))
-    seen = windows(series, layout, NO_PRIOR, np.arange(len(series.sales)), 5)
-    assert all(np.isfinite(values).all() for values in seen.values())
-    assert (seen["baseline"] >= 0).all()
+    schema = schema_of(frequency)
+    series = schema.series(*messy(np.random.default_rng(seed), schema, count, size))
+    windows = build_windows(series, schema, NO_PRIOR, np.arange(len(series.sales)), 5)
+    assert all(np.isfinite(values).all() for values in windows.values())
+    assert (windows["baseline"] >= 0).all()
 
 
 def test_a_window_does_not_depend_on_the_unit_of_sales():
-    layout = layout_of("daily")
-    days, sales, cells = messy(np.random.default_rng(0), layout, 100)
+    schema = schema_of("daily")
+    days, sales, cells = messy(np.random.default_rng(0), schema, 100)
     small, large = (
-        windows(layout.series(days, sales * k, cells), layout, NO_PRIOR, np.array([90]), 5) for k in (1, 1e6)
+        build_windows(schema.series(days, sales * k, cells), schema, NO_PRIOR, np.array([90]), 5)
+        for k in (1, 1e6)
     )
-    for name in ("past", "summary", "future", "baseline", "actual"):
+    for name in ("past", "summary", "future", "baseline", "target"):
         np.testing.assert_allclose(small[name], large[name], atol=1e-4)
     assert large["scale"] == pytest.approx(1e6 * small["scale"], rel=1e-4)
 
@@ -100,23 +101,21 @@ def test_a_window_does_not_depend_on_the_unit_of_sales():
 @pytest.fixture
 def trained():
     """Windows, and a network with random weights throughout."""
-    layout, generator = layout_of("daily"), torch.Generator().manual_seed(0)
-    series = layout.series(*messy(np.random.default_rng(0), layout, 100))
-    seen = windows(series, layout, NO_PRIOR, np.array([50, 90]), 5)
-    module = TCN(network.shapes(network.Size(4, 8, 2), seen), seed=0).requires_grad_(False)
+    schema, generator = schema_of("daily"), torch.Generator().manual_seed(0)
+    series = schema.series(*messy(np.random.default_rng(0), schema, 100))
+    windows = build_windows(series, schema, NO_PRIOR, np.array([50, 90]), 5)
+    module = TCN(network.layer_shapes(windows, channels=4, hidden=8, outputs=2), seed=0).requires_grad_(False)
     for weight in module.parameters():
         weight.normal_(generator=generator)
-    return seen, module, {name: torch.from_numpy(values) for name, values in seen.items()}
+    return windows, module, {name: torch.from_numpy(values) for name, values in windows.items()}
 
 
 def test_numpy_and_torch_give_the_same_bounded_factors(trained):
-    seen, module, tensors = trained
+    windows, module, tensors = trained
     weights = {name: weight.numpy() for name, weight in module.state_dict().items()}
-    np.testing.assert_allclose(network.run(weights, seen), module(tensors), rtol=1e-4)
-    extreme = network.run({name: 100 * weight for name, weight in weights.items()}, seen)
-    assert (extreme.min(), extreme.max()) == pytest.approx(
-        (1 / network.LARGEST_FACTOR, network.LARGEST_FACTOR)
-    )
+    np.testing.assert_allclose(network.forward_numpy(weights, windows), module(tensors), rtol=1e-4)
+    extreme = network.forward_numpy({name: 100 * weight for name, weight in weights.items()}, windows)
+    assert (extreme.min(), extreme.max()) == pytest.approx((1 / network.MAX_FACTOR, network.MAX_FACTOR))
 
 
 def test_the_encoder_is_the_last_position_of_a_causal_dilated_convolution(trained):
@@ -134,14 +133,14 @@ def test_the_encoder_is_the_last_position_of_a_causal_dilated_convolution(traine
 
 
 def test_the_loss_is_lipschitz():
-    errors = np.linspace(-3, 3, 2001)
-    slopes = np.diff(network.huber(errors)) / np.diff(errors)
+    errors = torch.linspace(-3, 3, 2001, dtype=torch.float64)
+    slopes = np.diff(huber_loss(errors, torch.zeros_like(errors))) / np.diff(errors)
     assert np.abs(slopes).max() == pytest.approx(1)
-    assert network.huber(np.zeros(1)) == 0
+    assert huber_loss(torch.ones(1), torch.ones(1)) == 0
 
 
 @pytest.mark.parametrize(
-    ("date", "kind", "a_year_before"),
+    ("date", "rule", "a_year_before"),
     [
         ("2024-12-25", 0, "2023-12-25"),
         ("2024-11-28", 1, "2023-11-23"),  # the fourth Thursday
@@ -149,7 +148,14 @@ def test_the_loss_is_lipschitz():
         ("2024-03-31", 3, "2023-04-09"),  # Easter
     ],
 )
-def test_holidays_find_their_likes_in_earlier_years(date, kind, a_year_before):
-    dates = calendar(TIME_GRIDS["daily"], 19_000, 1500)
+def test_holidays_are_matched_to_the_same_holiday_in_earlier_years(date, rule, a_year_before):
+    dates = Calendar(TIME_GRIDS["daily"], 19_000, 1500)
     [place] = np.flatnonzero(dates.days == np.datetime64(date))
-    assert str(dates.days[dates.echoes[place, kind, 0]]) == a_year_before
+    assert str(dates.days[dates.yearly_lags[place, rule, 0]]) == a_year_before
+
+
+@pytest.mark.parametrize("first_day", ["0001-01-01", "9999-12-25"])
+def test_the_calendar_covers_the_first_and_last_dates_that_can_be_read(first_day):
+    dates = Calendar(TIME_GRIDS["daily"], np.datetime64(first_day).astype(int), 10)
+    assert (dates.yearly_lags < 0).all()
+    assert not dates.features["easter"].any()

@@ -4,27 +4,28 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fedkg.service import settings as base
+from fedkg.service.settings import Settings
 from fedkg.tables.names import key
 
-PROFILE = "profile"
-TEACHER = "teacher"
+# Names in the shared state.
+TEACHER, PRIOR_MEAN, PRIOR_STD_FACTOR = "teacher", "profile.mean", "profile.spread"
+MIN_STD_FACTOR = 0.25  # Tuned.
 
 Frequency = Literal["daily", "weekly", "monthly"]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 _DEFAULT_HORIZON = {"daily": 28, "weekly": 8, "monthly": 6}
 
 
-class SharedColumn(base.Settings):
+class SharedColumn(Settings):
     """A column that all silos encode alike. Nothing here may be read from a silo's values."""
 
     name: Name
     kind: Literal["number", "text"]
     low: float = -1e9
     high: float = 1e9
-    """Numbers are cut to [low, high]."""
+    """Numbers are clipped to [low, high]."""
     buckets: int = Field(default=8, ge=1, le=64)
-    """Text is hashed into so many indicators."""
+    """Text is hashed into this many indicators."""
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -34,16 +35,16 @@ class SharedColumn(base.Settings):
 
     @property
     def width(self) -> int:
-        """A number is its value and whether it is blank."""
+        """The number of input channels. A number has two: its value, and whether it is blank."""
         return 2 if self.kind == "number" else self.buckets
 
 
-class Settings(base.Settings):
+class SalesSettings(Settings):
     frequency: Frequency = "daily"
     horizon: int | None = Field(default=None, ge=1, le=366)
     """How many periods ahead the models learn to forecast. By default 28 days, 8 weeks or 6 months."""
     known_ahead: tuple[Name, ...] = Field(default=(), max_length=64)
-    """Every other column counts as known only afterwards."""
+    """Every other column is past-only: it is read only for periods before a forecast."""
     shared: tuple[SharedColumn, ...] = Field(default=(), max_length=64)
     rounds: int = Field(default=6, ge=1, le=200)
     steps: int = Field(default=8, ge=1, le=100)

@@ -9,20 +9,17 @@ from matplotlib.figure import Figure
 from fedkg.reports.section import Section
 from fedkg.task.context import Context
 from fedkg.task.stage import State
-from fedkg.tasks.sales.common.calendar import Array, calendar
-from fedkg.tasks.sales.common.seasonal_profile import PARTS
-from fedkg.tasks.sales.common.series import Layout
-from fedkg.tasks.sales.common.teacher import prior_in
-from fedkg.tasks.sales.common.windows import Windows, take
+from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.seasonal_profile import COMPONENTS, DesignMatrix
+from fedkg.tasks.sales.common.series import FeatureSchema
+from fedkg.tasks.sales.common.windows import Windows, select
+from fedkg.tasks.sales.config import PRIOR_MEAN
 from fedkg.tasks.sales.data.table import SalesTable
-from fedkg.tasks.sales.personal import metrics as scores
-from fedkg.tasks.sales.personal import rademacher as bound
+from fedkg.tasks.sales.personal import metrics, rademacher
 from fedkg.tasks.sales.personal.model import SalesModel
-from fedkg.tasks.sales.personal.splits import Rows, Split
+from fedkg.tasks.sales.personal.splits import SeriesLoader, ValidationSplit
 
-_SERIES_SHOWN = 24
-_SILOS_DRAWN = 12
-_SAMPLE_ROWS = 7
+_MAX_SERIES, _MAX_PLOTS, _SAMPLE_ROWS = 24, 12, 7
 _PERIOD = {"daily": "day", "weekly": "week", "monthly": "month"}
 
 
@@ -34,64 +31,71 @@ class _Backtest:
     model: SalesModel
     training: Windows
     test: Windows
-    said: Array
+    predictions: Array
 
-    def measures(self) -> list[float]:
-        actual, (forecast, lower, upper) = self.test["sales"], self.said
-        rows = Rows(self.table, self.model.trial.layout)
+    def scores(self) -> list[float]:
+        actual, (forecast, lower, upper) = self.test["sales"], self.predictions
+        rows = SeriesLoader(self.table, self.model.trial.schema)
         by_series, peaks = [], np.zeros(actual.shape, bool)
         for index in np.unique(self.test["series"]):
             own, series = self.test["series"] == index, rows.series(index)
-            history = series.sales[: max(self.test["origin"][own][0] - series.start, 0)]
+            history = series.sales[: max(self.test["origin"][own][0] - series.calendar.start, 0)]
             pair = actual[own], forecast[own]
-            by_series.append([scores.rmsse(*pair, history), scores.r_squared(*pair)])
-            peaks[own] = scores.peaks(actual[own])
+            by_series.append([metrics.rmsse(*pair, history), metrics.r_squared(*pair)])
+            peaks[own] = metrics.peaks(actual[own])
         return [
-            scores.wape(actual, forecast),
-            scores.mape(actual, forecast),
-            *map(scores.mean, np.array(by_series).T),
-            scores.wape(actual[peaks], forecast[peaks]),
-            scores.coverage(actual, lower, upper),
+            metrics.wape(actual, forecast),
+            metrics.mape(actual, forecast),
+            *map(metrics.mean, np.array(by_series).T),
+            metrics.wape(actual[peaks], forecast[peaks]),
+            metrics.coverage(actual, lower, upper),
         ]
 
     def example(self) -> tuple[str, Array, Array, Array]:
         """One series' name, dates, sales and (forecast, lower, upper), each date from its latest origin."""
         index = np.bincount(self.test["series"]).argmax()
         own = np.flatnonzero(self.test["series"] == index)[::-1]
-        periods = self.test["origin"][own, None] + np.arange(self.said.shape[-1])
+        periods = self.test["origin"][own, None] + np.arange(self.predictions.shape[-1])
         sales = self.test["sales"][own].ravel()
         distinct, first = np.unique(periods, return_index=True)
-        clock, days = self.model.trial.layout.clock, self.table.day[self.table.owner == index]
-        _, kept, rows = np.intersect1d(distinct, clock.period(days), return_indices=True)
+        grid, days = self.model.trial.schema.grid, self.table.day[self.table.owner == index]
+        _, kept, rows = np.intersect1d(distinct, grid.period(days), return_indices=True)
         dates, first = days[rows].astype("datetime64[D]"), first[kept]
-        return self.table.series[index], dates, sales[first], self.said[:, own].reshape(3, -1)[:, first]
+        return (
+            self.table.series[index],
+            dates,
+            sales[first],
+            self.predictions[:, own].reshape(3, -1)[:, first],
+        )
 
 
 def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _Backtest | None:
-    split = Split.draw(table, model.trial.layout, seed)
-    validated = list(split.latest().origins)
+    split = ValidationSplit.sample(table, model.trial.schema, seed)
+    validated = list(split.held_out().origins)
     if not validated:
         return None
     chosen = np.random.default_rng(seed).permutation(validated)[:series].tolist()
-    seen = model.trial.look(replace(split, origins={i: split.origins[i] for i in chosen}).windows)
-    test = take(seen, seen["origin"] >= split.cutoff)
-    return _Backtest(table, model, take(seen, seen["origin"] < split.cutoff), test, model.trial.predict(test))
+    windows = model.trial.windows(replace(split, origins={i: split.origins[i] for i in chosen}).windows)
+    test = select(windows, windows["origin"] >= split.cutoff)
+    return _Backtest(
+        table, model, select(windows, windows["origin"] < split.cutoff), test, model.trial.predict(test)
+    )
 
 
 def silo_sections(context: Context, silos: Mapping[str, tuple[SalesTable, SalesModel]]) -> list[Section]:
-    tried = {name: _backtest(*silo, context.seed, _SERIES_SHOWN) for name, silo in silos.items()}
-    tests = {name: test for name, test in tried.items() if test is not None}
+    backtests = {name: _backtest(*silo, context.seed, _MAX_SERIES) for name, silo in silos.items()}
+    tests = {name: test for name, test in backtests.items() if test is not None}
     return [_forecasts(tests), _accuracy(tests), _generalisation(tests, context.seed)] if tests else []
 
 
 def _forecasts(tests: Mapping[str, _Backtest]) -> Section:
-    drawn = list(tests.items())[:_SILOS_DRAWN]
-    rows = -(-len(drawn) // 2)
+    plotted = list(tests.items())[:_MAX_PLOTS]
+    rows = -(-len(plotted) // 2)
     figure = Figure(figsize=(10, 2.1 * rows))
     figure.subplots_adjust(0.07, 0.16 / rows, 0.98, 1 - 0.14 / rows, wspace=0.18, hspace=0.45)
-    for place, (silo, test) in enumerate(drawn, 1):
+    for number, (silo, test) in enumerate(plotted, 1):
         series, dates, sales, (forecast, lower, upper) = test.example()
-        axes, shown = figure.add_subplot(rows, 2, place), slice(-56, None)
+        axes, shown = figure.add_subplot(rows, 2, number), slice(-56, None)
         x = np.arange(len(dates))[shown]
         axes.fill_between(x, lower[shown], upper[shown], alpha=0.25, linewidth=0)
         axes.plot(x, forecast[shown], linewidth=1.2)
@@ -108,16 +112,13 @@ def _accuracy(tests: Mapping[str, _Backtest]) -> Section:
     return Section(
         title="Forecast accuracy",
         columns=["silo", "WAPE", "MAPE", "RMSSE", "R²", "WAPE, top 5%", "coverage"],
-        rows=[
-            [name, *(m if np.isfinite(m) else "–" for m in test.measures())] for name, test in tests.items()
-        ],
+        rows=[[name, *(m if np.isfinite(m) else "–" for m in test.scores())] for name, test in tests.items()],
         paragraphs=[
-            f"On the latest periods of up to {_SERIES_SHOWN} series a silo. RMSSE and R² are means over "
+            f"On the latest periods of up to {_MAX_SERIES} series a silo. RMSSE and R² are means over "
             "series. The top 5% are each series' best-selling periods, and MAPE leaves out periods "
             "without sales.",
-            "These forecasts come from a student that had not learnt from those periods. But they chose "
-            "its mix and calibrated its intervals, and the shared track read them, so expect somewhat "
-            "larger errors on periods yet to come.",
+            "These forecasts come from a student that was not trained on those periods. They were used for "
+            "its calibration and by the shared track, so expect somewhat larger errors in future.",
         ],
     )
 
@@ -125,23 +126,23 @@ def _accuracy(tests: Mapping[str, _Backtest]) -> Section:
 def _generalisation(tests: Mapping[str, _Backtest], seed: int) -> Section:
     rows: list[list[str | int | float]] = []
     for name, test in tests.items():
-        if found := bound.estimate(test.model.trial, test.training, test.test, seed):
+        if bound := rademacher.estimate_bound(test.model.trial, test.training, test.test, seed):
             verdict = (
-                "vacuous" if found.vacuous else "loose" if found.gap > found.test_loss else "informative"
+                "vacuous" if bound.vacuous else "loose" if bound.gap > bound.test_loss else "informative"
             )
-            losses = [found.training_loss, found.test_loss, found.test_loss - found.training_loss]
-            rows.append([name, found.windows, *losses, found.complexity, found.gap, verdict])
+            losses = [bound.training_loss, bound.test_loss, bound.test_loss - bound.training_loss]
+            rows.append([name, bound.windows, *losses, bound.complexity, bound.gap, verdict])
     return Section(
         title="Generalisation bound",
         columns=["silo", "windows", "training loss", "test loss", "observed gap", "Rademacher", "bound", ""],
         rows=rows,
         paragraphs=[
-            "The loss is a window's mean Huber error as a share of the series' usual sales, cut at 1. The "
+            "The loss is a window's mean Huber error as a share of the series' typical sales, capped at 1. The "
             "bound on the gap is 2 × Rademacher + 3 √(ln(2/δ) / 2n), for a sample of n windows and δ = "
-            f"{bound.RISK}.",
+            f"{rademacher.DELTA}.",
             "This is an estimate, not a guarantee. The Rademacher complexity comes from fitting the "
-            "student to a few draws of random signs, which can only fall short of the best fit; the class "
-            "is drawn around the trained weights; and the formula takes windows to be independent, which "
+            "student to a few draws of random signs, which underestimates it; the class "
+            "depends on the trained weights; and the formula takes windows to be independent, which "
             "those of a time series are not. A bound is vacuous when it allows a loss of 1, and so says "
             "nothing. It is loose when it is larger than the test loss itself.",
         ],
@@ -149,45 +150,42 @@ def _generalisation(tests: Mapping[str, _Backtest], seed: int) -> Section:
 
 
 def released_sections(context: Context, state: State) -> list[Section]:
-    clock = Layout.shared(context.settings).clock
+    schema = FeatureSchema.shared(context.settings).model_copy(update={"columns": ()})
+    grid = schema.grid
     # Any year would do: only Easter and the weekdays move.
-    dates = calendar(
-        clock, int(clock.period(np.array(["2024-01-01"], "datetime64[D]").astype(int))[0]), clock.year
-    )
-    prior, done = prior_in(state).mean, 0
-    effects = dict.fromkeys(PARTS, np.zeros(clock.year))
-    for part, _, columns in dates.terms:
-        effects[part] = effects[part] + columns @ prior[done : done + columns.shape[1]]
-        done += columns.shape[1]
+    first = grid.period(np.array(["2024-01-01"], "datetime64[D]").astype(int))
+    days = grid.first_day(first + np.arange(grid.year - 1)).astype(int)
+    series = schema.series(days, np.ones(len(days)), {})
+    dates, design = series.calendar, DesignMatrix(series, schema)
+    weighted = design.columns * np.asarray(state[PRIOR_MEAN])[: len(design.component)]
+    effects = {name: weighted[:, design.component == i].sum(axis=1) for i, name in enumerate(COMPONENTS)}
     cycles = {
         "weekday, from Monday": (effects["week"], dates.weekday),
-        "day of the month": (effects["month"], dates.of_month if clock.week > 1 else dates.weekday),
-        f"{_PERIOD[clock.frequency]} of the year": (effects["year"], np.arange(clock.year)),
+        "day of the month": (effects["month"], dates.day_of_month if grid.week > 1 else dates.weekday),
+        f"{_PERIOD[grid.frequency]} of the year": (effects["year"], np.arange(grid.year)),
     }
-    drawn = {label: cycle for label, cycle in cycles.items() if cycle[1].any()}
-    figure = Figure(figsize=(10, 2.6), layout="tight")
-    for place, (label, (effect, position)) in enumerate(drawn.items(), 1):
+    plotted = {label: cycle for label, cycle in cycles.items() if cycle[1].any()}
+    figure = Figure(figsize=(10, 2.6), schema="tight")
+    for number, (label, (effect, position)) in enumerate(plotted.items(), 1):
         means = np.bincount(position, effect - effect.mean()) / np.bincount(position)
-        axes = figure.add_subplot(1, len(drawn), place, xlabel=label, ylabel="% of usual sales")
+        axes = figure.add_subplot(1, len(plotted), number, xlabel=label, ylabel="% of typical sales")
         axes.plot(np.arange(1, len(means) + 1), 100 * np.expm1(means))
     text = (
-        "How the calendar moves the average series, from noised releases alone. A series starts from this "
-        "and departs from it as its own history grows. With few units, noise prevails and the lines stay "
+        "The calendar's effect on the average series, from noised releases alone. A series starts from this "
+        "and departs from it as its own history grows. With few units, noise dominates and the lines stay "
         "near zero."
     )
     return [Section(title="The consortium's seasons", paragraphs=[text], figure=figure)]
 
 
-def sample(table: SalesTable, model: SalesModel) -> Section:
+def sample_section(table: SalesTable, model: SalesModel) -> Section:
     test = _backtest(table, model, seed=0, series=1)
     if test is None:
         return Section(title="Forecasts", paragraphs=["This silo has too few sales to hold any out."])
-    series, dates, sales, said = test.example()
-    rows = zip(dates.astype(str).tolist(), sales.tolist(), *said.tolist(), strict=True)
+    series, dates, sales, predictions = test.example()
+    rows = list(zip(dates.astype(str).tolist(), sales, *predictions, strict=True))[-_SAMPLE_ROWS:]
     return Section(
         title=f"Forecasts of {series}",
         columns=["date", "actual", "forecast", "lower", "upper"],
-        rows=[[date, *(f"{x:,.1f}" if np.isfinite(x) else "" for x in rest)] for date, *rest in rows][
-            -_SAMPLE_ROWS:
-        ],
+        rows=[[date, *(f"{x:,.1f}" if np.isfinite(x) else "" for x in rest)] for date, *rest in rows],
     )

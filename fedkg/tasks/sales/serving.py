@@ -31,17 +31,15 @@ class PastRow(FutureRow):
 
 class Request(Settings):
     series_id: Text
-    future: list[FutureRow] = Field(
-        min_length=1, max_length=1100, description="With the known-ahead columns."
-    )
+    future: list[FutureRow] = Field(min_length=1, max_length=1100, description="With known-ahead columns.")
     history: list[PastRow] | None = Field(
         default=None,
         max_length=10_000,
-        description="By default the silo's own rows of the series. With none, it still gets an answer.",
+        description="By default the silo's own rows of the series. May be empty.",
     )
 
 
-class Answer(Settings):
+class ForecastRow(Settings):
     date: datetime.date
     forecast: float
     lower: float
@@ -50,10 +48,8 @@ class Answer(Settings):
 
 class Response(Settings):
     series_id: str
-    history_rows: int = Field(
-        description="0 for a brand-new series, whose forecast is the silo's typical one."
-    )
-    forecasts: list[Answer] = Field(description="By date, each with an 80% interval.")
+    history_rows: int = Field(description="0 for a new series, which gets the silo's typical sales.")
+    forecasts: list[ForecastRow] = Field(description="By date, each with an 80% interval.")
 
 
 def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
@@ -61,19 +57,21 @@ def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
         history = table.only(request.series_id)
     else:
         history = _table(model, request.series_id, request.history)
-    said = model.forecast_tables(history, _table(model, request.series_id, request.future))
-    rows = zip(said.date, said.forecast.tolist(), said.lower.tolist(), said.upper.tolist(), strict=True)
-    forecasts = [Answer(date=date, forecast=value, lower=low, upper=high) for date, value, low, high in rows]
+    result = model.forecast_tables(history, _table(model, request.series_id, request.future))
+    rows = zip(
+        result.date, result.forecast.tolist(), result.lower.tolist(), result.upper.tolist(), strict=True
+    )
+    forecasts = [ForecastRow(date=day, forecast=mean, lower=low, upper=high) for day, mean, low, high in rows]
     return Response(series_id=request.series_id, history_rows=len(history), forecasts=forecasts)
 
 
 def _table(model: SalesModel, series_id: str, rows: Sequence[FutureRow]) -> SalesTable:
     rows = sorted(rows, key=lambda row: row.date)
     dates = np.array([row.date for row in rows], "datetime64[D]")
-    layout = model.forecaster.layout
-    for repeat in np.flatnonzero(np.diff(layout.clock.period(dates.astype(int))) == 0):
+    schema = model.forecaster.schema
+    for repeat in np.flatnonzero(np.diff(schema.grid.period(dates.astype(int))) == 0):
         raise InputError(
-            f"series {shown(series_id)} has a duplicate {layout.frequency} row for {dates[repeat + 1]}"
+            f"series {shown(series_id)} has a duplicate {schema.frequency} row for {dates[repeat + 1]}"
         )
     cells = [{key(name): value for name, value in row.columns.items()} for row in rows]
     columns = {
@@ -88,12 +86,12 @@ def _table(model: SalesModel, series_id: str, rows: Sequence[FutureRow]) -> Sale
         sales=np.array([row.sales if isinstance(row, PastRow) else None for row in rows], float),
         numbers={name: values for name, values in columns.items() if values.dtype != object},
         texts={name: values for name, values in columns.items() if values.dtype == object},
-        frequency=layout.frequency,
+        frequency=schema.frequency,
     )
 
 
 def _column(name: str, kind: Kind, cells: list[float | str | None]) -> Array:
-    """A text column of numbers stays numeric here: the table spells them as its reader would."""
+    """A text column of numbers stays numeric here: the table converts them as its reader would."""
     texts = [cell for cell in cells if isinstance(cell, str) and cell]
     if not texts:
         return np.array([None if cell == "" else cell for cell in cells], float)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from fedkg.task.base import Baseline, Endpoint, Task
 from fedkg.task.options import Option
-from fedkg.tasks.sales.config import Frequency, Settings
+from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_STD_FACTOR, Frequency, SalesSettings
 
 if TYPE_CHECKING:
     from fedkg.reports.section import Section
@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from fedkg.tasks.sales.personal.model import SalesModel
 
 
-class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
+class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
     unit = "one series (or the coarser unit that the silo names) with all its rows"
-    settings_class = Settings
+    settings_class = SalesSettings
     read_options = (
         Option("frequency", "how often a series has a row.", choices=get_args(Frequency)),
         Option("preset", "the M5 competition's wide form.", choices=("m5",)),
@@ -41,7 +41,7 @@ class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
 
         return read(source, options, strict=strict)
 
-    def units(self, table: SalesTable, context: Context[Settings, None]) -> Units:
+    def units(self, table: SalesTable, context: Context) -> Units:
         from fedkg.tasks.sales.data.tables import units
 
         return units(table, context)
@@ -61,27 +61,21 @@ class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
 
         return suggest_settings(tables, given)
 
-    def stages(self, settings: Settings) -> Sequence[Stage]:
+    def stages(self, settings: SalesSettings) -> Sequence[Stage]:
         from fedkg.tasks.sales.shared.stages import stages
 
         return stages(settings)
 
-    def initial_state(self, context: Context[Settings, None], earlier: State | None) -> State:
+    def initial_state(self, context: Context, earlier: State | None) -> State:
         from fedkg.tasks.sales.shared.stages import initial_state
 
         return initial_state(context, earlier)
 
     def state_bounds(self) -> Mapping[str, tuple[float, float]]:
-        from fedkg.tasks.sales.shared.stages import STATE_BOUNDS
-
-        return STATE_BOUNDS
+        return {PRIOR_STD_FACTOR: (MIN_STD_FACTOR, 1.0)}
 
     def fit(
-        self,
-        table: SalesTable,
-        context: Context[Settings, None],
-        state: State | None,
-        previous: SalesModel | None,
+        self, table: SalesTable, context: Context, state: State | None, previous: SalesModel | None
     ) -> Fit:
         from fedkg.tasks.sales.personal.fitting import fit
 
@@ -90,7 +84,7 @@ class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
     def load(self, folder: Path, card: ModelCard) -> SalesModel:
         from fedkg.tasks.sales.personal.model import SalesModel
 
-        return SalesModel.load(folder)
+        return SalesModel.read(folder)
 
     def endpoint(self) -> Endpoint[SalesTable, SalesModel]:
         from fedkg.tasks.sales.serving import Request, Response, answer
@@ -112,19 +106,19 @@ class SalesForecast(Task[Settings, None, "SalesTable", "SalesModel"]):
 
         return splittable(source, options)
 
-    def released_sections(self, context: Context[Settings, None], state: State) -> list[Section]:
+    def released_sections(self, context: Context, state: State) -> list[Section]:
         from fedkg.tasks.sales.report import released_sections
 
         return released_sections(context, state)
 
     def silo_sections(
-        self, context: Context[Settings, None], silos: Mapping[str, tuple[SalesTable, SalesModel]]
+        self, context: Context, silos: Mapping[str, tuple[SalesTable, SalesModel]]
     ) -> list[Section]:
         from fedkg.tasks.sales.report import silo_sections
 
         return silo_sections(context, silos)
 
     def sample_sections(self, table: SalesTable, model: SalesModel) -> list[Section]:
-        from fedkg.tasks.sales.report import sample
+        from fedkg.tasks.sales.report import sample_section
 
-        return [sample(table, model)]
+        return [sample_section(table, model)]

@@ -1,38 +1,34 @@
-"""Days, weeks and months as whole numbers, and what the calendar says about each."""
+"""Days, weeks and months as consecutive integers, and the calendar features of each."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from dateutil.easter import easter
 from numpy.typing import NDArray
 
 from fedkg.tasks.sales.config import Frequency
 
 Array: TypeAlias = NDArray[Any]
 
-YEAR = 365.2425
-YEARS_KEPT = 6
+DAYS_PER_YEAR = 365.2425
+MAX_HISTORY_YEARS = 6
 
 
 @dataclass(frozen=True)
-class Clock:
+class TimeGrid:
+    """How one frequency numbers its periods. Lengths are in periods; `month` and `half_life` are tuned."""
+
     frequency: Frequency
     week: int
-    """Periods in a week, or 1."""
     year: int
-    """Periods in a year; whole weeks for daily data."""
     month: int
-    """Periods that count as recent."""
+    """The window of recent averages."""
     half_life: float
-    """Of the level that the baseline carries forward."""
-    past: int
-    """Periods that the TCN reads: a power of two."""
-
-    @property
-    def season(self) -> int:
-        """The lag of the seasonal naive forecast."""
-        return self.week if self.week > 1 else self.year
+    """Of the exponentially weighted mean that is the baseline's level."""
+    context: int
+    """The length of the TCN's input: a power of two."""
 
     def period(self, days: Array) -> Array:
         """Days since 1970 to periods. Weeks start on Monday."""
@@ -46,19 +42,18 @@ class Clock:
         return (periods * 7 - 3 if self.frequency == "weekly" else periods).astype("datetime64[D]")
 
 
-TIME_GRIDS: dict[Frequency, Clock] = {
-    "daily": Clock("daily", week=7, year=364, month=28, half_life=9, past=32),
-    "weekly": Clock("weekly", week=1, year=52, month=8, half_life=4, past=16),
-    "monthly": Clock("monthly", week=1, year=12, month=6, half_life=3, past=8),
+TIME_GRIDS: dict[Frequency, TimeGrid] = {
+    "daily": TimeGrid("daily", week=7, year=364, month=28, half_life=9, context=32),
+    "weekly": TimeGrid("weekly", week=1, year=52, month=8, half_life=4, context=16),
+    "monthly": TimeGrid("monthly", week=1, year=12, month=6, half_life=3, context=8),
 }
 
 
 class Term(NamedTuple):
-    """Some columns of the profile's regression."""
+    """A group of regressors in the seasonal profile, with their coefficients' tuned prior deviation."""
 
-    part: str
-    spread: float
-    """How large an effect on log sales to expect of each column."""
+    component: str
+    prior_std: float
     columns: Array
 
 
@@ -67,101 +62,97 @@ def one_hot(index: Array, size: int) -> Array:
     return np.asarray(index[..., None] == np.arange(size), np.float32)
 
 
-def _waves(phase: Array, count: int) -> Array:
-    angle = 2 * np.pi * phase[:, None] * np.arange(1, count + 1)
+def _fourier(phase: Array, order: int) -> Array:
+    angle = 2 * np.pi * phase[:, None] * np.arange(1, order + 1)
     return np.hstack([np.sin(angle), np.cos(angle)])
 
 
-def _hats(phase: Array, count: int) -> Array:
-    """Triangles around a circle. Each is local, so a short history says nothing of the rest of the year."""
-    distance = np.abs((phase[:, None] * count - np.arange(count) + count / 2) % count - count / 2)
+def _splines(phase: Array, knots: int) -> Array:
+    """Periodic linear B-splines. They are local, so a short history leaves the rest of the year alone."""
+    distance = np.abs((phase[:, None] * knots - np.arange(knots) + knots / 2) % knots - knots / 2)
     return np.asarray(np.maximum(1 - distance, 0))
 
 
-def _easter(years: Array) -> Array:
-    """Western Easter Sunday, by the anonymous Gregorian algorithm."""
-    year = years.astype(np.int64) + 1970
-    golden, century, rest = year % 19, year // 100, year % 100
-    moon = (19 * golden + century - century // 4 - (century - (century + 8) // 25 + 1) // 3 + 15) % 30
-    sunday = (32 + 2 * (century % 4) + 2 * (rest // 4) - moon - rest % 4) % 7
-    after_march_22 = moon + sunday - 7 * ((golden + 11 * moon + 22 * sunday) // 451)
-    return np.asarray((years.astype("datetime64[M]") + 2).astype("datetime64[D]") + 21 + after_march_22)
+def _easter_sundays(years: Array) -> Array:
+    """Western Easter in each year. Years are clipped to those that `datetime` can hold."""
+    distinct, inverse = np.unique((years.astype(np.int64) + 1970).clip(1, 9999), return_inverse=True)
+    return np.array([easter(year) for year in distinct.tolist()], "datetime64[D]")[inverse]
 
 
 class Calendar:
-    """A run of periods. Get one from `calendar`, since a silo's series mostly share their dates."""
+    """The calendar features of `length` consecutive periods."""
 
-    def __init__(self, clock: Clock, start: int, length: int) -> None:
-        self.clock = clock
+    def __init__(self, grid: TimeGrid, start: int, length: int) -> None:
+        self.grid, self.start = grid, start
         self.periods = np.arange(start, start + length)
-        self.days = clock.first_day(self.periods)
+        self.days = grid.first_day(self.periods)
         self.months = self.days.astype("datetime64[M]")
         self.years = self.days.astype("datetime64[Y]")
-        self.weekday = (self.periods + 3) % clock.week
-        self.of_month = (self.days - self.months).astype(np.int64)
+        self.weekday = (self.periods + 3) % grid.week
+        self.day_of_month = (self.days - self.months).astype(np.int64)
         self.to_month_end = (self.months + 1 - self.days).astype(np.int64) - 1
-        self.month_phase = self.of_month / (self.of_month + self.to_month_end + 1)
-        self.year_phase = (self.days - self.years).astype(np.int64) / YEAR
-        self.from_december_10 = (np.rint(self.year_phase * YEAR).astype(np.int64) - 343) % 365
-        self.from_easter = (self.days - _easter(self.years)).astype(np.int64)
+        self.month_phase = self.day_of_month / (self.day_of_month + self.to_month_end + 1)
+        self.year_phase = (self.days - self.years).astype(np.int64) / DAYS_PER_YEAR
+        self.from_december_10 = (np.rint(self.year_phase * DAYS_PER_YEAR).astype(np.int64) - 343) % 365
+        self.from_easter = (self.days - _easter_sundays(self.years)).astype(np.int64)
 
     @cached_property
-    def terms(self) -> list[Term]:
-        if self.clock.frequency == "monthly":
-            return [Term("year", 0.3, one_hot(self.periods % 12, 12))]
-        daily = self.clock.frequency == "daily"
-        terms = [
-            Term("month", 0.09, _waves(self.month_phase, 3)),
-            Term("year", 0.12, _waves(self.year_phase, 1)),
-            Term("year", 0.05 if daily else 0.12, _hats(self.year_phase, 26)),
-            # The weeks around Christmas and Easter change too fast for the triangles.
-            Term("year", 0.29, one_hot(self.from_december_10 // (2 if daily else 4), 12)),
-            Term("year", 0.09, one_hot(self.from_easter // 7 + 2, 4)),
-        ]
+    def terms(self) -> dict[str, Term]:
+        """The seasonal profile's calendar terms. Stored priors depend on their order."""
+        if self.grid.frequency == "monthly":
+            return {"month_of_year": Term("year", 0.3, one_hot(self.periods % 12, 12))}
+        daily = self.grid.frequency == "daily"
+        terms = {
+            "monthly_cycle": Term("month", 0.09, _fourier(self.month_phase, 3)),
+            "yearly_cycle": Term("year", 0.12, _fourier(self.year_phase, 1)),
+            "fortnight_of_year": Term("year", 0.05 if daily else 0.12, _splines(self.year_phase, 26)),
+            # Sales around Christmas and Easter change too fast for the splines.
+            "christmas": Term("year", 0.29, one_hot(self.from_december_10 // (2 if daily else 4), 12)),
+            "weeks_around_easter": Term("year", 0.09, one_hot(self.from_easter // 7 + 2, 4)),
+        }
         if not daily:
             return terms
         weekend = (self.weekday[:, None] >= 5) - 2 / 7
         last_working_day = (self.weekday < 5) & (self.to_month_end < np.where(self.weekday == 4, 3, 1))
-        return [
-            *terms,
-            Term("year", 0.07, one_hot(self.from_easter + 6, 12)),
-            Term("week", 0.45, one_hot(self.weekday, 7)),
-            Term("week", 0.09, weekend * _hats(self.year_phase, 12)),
-            Term("month", 0.045, np.c_[one_hot(self.of_month, 16), weekend * _waves(self.month_phase, 1)]),
-            Term("month", 0.11, np.c_[last_working_day, one_hot(self.to_month_end, 2)]),
-        ]
+        return terms | {
+            "days_around_easter": Term("year", 0.07, one_hot(self.from_easter + 6, 12)),
+            "weekday": Term("week", 0.45, one_hot(self.weekday, 7)),
+            "weekend_by_season": Term("week", 0.09, weekend * _splines(self.year_phase, 12)),
+            "first_days_of_month": Term("month", 0.045, one_hot(self.day_of_month, 16)),
+            "weekend_by_time_of_month": Term("month", 0.045, weekend * _fourier(self.month_phase, 1)),
+            "month_end": Term("month", 0.11, np.c_[last_working_day, one_hot(self.to_month_end, 2)]),
+        }
 
     @cached_property
-    def inputs(self) -> Array:
-        """What the network is told of each period. Given the whole year, it would learn dates by heart."""
-        feasts = np.c_[one_hot(self.from_december_10 // 8, 4), np.abs(self.from_easter + 2) < 5]
-        columns = [one_hot(self.weekday, self.clock.week), _waves(self.month_phase, 2) / 2, feasts]
-        return np.hstack(columns, dtype=np.float32)
+    def features(self) -> dict[str, Array]:
+        """The network's calendar inputs. They omit the time of year, with which it would memorise dates."""
+        return {
+            "weekday": one_hot(self.weekday, self.grid.week),
+            "monthly_cycle": _fourier(self.month_phase, 2) / 2,
+            "christmas": one_hot(self.from_december_10 // 8, 4),
+            "easter": np.abs(self.from_easter + 2) < 5,
+        }
 
     @cached_property
-    def echoes(self) -> Array:
-        """[periods, kinds, years]: where each period's likes stand in earlier years; negative before the run.
+    def yearly_lags(self) -> Array:
+        """The index of the matching period in earlier years; negative if none. [periods, rules, years]
 
-        Holidays keep their date, their distance from Easter, or their weekday counted from either end of
-        a month, and nobody has to say which.
+        A holiday keeps its date, its weekday counted from the start or the end of the month, or its
+        distance from Easter. Matching by all four rules needs no list of holidays.
         """
-        back = np.arange(1, YEARS_KEPT)
-        here = np.arange(len(self.periods))[:, None]
-        if self.clock.frequency != "daily":
-            year = YEAR / 7 if self.clock.frequency == "weekly" else 12
-            return np.asarray((here - np.rint(back * year).astype(np.int64))[:, None])
+        back = np.arange(1, MAX_HISTORY_YEARS)
+        index = np.arange(len(self.periods))[:, None]
+        if self.grid.frequency != "daily":
+            year = DAYS_PER_YEAR / 7 if self.grid.frequency == "weekly" else 12
+            return np.asarray((index - np.rint(back * year).astype(np.int64))[:, None])
         month = self.months[:, None] - 12 * back
         first = (month.astype("datetime64[D]") - self.days[0]).astype(np.int64)
         last = ((month + 1).astype("datetime64[D]") - self.days[0]).astype(np.int64) - 1
-        easter = (_easter(self.years[:, None] - back) - self.days[0]).astype(np.int64)
-        near_easter = np.abs(self.from_easter[:, None] - 5) < 60
-        kinds = [
-            first + self.of_month[:, None],
-            first + (here - first) % 7 + self.of_month[:, None] // 7 * 7,
-            last - (last - here) % 7 - self.to_month_end[:, None] // 7 * 7,
-            np.where(near_easter, easter + self.from_easter[:, None], -1),
+        sunday = (_easter_sundays(self.years[:, None] - back) - self.days[0]).astype(np.int64)
+        rules = [
+            first + self.day_of_month[:, None],
+            first + (index - first) % 7 + self.day_of_month[:, None] // 7 * 7,
+            last - (last - index) % 7 - self.to_month_end[:, None] // 7 * 7,
+            np.where(np.abs(self.from_easter[:, None] - 5) < 60, sunday + self.from_easter[:, None], -1),
         ]
-        return np.stack(kinds, axis=1)
-
-
-calendar = lru_cache(maxsize=16)(Calendar)
+        return np.stack(rules, axis=1)

@@ -1,53 +1,43 @@
-"""The forecaster: a causal, dilated TCN over the past, and a light decoder for each period ahead.
+"""The network: a causal, dilated TCN over the past, and a small gated decoder for each period ahead.
 
-It is written once for torch, which trains it, and numpy, which runs it, so a forecast never loads torch.
+It is written once for torch, which trains it, and NumPy, which runs it, so a forecast never loads torch.
 """
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from fedkg.tasks.sales.common.calendar import Array
 
-Layers: TypeAlias = Callable[[str, Any], Any]
-"""(a linear layer's name, its input) -> its output."""
-
-LARGEST_FACTOR = 4.0
-HUBER = 0.05
-"""Errors up to this part of a series' usual sales are squared; beyond it the loss has slope 1."""
-MIXES = (0.0, 0.25, 0.5, 0.75)
-"""Weights of the soft labels. A student has an output for each, so one run lets validation choose."""
-LEARNT_FROM = ("past", "summary", "future", "baseline", "actual", "known")
-OUTPUT_LAYERS = ("output", "shortcut")
+MAX_FACTOR = 4.0
+SOFT_LABEL_WEIGHTS = (0.0, 0.25, 0.5, 0.75)
+"""A student has one output head for each, so that validation can choose among them after one training run."""
 
 
-@dataclass(frozen=True)
-class Size:
-    channels: int
-    hidden: int
-    outputs: int
-
-
-def shapes(size: Size, windows: Mapping[str, Array]) -> dict[str, tuple[int, int]]:
-    """Each layer's (inputs, outputs) for windows like these."""
+def layer_shapes(
+    windows: Mapping[str, Array], *, channels: int, hidden: int, outputs: int
+) -> dict[str, tuple[int, int]]:
+    """Each linear layer's (inputs, outputs) for windows like these."""
     length, past = windows["past"].shape[-2:]
     future = windows["future"].shape[-1]
     return {
-        "entry": (past, size.channels),
-        **{f"level{i}": (2 * size.channels, size.channels) for i in range(int(math.log2(length)))},
-        "context": (size.channels + windows["summary"].shape[-1], 2 * size.hidden),
-        "future": (future, size.hidden),
-        "output": (size.hidden, size.outputs),
-        "shortcut": (future, size.outputs),
+        "entry": (past, channels),
+        **{f"level{i}": (2 * channels, channels) for i in range(int(math.log2(length)))},
+        "context": (channels + windows["summary"].shape[-1], 2 * hidden),
+        "future": (future, hidden),
+        "output": (hidden, outputs),
+        "shortcut": (future, outputs),
     }
 
 
-def forward(layer: Layers, xp: ModuleType, windows: Mapping[str, Any]) -> Any:
-    """[..., leads, outputs] factors on the baseline, within [1 / LARGEST_FACTOR, LARGEST_FACTOR]."""
+def forward(layer: Callable[[str, Any], Any], xp: ModuleType, windows: Mapping[str, Any]) -> Any:
+    """Factors on the baseline, within [1 / MAX_FACTOR, MAX_FACTOR]. [..., leads, outputs]
+
+    `layer(name, inputs)` applies a linear layer, and `xp` is NumPy or torch.
+    """
     state = layer("entry", windows["past"])
     # Kernel 2, dilations 1, 2, 4, ... Only the last position's output is wanted, and it reads every second
     # position of each level, so each level joins neighbours and halves the length.
@@ -59,11 +49,11 @@ def forward(layer: Layers, xp: ModuleType, windows: Mapping[str, Any]) -> Any:
     hidden = (layer("future", windows["future"]) + context[..., :width]).clip(min=0)
     hidden = hidden * (1 + xp.tanh(context[..., width:]))
     raw = layer("output", hidden) + layer("shortcut", windows["future"])
-    bound = math.log(LARGEST_FACTOR)
+    bound = math.log(MAX_FACTOR)
     return xp.exp(bound * xp.tanh(raw / (8 * bound)))
 
 
-def run(weights: Mapping[str, Array], windows: Mapping[str, Array]) -> Array:
+def forward_numpy(weights: Mapping[str, Array], windows: Mapping[str, Array]) -> Array:
     def layer(name: str, inputs: Array) -> Array:
         flat = inputs.reshape(-1, inputs.shape[-1]) @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
         return np.asarray(flat.reshape(*inputs.shape[:-1], flat.shape[-1]))
@@ -71,13 +61,6 @@ def run(weights: Mapping[str, Array], windows: Mapping[str, Array]) -> Array:
     return np.asarray(forward(layer, np, windows))
 
 
-def huber(errors: Any) -> Any:
-    """1-Lipschitz, and the absolute error less a constant once errors pass HUBER."""
-    size = abs(errors)
-    small = size.clip(max=HUBER)
-    return small * small / (2 * HUBER) + size - small
-
-
-def reach(factors: Any, baseline: Any) -> Any:
-    """How far the interval reaches down and up. Noise grows with the root of sales."""
-    return 0.15 * factors[..., -2:] ** 2 * baseline**0.5
+def interval_widths(factors: Any, baseline: Any) -> Any:
+    """The distances to the lower and upper bound. As for counts, noise grows with the root of the mean."""
+    return 0.15 * factors[..., -2:] ** 2 * baseline[..., None] ** 0.5

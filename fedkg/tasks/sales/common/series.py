@@ -1,30 +1,29 @@
-"""One series on an unbroken run of periods, with its columns as numbers."""
+"""One series on consecutive periods, and the schema that encodes its columns as numbers."""
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from fedkg.service import settings as base
+from fedkg.service.settings import Settings
 from fedkg.tasks.sales.common.calendar import (
+    MAX_HISTORY_YEARS,
     TIME_GRIDS,
-    YEARS_KEPT,
     Array,
     Calendar,
-    Clock,
-    calendar,
+    TimeGrid,
     one_hot,
 )
-from fedkg.tasks.sales.config import Frequency, Settings, SharedColumn
+from fedkg.tasks.sales.config import Frequency, SalesSettings, SharedColumn
 
-LARGEST_SALES = 1e18
+MAX_SALES = 1e18
 
 
 class Column(SharedColumn):
     ahead: bool
+    """Whether it is known ahead. Otherwise it is past-only."""
     values: tuple[str, ...] | None = None
     """A silo's own vocabulary, in place of hashing. Only the personal track has one."""
 
@@ -48,34 +47,22 @@ class Column(SharedColumn):
 
 @dataclass(frozen=True)
 class Series:
-    clock: Clock
-    start: int
+    """Ends in one period of padding, with NaN sales, to which indices outside the series are clipped."""
+
+    calendar: Calendar
     sales: Array
     """NaN where there is no row or a blank, which is not the same as selling nothing."""
-    ahead: Array
-    """[periods, channels] of the known-ahead columns."""
-    after: Array
-    """The same of the columns that are known only afterwards."""
-    cache_calendar: bool = True
-    """Off in the shared track, where no cache may be filled by one unit for the next."""
+    known_ahead: Array
+    """The encoded columns that are known for future dates. [periods, channels]"""
+    past_only: Array
 
-    @cached_property
-    def _own_calendar(self) -> Calendar:
-        return Calendar(self.clock, self.start, len(self.sales))
-
-    @property
-    def calendar(self) -> Calendar:
-        return (
-            calendar(self.clock, self.start, len(self.sales)) if self.cache_calendar else self._own_calendar
-        )
-
-    def since(self, index: int) -> Self:
+    def since(self, index: int) -> "Series":
         """As if the series had begun later."""
-        kept = {name: getattr(self, name)[index:] for name in ("sales", "ahead", "after")}
-        return replace(self, start=self.start + index, **kept)
+        calendar = Calendar(self.calendar.grid, self.calendar.start + index, len(self.sales) - index)
+        return Series(calendar, self.sales[index:], self.known_ahead[index:], self.past_only[index:])
 
 
-class Layout(base.Settings):
+class FeatureSchema(Settings):
     """What a network reads. A student's columns begin with its teacher's."""
 
     frequency: Frequency
@@ -85,76 +72,68 @@ class Layout(base.Settings):
     """Known-ahead channels which, when on or off, mean no sales. Only the personal track has any."""
 
     @classmethod
-    def shared(cls, settings: Settings) -> Self:
+    def shared(cls, settings: SalesSettings) -> Self:
         columns = (Column(**c.model_dump(), ahead=settings.is_known_ahead(c.name)) for c in settings.shared)
         return cls(frequency=settings.frequency, horizon=settings.periods_ahead, columns=tuple(columns))
 
     @property
-    def clock(self) -> Clock:
+    def grid(self) -> TimeGrid:
         return TIME_GRIDS[self.frequency]
 
-    @cached_property
-    def ahead_numbers(self) -> list[bool]:
-        """For each known-ahead channel, whether it is a number's value rather than an indicator."""
-        return self._numbers(ahead=True)
-
-    @cached_property
-    def after_numbers(self) -> list[bool]:
-        return self._numbers(ahead=False)
-
-    def _numbers(self, *, ahead: bool) -> list[bool]:
+    def is_numeric(self, *, ahead: bool) -> list[bool]:
+        """For each known-ahead or past-only channel, whether it is a number rather than an indicator."""
         columns = (column for column in self.columns if column.ahead == ahead)
         return [column.kind == "number" and i == 0 for column in columns for i in range(column.width)]
+
+    def encode(self, cells: Mapping[str, Array], rows: int, *, ahead: bool) -> Array:
+        """The known-ahead or the past-only columns. [rows, channels]"""
+        encoded = [column.encode(cells[column.name]) for column in self.columns if column.ahead == ahead]
+        return np.hstack([np.empty((rows, 0)), *encoded], dtype=np.float32)
 
     def series(
         self,
         days: Array,
         sales: Array,
         cells: Mapping[str, Array],
-        *,
-        spare: int = 0,
-        cache_calendar: bool = True,
+        calendar: Callable[[TimeGrid, int, int], Calendar] = Calendar,
+        future_periods: int = 0,
     ) -> Series:
-        """Lay out one series' rows, which are sorted by date.
-
-        `spare` more periods than the usual years are kept, for rows that are yet to be forecast.
-        """
-        periods = self.clock.period(days)
-        kept = periods > periods[-1] - YEARS_KEPT * self.clock.year - spare
+        """Place one series' rows, sorted by date, on the grid. `future_periods` do not count as history."""
+        periods = self.grid.period(days)
+        kept = periods > periods[-1] - MAX_HISTORY_YEARS * self.grid.year - future_periods
         start = int(periods[kept][0])
-        at = periods[kept] - start
-        # One period more, so that the last has a neighbour.
-        length = int(at[-1]) + 2
-        dense = np.full(length, np.nan)
-        dense[at] = sales[kept].clip(-LARGEST_SALES, LARGEST_SALES)
+        index = periods[kept] - start
+        length = int(index[-1]) + 2
 
-        def channels(*, ahead: bool) -> Array:
-            rows = self.encode({name: values[kept] for name, values in cells.items()}, len(at), ahead=ahead)
-            spread_out = np.full((length, rows.shape[1]), np.nan, np.float32)
-            spread_out[at] = rows
-            return spread_out
+        def on_grid(rows: Array) -> Array:
+            dense = np.full((length, *rows.shape[1:]), np.nan, rows.dtype)
+            dense[index] = rows
+            return dense
 
-        ahead = _usual_where_missing(channels(ahead=True), self.clock.week)
+        cells = {name: values[kept] for name, values in cells.items()}
         return Series(
-            self.clock, start, dense, ahead, _last_where_missing(channels(ahead=False)), cache_calendar
+            calendar(self.grid, start, length),
+            on_grid(sales[kept].clip(-MAX_SALES, MAX_SALES)),
+            _impute_by_weekday(on_grid(self.encode(cells, len(index), ahead=True)), self.grid.week),
+            _forward_fill(on_grid(self.encode(cells, len(index), ahead=False))),
         )
 
-    def encode(self, cells: Mapping[str, Array], rows: int, *, ahead: bool) -> Array:
-        """[rows, channels] of the columns that are, or are not, known ahead."""
-        encoded = [column.encode(cells[column.name]) for column in self.columns if column.ahead == ahead]
-        return np.hstack([np.empty((rows, 0)), *encoded], dtype=np.float32)
+    def blank_series(self) -> Series:
+        """A series with no data, from which to read the shapes of this schema's features."""
+        blank = {"number": np.full(1, np.nan), "text": np.full(1, "", object)}
+        return self.series(np.zeros(1, int), blank["number"], {c.name: blank[c.kind] for c in self.columns})
 
 
-def _usual_where_missing(values: Array, week: int) -> Array:
+def _impute_by_weekday(values: Array, week: int) -> Array:
     """A blank, or a date with no row, gets its weekday's mean. Zero would read as "closed" or "free"."""
-    there, weekday = np.isfinite(values), np.arange(len(values)) % week
+    observed, weekday = np.isfinite(values), np.arange(len(values)) % week
     members = one_hot(weekday, week).T
-    sums, counts = members @ np.nan_to_num(values), members @ there
+    sums, counts = members @ np.nan_to_num(values), members @ observed
     overall = sums.sum(axis=0) / counts.sum(axis=0).clip(1)
-    return np.where(there, values, np.where(counts > 0, sums / counts.clip(1), overall)[weekday])
+    return np.where(observed, values, np.where(counts > 0, sums / counts.clip(1), overall)[weekday])
 
 
-def _last_where_missing(values: Array) -> Array:
-    """Only earlier rows may stand in for a column that is known afterwards."""
+def _forward_fill(values: Array) -> Array:
+    """For past-only columns, where any later row would leak the future."""
     latest = np.maximum.accumulate(np.isfinite(values) * np.arange(len(values))[:, None], axis=0)
     return np.asarray(np.nan_to_num(np.take_along_axis(values, latest, axis=0)))

@@ -1,97 +1,99 @@
-"""What a network sees of one series from some origins: its past before each, and the periods from it on.
+"""The network's inputs. A window is one series at one forecast origin, scaled by its own history.
 
-Every window is scaled by its own history alone. Sales, and the columns known only afterwards, are read
-strictly before the origin; `actual` is the one exception, and is never an input.
+Sales and past-only columns are read strictly before the origin, except for `target`, which is never an
+input. Stored weights depend on the order of the features. Their scales and clips are tuned.
 """
 
 from typing import TypeAlias
 
 import numpy as np
 
-from fedkg.tasks.sales.common.asof_features import Hindsight
+from fedkg.tasks.sales.common.asof_features import AsOfFeatures
 from fedkg.tasks.sales.common.calendar import Array
-from fedkg.tasks.sales.common.occurrence import chance_of_sales
+from fedkg.tasks.sales.common.occurrence import occurrence
 from fedkg.tasks.sales.common.seasonal_profile import Prior
-from fedkg.tasks.sales.common.series import Layout, Series
+from fedkg.tasks.sales.common.series import FeatureSchema, Series
 
 Windows: TypeAlias = dict[str, Array]
 """With the window on axis 0:
 
 past [periods, channels], summary [channels], future [leads, channels]: the network's inputs
 baseline [leads]: the forecast before the network's factor, in units of `scale`
-scale: the series' usual sales at the origin, or 0 if it has sold nothing yet
-new: whether there is no figure at all before the origin
-actual, known [leads]: sales in units of `scale`, and 1 where there is a figure to learn from
+scale: the series' typical sales at the origin, or 0 if it has sold nothing yet
+is_new: whether nothing was observed before the origin
+target, mask [leads]: sales in units of `scale`, and 1 where they can be trained on
 """
 
-# Log ratios are mostly within 0.2; this brings them to the size of the other inputs.
-_GAIN = 4.0
+_LOG_GAIN = 4.0  # Log ratios are mostly within 0.2; this brings them to the size of the other inputs.
 
 
-def windows(series: Series, layout: Layout, prior: Prior, origins: Array, leads: int) -> Windows:
-    """`origins` are rising indices into the series. Lead 0 is the origin itself."""
-    # A series ends in a period with no figure, which stands in for any beyond it.
-    targets = (origins[:, None] + np.arange(leads)).clip(max=len(series.sales) - 1)
-    view = Hindsight(series, layout, prior, origins)
-    chance = chance_of_sales(series, layout, view.sold, origins, targets)
-    effects = view.effects(targets)
-    past, summary, usual_ahead = _before(series, layout, view, origins)
-    lead = np.broadcast_to(np.arange(leads), targets.shape)
-    around = (targets[..., None] + (-1, 0, 1)).clip(0, len(series.sales) - 1)
-    future = _stack(
-        np.minimum(lead / layout.horizon, 1),
-        np.exp(-lead / 3),
-        chance,
-        _GAIN / 2 * effects.clip(-1, 1),
-        _GAIN * view.same_weekday(targets),
-        _GAIN * view.echoes(targets),
-        series.calendar.inputs[targets],
-        (series.ahead[around] - usual_ahead[:, None, None]).clip(-2, 2).reshape(*targets.shape, -1),
+def build_windows(series: Series, schema: FeatureSchema, prior: Prior, origins: Array, leads: int) -> Windows:
+    """`origins` are ascending indices into the series. Lead 0 is the origin itself."""
+    last, observed = len(series.sales) - 1, np.isfinite(series.sales)
+    lead = np.tile(np.arange(leads), (len(origins), 1))
+    targets = (origins[:, None] + lead).clip(max=last)
+    context = origins[:, None] + np.arange(-schema.grid.context, 0)
+    started, context = context >= 0, context.clip(0)
+    weights = (started / started.sum(axis=1, keepdims=True).clip(1)).astype(np.float32)[:, None]
+    ahead_mean, past_mean = (weights @ values[context] for values in (series.known_ahead, series.past_only))
+    past_change = (series.past_only[context] - past_mean).clip(-2, 2)
+    neighbours = (targets[..., None] + (-1, 0, 1)).clip(0, last)
+    ahead_change = (series.known_ahead[neighbours] - ahead_mean[:, None]).clip(-2, 2)
+    asof = AsOfFeatures(series, schema, prior, origins)
+    probability = occurrence(series, schema, asof.sold, origins, targets)
+    effects = asof.seasonal_effects(targets)
+
+    # For each period of the context, which the TCN encodes. Changes are from the context's mean.
+    past = started[..., None] * _stack(
+        log_residual=_LOG_GAIN * asof.log_residuals(context),
+        had_sales=asof.sold[context],
+        observed=observed[context],
+        past_only_change=past_change[..., schema.is_numeric(ahead=False)],
     )
-    scale = view.scale[:, None]
-    known = np.isfinite(series.sales[targets]) & (scale > 0)
-    actual = np.divide(series.sales[targets], scale, out=np.zeros(targets.shape), where=known)
+    # Once for the window. With the level ratios, the network can choose a faster or a slower level.
+    summary = _stack(
+        history_length=np.log1p(asof.periods_sold) / 2 - 2.5,
+        under_a_year=asof.periods_sold < 0.9 * schema.grid.year,
+        mean_absolute_residual=np.abs(past[..., 0]).mean(axis=1),
+        level_ratios=_LOG_GAIN * asof.level_ratios,
+        known_ahead_mean=np.tanh(ahead_mean[:, 0] / 2),
+        past_only_mean=np.tanh(past_mean[:, 0] / 2),
+    )
+    # For each period to forecast. Known-ahead columns are also given for the periods on either side.
+    future = _stack(
+        lead_over_horizon=np.minimum(lead / schema.horizon, 1),
+        lead_decay=np.exp(-lead / 3),
+        occurrence=probability,
+        seasonal_effects=_LOG_GAIN / 2 * effects.clip(-1, 1),
+        weekday_residual=_LOG_GAIN * asof.weekday_residuals(targets),
+        yearly_residuals=_LOG_GAIN * asof.yearly_residuals(targets),
+        **{name: values[targets] for name, values in series.calendar.features.items()},
+        known_ahead_change=ahead_change.reshape(*targets.shape, -1),
+    )
+    mask = observed[targets] & (asof.scale[:, None] > 0)
+    target = np.divide(series.sales[targets], asof.scale[:, None], out=np.zeros(targets.shape), where=mask)
     return {
         "past": past,
         "summary": summary,
         "future": future,
-        "baseline": (chance * np.exp(effects.sum(axis=-1).clip(-3, 3))).astype(np.float32),
-        "scale": view.scale,
-        "new": np.searchsorted(np.flatnonzero(np.isfinite(series.sales)), origins) == 0,
-        "actual": actual.clip(0, 1e3).astype(np.float32),
-        "known": known.astype(np.float32),
+        "baseline": (probability * np.exp(effects.sum(axis=-1).clip(-3, 3))).astype(np.float32),
+        "scale": asof.scale,
+        "is_new": np.searchsorted(np.flatnonzero(observed), origins) == 0,
+        "target": target.clip(0, 1e3).astype(np.float32),
+        "mask": mask.astype(np.float32),
     }
 
 
-def _before(series: Series, layout: Layout, view: Hindsight, origins: Array) -> tuple[Array, Array, Array]:
-    """The TCN's input, the summary of the past, and the known-ahead channels' recent means."""
-    at = origins[:, None] + np.arange(-series.clock.past, 0)
-    begun, at = at >= 0, at.clip(0)
-    weights = (begun / begun.sum(axis=1, keepdims=True).clip(1)).astype(np.float32)[:, None]
-    ahead, after = ((weights @ channels[at])[:, 0] for channels in (series.ahead, series.after))
-    after_change = (series.after[at] - after[:, None])[..., layout.after_numbers].clip(-2, 2)
-    past = _stack(_GAIN * view.surprise(at), view.sold[at], np.isfinite(series.sales[at]), after_change)
-    past *= begun[..., None]
-    summary = _stack(
-        np.log1p(view.count) / 2 - 2.5,
-        view.count < 0.9 * series.clock.year,
-        np.abs(past[..., 0]).mean(axis=1),
-        _GAIN * view.other_levels,
-        np.tanh(ahead / 2),
-        np.tanh(after / 2),
-    )
-    return past, summary, ahead
-
-
-def _stack(first: Array, *others: Array) -> Array:
-    """Join on a last axis. Arrays shaped like the first are one channel each."""
-    channels = [each[..., None] if each.ndim == first.ndim else each for each in (first, *others)]
+def _stack(**features: Array) -> Array:
+    """Concatenate named features, in order, as channels. Those shaped like the first are one channel each."""
+    rank = next(iter(features.values())).ndim
+    channels = [values[..., None] if values.ndim == rank else values for values in features.values()]
     return np.concatenate(channels, axis=-1, dtype=np.float32)
 
 
-def join(parts: list[Windows]) -> Windows:
+def concatenate(parts: list[Windows]) -> Windows:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def take(seen: Windows, chosen: Array) -> Windows:
-    return {name: values[chosen] for name, values in seen.items()}
+def select(windows: Windows, index: Array) -> Windows:
+    return {name: values[index] for name, values in windows.items()}

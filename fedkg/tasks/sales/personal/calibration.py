@@ -1,4 +1,4 @@
-"""What validation decides: the mix of true and soft labels, and the width of the intervals."""
+"""What validation chooses: the ensemble weights of the student's heads, and the width of the intervals."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -6,73 +6,63 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field
 
-from fedkg.service import settings as base
-from fedkg.tasks.sales.common import network
+from fedkg.service.settings import Settings
 from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.network import SOFT_LABEL_WEIGHTS, interval_widths
 from fedkg.tasks.sales.common.windows import Windows
 from fedkg.tasks.sales.personal.metrics import wape
 
 COVERAGE = 0.8
-_LEANS = (0.0, 0.25, 0.5, 0.75, 1.0)
-# A candidate whose error is this much above the best gets 1/e of its weight. Picking one would chase noise.
-_NEAR = 0.02
-# Validation flatters the soft labels: the teacher has read those periods, and the final student will have.
-_HANDICAP = 0.18
-
-Share = Annotated[float, Field(ge=0, le=1)]
+_HEADS = len(SOFT_LABEL_WEIGHTS)
+# Tuned. Candidates are averaged by a softmax of their relative errors, as picking the best would fit noise.
+_TEMPERATURE = 0.02
+# Tuned. Validation favours soft labels: the teacher has seen those periods, and the trial student has not.
+_SOFT_LABEL_PENALTY = 0.18
 
 
-class Choices(base.Settings):
-    shares: tuple[Share, ...] = Field(min_length=len(network.MIXES), max_length=len(network.MIXES))
-    """The weight in the forecast of the student's output for each mix. The soft label itself has the rest."""
+class Calibration(Settings):
+    shares: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(min_length=_HEADS, max_length=_HEADS)
+    """Each head's weight in the forecast. The soft label itself has the rest."""
     stretch: float = Field(default=1, gt=0)
-    """The factor on the interval's reach."""
+    """The factor on the interval's widths."""
 
     @classmethod
-    def mixed_on(cls, factors: Array, seen: Windows, *, young: bool) -> Self:
-        """Weigh the mixes by their errors on windows that the student did not learn from.
+    def fit_shares(cls, factors: Array, windows: Windows, *, short_history: bool) -> Self:
+        """Weight blends of one head and the soft label by their errors on held-out windows.
 
-        A `young` silo has under a year to learn from. Validation cannot tell how its student will do in the
-        seasons to come, so at least half of its forecast is the soft label.
+        With under a year of history, validation cannot tell how the student will do in other seasons, so
+        at least half of the forecast is the soft label.
         """
-        outputs = np.eye(len(network.MIXES))
-        if not np.nansum(np.abs(seen["sales"])):
-            return cls(shares=(0,) * len(outputs))
-        leans = [lean for lean in _LEANS if lean >= 0.5 or not young]
-        candidates = [cls(shares=tuple((1 - lean) * output)) for output in outputs for lean in leans]
-        errors = np.array([each._error(factors, seen) for each in candidates])
-        handicaps = np.array([0 if young else _HANDICAP * each.soft_label_weight for each in candidates])
-        weights = np.exp((1 - errors / errors.min() - handicaps) / _NEAR)
+        if not np.nansum(np.abs(windows["sales"])):
+            return cls(shares=(0,) * _HEADS)
+        head_shares = (0.5, 0.25, 0) if short_history else (1, 0.75, 0.5, 0.25, 0)
+        candidates = [cls(shares=tuple(share * head)) for head in np.eye(_HEADS) for share in head_shares]
+        forecasts = (each.forecast(factors, windows) * windows["scale"][:, None] for each in candidates)
+        errors = np.array([wape(windows["sales"], forecast) for forecast in forecasts]) + 1e-9
+        penalties = [0 if short_history else _SOFT_LABEL_PENALTY * c.soft_label_weight for c in candidates]
+        weights = np.exp((1 - errors / errors.min() - penalties) / _TEMPERATURE)
         shares = np.average([each.shares for each in candidates], axis=0, weights=weights)
         return cls(shares=tuple(shares.clip(0, 1)))
 
-    @property
-    def lean(self) -> float:
-        return 1 - sum(self.shares)
+    def fit_stretch(self, factors: Array, windows: Windows) -> Self:
+        """Conformal calibration: the smallest stretch whose intervals cover enough of these sales."""
+        scale = windows["scale"][:, None]
+        errors = np.maximum(windows["sales"], 0) - self.forecast(factors, windows) * scale
+        widths = interval_widths(factors, windows["baseline"])
+        scores = np.abs(errors) / (np.where(errors < 0, widths[..., 0], widths[..., 1]) * scale + 1e-30)
+        scores = scores[np.isfinite(errors)]
+        if not len(scores):
+            return self
+        # Shrunk towards 1 where observations are few.
+        stretch = np.clip(np.quantile(scores, COVERAGE), 0.25, 8) ** (len(scores) / (len(scores) + 20))
+        return self.model_copy(update={"stretch": float(stretch)})
 
     @property
     def soft_label_weight(self) -> float:
-        """All that the teacher adds: through the student's labels, and directly."""
-        return float(np.dot(self.shares, network.MIXES)) + self.lean
+        """The teacher's whole contribution: through the heads' labels, and directly."""
+        return float(np.dot(self.shares, SOFT_LABEL_WEIGHTS)) + (1 - sum(self.shares))
 
-    def forecast(self, factors: Any, seen: Mapping[str, Any]) -> Any:
+    def forecast(self, factors: Any, windows: Mapping[str, Any]) -> Any:
         """In units of each window's scale, from arrays or tensors."""
-        factor = sum(share * factors[..., output] for output, share in enumerate(self.shares))
-        return factor * seen["baseline"] + max(self.lean, 0) * seen["soft"]
-
-    def _error(self, factors: Array, seen: Windows) -> float:
-        return wape(seen["sales"], self.forecast(factors, seen) * seen["scale"][:, None]) + 1e-9
-
-    def calibrated_on(self, factors: Array, seen: Windows) -> Self:
-        """With the least stretch whose intervals cover enough of these windows' sales."""
-        scale = seen["scale"][:, None]
-        errors = np.maximum(seen["sales"], 0) - self.forecast(factors, seen) * scale
-        reach = network.reach(factors, seen["baseline"][..., None])
-        needed = np.abs(errors) / (np.where(errors < 0, reach[..., 0], reach[..., 1]) * scale + 1e-30)
-        needed = needed[np.isfinite(errors)]
-        if not len(needed):
-            return self
-        # A few figures say little, so they only move the stretch part of the way from 1.
-        trust = len(needed) / (len(needed) + 20)
-        stretch = float(np.clip(np.quantile(needed, COVERAGE), 0.25, 8) ** trust)
-        return self.model_copy(update={"stretch": stretch})
+        factor = sum(share * factors[..., head] for head, share in enumerate(self.shares))
+        return factor * windows["baseline"] + max(1 - sum(self.shares), 0) * windows["soft_label"]

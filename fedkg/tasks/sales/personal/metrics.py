@@ -1,12 +1,12 @@
-"""Measures of a forecast. NaN in `actual` marks a period with no figure; a measure of nothing is NaN."""
+"""Forecast metrics. NaN in `actual` marks an unobserved period; with no observations a metric is NaN."""
 
 import numpy as np
 
 from fedkg.tasks.sales.common.calendar import Array
 
 
-def _ratio(top: float, bottom: float) -> float:
-    return float(top / bottom) if bottom else float("nan")
+def _ratio(numerator: float, denominator: float) -> float:
+    return float(numerator / denominator) if denominator else float("nan")
 
 
 def mean(values: Array) -> float:
@@ -32,12 +32,12 @@ def r_squared(actual: Array, forecast: Array) -> float:
 
 
 def rmsse(actual: Array, forecast: Array, history: Array) -> float:
-    """The M5 competition's: the error over that of repeating yesterday, since the series' first sale."""
+    """As in the M5 competition: RMSE over that of the one-step naive forecast since the first sale."""
     steps = np.diff(history[np.argmax(history > 0) :]) if len(history) else history
     return float(np.sqrt(_ratio(mean((actual - forecast) ** 2), mean(steps**2))))
 
 
 def peaks(actual: Array) -> Array:
-    """The top 5% of periods."""
-    there = np.isfinite(actual)
-    return np.asarray(actual >= np.quantile(actual[there], 0.95)) if there.any() else there
+    """Marks the top 5% of periods."""
+    observed = np.isfinite(actual)
+    return np.asarray(actual >= np.quantile(actual[observed], 0.95)) if observed.any() else observed

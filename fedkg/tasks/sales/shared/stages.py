@@ -1,6 +1,5 @@
-"""The shared track: the consortium's mean profile, then the teacher. Both read the shared columns only."""
+"""The shared track: the consortium's mean seasonal profile, then the teacher, on shared columns only."""
 
-from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import numpy as np
@@ -11,83 +10,59 @@ from fedkg.errors import InputError
 from fedkg.task.context import Context
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.padding import padded
-from fedkg.task.stage import (
-    COORDINATOR_ONLY,
-    Batch,
-    Gradient,
-    Inputs,
-    Stage,
-    State,
-    Statistic,
-    Step,
-    Total,
-)
+from fedkg.task.stage import COORDINATOR_ONLY, Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
-from fedkg.tasks.sales.common import network, teacher
 from fedkg.tasks.sales.common.calendar import Array
-from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, Prior, Profile, design
-from fedkg.tasks.sales.common.series import Layout, Series
-from fedkg.tasks.sales.common.tcn import TCN
-from fedkg.tasks.sales.common.teacher import MEAN, SPREAD
-from fedkg.tasks.sales.common.windows import join, windows
-from fedkg.tasks.sales.config import PROFILE, TEACHER, Settings
+from fedkg.tasks.sales.common.network import layer_shapes
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, DesignMatrix, SeasonalProfile
+from fedkg.tasks.sales.common.series import FeatureSchema, Series
+from fedkg.tasks.sales.common.tcn import TCN, TRAINING_KEYS, huber_loss
+from fedkg.tasks.sales.common.teacher import Teacher
+from fedkg.tasks.sales.common.windows import build_windows, concatenate
+from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_MEAN, PRIOR_STD_FACTOR, TEACHER, SalesSettings
 
-_POOL = f"{COORDINATOR_ONLY}{PROFILE}.pool"
-_TALLY = 0.4
-"""The length that a profile's weight takes up in a unit's vector."""
-_LEAST_SPREAD = 0.25
-_SERIES_PER_UNIT = 4
-_PERIODS_KEPT = 336
-"""Periods to forecast that one unit holds in memory, over all its windows."""
-_PERIODS_PER_STEP = 84
-_RATE = 0.025
+_RUNNING_SUM = f"{COORDINATOR_ONLY}profile.pool"
+_MAX_SERIES_PER_UNIT = 4
+_TARGETS_PER_UNIT = 336  # Periods to forecast that a unit holds in memory, over all its windows.
+# The rest are tuned.
+_TARGETS_PER_STEP = 84
+_MOMENT_SCALE = 0.4  # Of the weight and the squared norm, which share the clip norm with the profile.
+_LEARNING_RATE = 0.025
 _UNITS_PER_DEVIATION = 20
-# Lifts nearly every unit's gradient to the clip, so that none of the budget goes on slack.
-_LOSS_SCALE = 25.0
-
-STATE_BOUNDS = {SPREAD: (_LEAST_SPREAD, 1.0)}
+_LOSS_SCALE = 25.0  # Lifts nearly every unit's gradient to the clip norm, so that no budget is wasted.
 
 
-def stages(settings: Settings) -> list[Stage]:
+def stages(settings: SalesSettings) -> list[Stage]:
+    rounds, steps, refit = settings.rounds, settings.steps, settings.refit_each_round
     return [
-        MeanProfile(name=PROFILE, rounds=1, steps=6, weight=0.3),
-        TeacherTraining(
-            name=TEACHER,
-            rounds=settings.rounds,
-            steps=settings.steps,
-            weight=0.7,
-            personalise=settings.refit_each_round,
-        ),
+        MeanProfile(name="profile", rounds=1, steps=6, weight=0.3),
+        TeacherTraining(name=TEACHER, rounds=rounds, steps=steps, weight=0.7, personalise=refit),
     ]
 
 
-@dataclass(frozen=True)
-class _Shapes:
-    """What follows from the job's settings."""
-
-    layout: Layout
-    layers: dict[str, tuple[int, int]]
-    profile_scale: Array
-    """A profile is divided by this before it is sent, which gives it a norm of about 1."""
+def _profile_scale(settings: SalesSettings) -> Array:
+    """Coefficients are divided by this before they are released, which gives them a norm of about 1."""
+    schema = FeatureSchema.shared(settings)
+    std = DesignMatrix(schema.blank_series(), schema).prior_std
+    return np.asarray(std * np.sqrt(len(std) / 5), np.float32)
 
 
 @lru_cache(maxsize=4)
-def _shapes(settings: Settings) -> _Shapes:
-    layout = Layout.shared(settings)
-    spread = design(teacher.blank_series(layout), layout).spread
-    layers = network.shapes(teacher.SIZE, teacher.blank_window(layout))
-    return _Shapes(layout, layers, (spread * np.sqrt(len(spread) / 5)).astype(np.float32))
+def _teacher_shapes(settings: SalesSettings) -> dict[str, tuple[int, int]]:
+    schema = FeatureSchema.shared(settings)
+    blank = build_windows(schema.blank_series(), schema, NO_PRIOR, np.ones(1, int), 1)
+    return layer_shapes(blank, channels=4, hidden=12, outputs=1)
 
 
-def _module(context: Context) -> TCN:
-    return TCN(_shapes(context.settings).layers, context.seed)
+def _new_teacher(context: Context) -> TCN:
+    return TCN(_teacher_shapes(context.settings), context.seed)
 
 
 def initial_state(context: Context, earlier: State | None) -> State:
     state = {
-        MEAN: torch.zeros(len(_shapes(context.settings).profile_scale)),
-        SPREAD: torch.ones(1),
-        **weights_of(_module(context), TEACHER),
+        PRIOR_MEAN: torch.zeros(len(_profile_scale(context.settings))),
+        PRIOR_STD_FACTOR: torch.ones(1),
+        **weights_of(_new_teacher(context), TEACHER),
     }
     if earlier is None:
         return state
@@ -96,118 +71,111 @@ def initial_state(context: Context, earlier: State | None) -> State:
     return {name: earlier[name] for name in state}
 
 
-def _sampled_series(layout: Layout, unit: Unit, rng: np.random.Generator) -> list[Series]:
+def _sample_series(schema: FeatureSchema, unit: Unit, rng: np.random.Generator) -> list[Series]:
     """A few of the unit's series, less those with too few sales to learn from."""
-    rows, found = unit.rows, []
-    for member in rng.permutation(np.unique(rows["series"]))[:_SERIES_PER_UNIT]:
+    rows, sample = unit.rows, []
+    for member in rng.permutation(np.unique(rows["series"]))[:_MAX_SERIES_PER_UNIT]:
         own = rows["series"] == member
-        cells = {column.name: rows[f"column.{column.name}"][own] for column in layout.columns}
-        found.append(layout.series(rows["day"][own], rows["sales"][own], cells, cache_calendar=False))
-    return [series for series in found if (series.sales > 0).sum() > 1]
+        cells = {column.name: rows[f"column.{column.name}"][own] for column in schema.columns}
+        sample.append(schema.series(rows["day"][own], rows["sales"][own], cells))
+    return [series for series in sample if (series.sales > 0).sum() > 1]
 
 
-class MeanProfile(Stage[_Shapes]):
-    """The mean and spread of the series' seasonal profiles, which become each profile's prior."""
+class MeanProfile(Stage[tuple[FeatureSchema, Array]]):
+    """Empirical Bayes: the mean and variance of the series' seasonal profiles become each profile's prior."""
 
-    def prepare(self, context: Context, state: State) -> _Shapes:
-        return _shapes(context.settings)
+    def prepare(self, context: Context, state: State) -> tuple[FeatureSchema, Array]:
+        return FeatureSchema.shared(context.settings), _profile_scale(context.settings)
 
     @staticmethod
-    def encode(shapes: _Shapes, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        """The unit's profile, its squared norm and 1, all times a weight that grows with its history.
+    def encode(prepared: tuple[FeatureSchema, Array], unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        """The unit's coefficients, their squared norm and 1, all times a weight that grows with its history.
 
         Clipping only lowers the weight, so the totals still give a weighted mean and variance.
         """
-        layout = shapes.layout
-        if not (members := _sampled_series(layout, unit, rng)):
+        schema, scale = prepared
+        if not (members := _sample_series(schema, unit, rng)):
             return None
-        fits = [Profile(s, layout, NO_PRIOR).fit(np.array([len(s.sales)]))[0][0] for s in members]
-        profile = np.mean(fits, axis=0) / shapes.profile_scale
-        years = max(np.isfinite(s.sales).sum() for s in members) / layout.clock.year
-        value = min(years, 1.5) ** 2 * np.r_[profile, _TALLY * profile @ profile, _TALLY]
+        fits = [SeasonalProfile(s, schema, NO_PRIOR).fit(np.array([len(s.sales)]))[0][0] for s in members]
+        profile = np.mean(fits, axis=0) / scale
+        years = max(np.isfinite(s.sales).sum() for s in members) / schema.grid.year
+        value = min(years, 1.5) ** 2 * np.r_[profile, _MOMENT_SCALE * profile @ profile, _MOMENT_SCALE]
         return {"index": np.arange(len(value)), "value": value.astype(np.float32)}
 
     def query(self, context: Context, state: State) -> Statistic:
-        return Statistic(len(state[MEAN]) + 2)
+        return Statistic(len(state[PRIOR_MEAN]) + 2)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
-        """Pool the stage's releases, then move the prior to their mean, less so where noise prevails."""
-        scale = torch.from_numpy(_shapes(context.settings).profile_scale)
-        pool = state.get(_POOL, torch.zeros(len(scale) + 3))
+        """Sum the stage's releases, then move the prior towards their mean, less so where noise dominates."""
+        sums = state.get(_RUNNING_SUM, torch.zeros(len(state[PRIOR_MEAN]) + 3))
         if total is not None:
-            pool = pool + torch.cat([total.vector.float(), torch.tensor([total.deviation**2])])
+            sums = sums + torch.cat([total.vector.float(), torch.tensor([total.deviation**2])])
         if not step.ends_stage:
-            return {**state, _POOL: pool}
-        squares, weight, variance = (pool[-3:] / torch.tensor([_TALLY, _TALLY, 1])).tolist()
-        if weight <= _TALLY / 100:
-            return {**state, _POOL: torch.zeros_like(pool)}
-        mean, noise = pool[:-3] / weight, len(scale) * variance / weight**2
+            return {**state, _RUNNING_SUM: sums}
+        state = {**state, _RUNNING_SUM: torch.zeros_like(sums)}
+        squares, weight, variance = (sums[-3:] / torch.tensor([_MOMENT_SCALE, _MOMENT_SCALE, 1])).tolist()
+        if weight <= _MOMENT_SCALE / 100:
+            return state
+        scale = torch.from_numpy(_profile_scale(context.settings))
+        mean, noise = sums[:-3] / weight, len(scale) * variance / weight**2
         signal = max(float(mean @ mean) - noise, 0)
-        # Shrink as James and Stein would, and again where the divisor is in doubt as well.
-        trust = signal / (signal + noise + 1e-12) * _trust(weight, variance**0.5, 2 * len(mean) ** 0.5)
-        common = signal / max(squares / weight, 1e-3)
-        spread = max(1 - trust * common, _LEAST_SPREAD)
-        return {
-            **state,
-            MEAN: state[MEAN].lerp(mean * scale, trust),
-            SPREAD: torch.tensor([spread]),
-            _POOL: torch.zeros_like(pool),
-        }
+        # James-Stein shrinkage, and more of it where the divisor is itself noisy.
+        gain = signal / (signal + noise + 1e-12) * _reliability(weight, variance**0.5, 2 * len(mean) ** 0.5)
+        explained = signal / max(squares / weight, 1e-3)
+        std_factor = torch.tensor([max(1 - gain * explained, MIN_STD_FACTOR)])
+        return {**state, PRIOR_MEAN: state[PRIOR_MEAN].lerp(mean * scale, gain), PRIOR_STD_FACTOR: std_factor}
 
 
-class TeacherTraining(Stage[tuple[Layout, Prior]]):
-    """KDPFL's teacher: one TCN on the shared columns, by Adam."""
+class TeacherTraining(Stage[Teacher]):
+    """KDPFL's teacher: one TCN on the shared columns, trained by Adam."""
 
-    def prepare(self, context: Context, state: State) -> tuple[Layout, Prior]:
-        return _shapes(context.settings).layout, teacher.prior_in(state)
+    def prepare(self, context: Context, state: State) -> Teacher:
+        return Teacher.from_state(FeatureSchema.shared(context.settings), state)
 
     @staticmethod
-    def encode(prepared: tuple[Layout, Prior], unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        layout, prior = prepared
-        if not (members := _sampled_series(layout, unit, rng)):
+    def encode(teacher: Teacher, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        schema, year = teacher.schema, teacher.schema.grid.year
+        if not (members := _sample_series(schema, unit, rng)):
             return None
-        horizon, clock = layout.horizon, layout.clock
-        count = -(-min(max(_PERIODS_KEPT // horizon, 4), 48) // len(members))
+        count = -(-min(max(_TARGETS_PER_UNIT // schema.horizon, 4), 48) // len(members))
         parts = []
         for series in members:
-            # Half the series pretend to be young, so that the teacher also learns to help a newcomer.
+            end = len(series.sales) - 1
+            # Half the series have their history truncated, so that the teacher also suits a new silo.
             if rng.random() < 0.5:
-                series = series.since(int(rng.integers(max(len(series.sales) - clock.year * 3 // 4, 1))))
-                end = min(len(series.sales) - 1, clock.year)
-            else:
-                end = len(series.sales) - 1
+                series = series.since(int(rng.integers(max(len(series.sales) - year * 3 // 4, 1))))
+                end = min(len(series.sales) - 1, year)
             origins = np.sort(1 + np.sqrt(rng.random(count)) * (end - 1)).astype(int)
-            parts.append(windows(series, layout, prior, origins, horizon))
-        joined = join(parts)
-        useful = joined["known"].any(axis=1)
-        inputs = {name: padded(joined[name][useful], count * len(members)) for name in network.LEARNT_FROM}
-        return inputs | {"count": np.array([useful.sum()])} if useful.any() else None
+            parts.append(build_windows(series, schema, teacher.prior, origins, schema.horizon))
+        windows = concatenate(parts)
+        labelled = windows["mask"].any(axis=1)
+        inputs = {name: padded(windows[name][labelled], len(labelled)) for name in TRAINING_KEYS}
+        return inputs | {"count": np.array([labelled.sum()])} if labelled.any() else None
 
     def query(self, context: Context, state: State) -> Gradient:
-        windows_a_step = min(max(_PERIODS_PER_STEP // context.settings.periods_ahead, 2), 16)
-        module = with_weights(_module(context), state, TEACHER)
-        return Gradient(module, partial(_loss, windows_a_step), max_loss=_LOSS_SCALE / 2)
+        windows_per_step = min(max(_TARGETS_PER_STEP // context.settings.periods_ahead, 2), 16)
+        module = with_weights(_new_teacher(context), state, TEACHER)
+        return Gradient(module, partial(_loss, windows_per_step), max_loss=_LOSS_SCALE / 2)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if total is None:
             return state
         # Adam would take full steps on pure noise, so shorten them where units are few.
-        rate = _RATE * _trust(total.units, total.deviation, _UNITS_PER_DEVIATION) * (1 - step.progress)
-        return adam_step(state, TEACHER, _module(context), total.vector, rate=rate)
+        rate = _LEARNING_RATE * _reliability(total.units, total.deviation, _UNITS_PER_DEVIATION)
+        return adam_step(state, TEACHER, _new_teacher(context), total.vector, rate=rate * (1 - step.progress))
 
 
-def _loss(windows_a_step: int, module: TCN, batch: Batch) -> Tensor:
-    draws = batch.uniform(windows_a_step)
-    count = batch["count"]
-    each = torch.arange(len(batch), device=count.device)
-    chosen = each[:, None], torch.minimum((draws * count).long(), count - 1)
-    seen = {name: batch[name][chosen] for name in network.LEARNT_FROM}
-    errors = module(seen)[..., 0] * seen["baseline"] - seen["actual"]
-    losses: Tensor = (network.huber(errors) * seen["known"]).sum(dim=(1, 2))
-    return _LOSS_SCALE * losses / seen["known"].sum(dim=(1, 2)).clamp(min=1)
+def _loss(windows_per_step: int, module: TCN, batch: Batch) -> Tensor:
+    """Each unit's mean Huber loss on a random sample of its windows."""
+    draws, count = batch.uniform(windows_per_step), batch["count"]
+    units = torch.arange(len(batch), device=count.device)
+    chosen = units[:, None], torch.minimum((draws * count).long(), count - 1)
+    windows = {name: batch[name][chosen] for name in TRAINING_KEYS}
+    losses = huber_loss(module(windows)[..., 0] * windows["baseline"], windows["target"]) * windows["mask"]
+    return _LOSS_SCALE * losses.sum(dim=(1, 2)) / windows["mask"].sum(dim=(1, 2)).clamp(min=1)
 
 
-def _trust(units: float, deviation: float, needed: float) -> float:
-    """From 0 to 1; one half when there are `needed` units for each unit of the noise's deviation."""
+def _reliability(units: float, deviation: float, needed: float) -> float:
+    """Signal over signal plus noise: one half at `needed` units per standard deviation of noise."""
     signal = max(units, 0.0) ** 2
     return signal / (signal + (needed * deviation) ** 2 + 1e-9)
