@@ -78,8 +78,8 @@ def test_the_sample_shows_the_latest_dates_beside_their_sales(sales_run, model, 
 
 
 def test_a_bound_that_allows_any_loss_is_vacuous():
-    assert Bound(windows=10, training_loss=0.1, test_loss=0.1, complexity=0.05).vacuous
-    assert not Bound(windows=300, training_loss=0.1, test_loss=0.1, complexity=0.05).vacuous
+    assert Bound(windows=10, training_loss=0.1, test_loss=0.1, complexity=0.05).verdict == "vacuous"
+    assert Bound(windows=300, training_loss=0.1, test_loss=0.1, complexity=0.05).verdict == "loose"
 
 
 def test_metrics_match_sums_done_by_hand():

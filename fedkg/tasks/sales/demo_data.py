@@ -1,4 +1,4 @@
-"""Four synthetic retailers. They share a weekly pattern, promotions and holidays, but not all their columns."""
+"""Four synthetic retailers with the same weekly pattern, promotions and holidays, but different columns."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -127,17 +127,14 @@ def _generalisation(tests: Mapping[str, _Backtest], seed: int) -> Section:
     rows: list[list[str | int | float]] = []
     for name, test in tests.items():
         if bound := rademacher.estimate_bound(test.model.trial, test.training, test.test, seed):
-            verdict = (
-                "vacuous" if bound.vacuous else "loose" if bound.gap > bound.test_loss else "informative"
-            )
             losses = [bound.training_loss, bound.test_loss, bound.test_loss - bound.training_loss]
-            rows.append([name, bound.windows, *losses, bound.complexity, bound.gap, verdict])
+            rows.append([name, bound.windows, *losses, bound.complexity, bound.gap, bound.verdict])
     return Section(
         title="Generalisation bound",
         columns=["silo", "windows", "training loss", "test loss", "observed gap", "Rademacher", "bound", ""],
         rows=rows,
         paragraphs=[
-            "The loss is a window's mean Huber error as a share of the series' typical sales, capped at 1. The "
+            "The loss is a window's mean Huber error relative to the series' typical sales, capped at 1. The "
             "bound on the gap is 2 × Rademacher + 3 √(ln(2/δ) / 2n), for a sample of n windows and δ = "
             f"{rademacher.DELTA}.",
             "This is an estimate, not a guarantee. The Rademacher complexity comes from fitting the "
@@ -165,7 +162,7 @@ def released_sections(context: Context, state: State) -> list[Section]:
         f"{_PERIOD[grid.frequency]} of the year": (effects["year"], np.arange(grid.year)),
     }
     plotted = {label: cycle for label, cycle in cycles.items() if cycle[1].any()}
-    figure = Figure(figsize=(10, 2.6), schema="tight")
+    figure = Figure(figsize=(10, 2.6), layout="tight")
     for number, (label, (effect, position)) in enumerate(plotted.items(), 1):
         means = np.bincount(position, effect - effect.mean()) / np.bincount(position)
         axes = figure.add_subplot(1, len(plotted), number, xlabel=label, ylabel="% of typical sales")
@@ -175,7 +172,7 @@ def released_sections(context: Context, state: State) -> list[Section]:
         "and departs from it as its own history grows. With few units, noise dominates and the lines stay "
         "near zero."
     )
-    return [Section(title="The consortium's seasons", paragraphs=[text], figure=figure)]
+    return [Section(title="The consortium's seasonal profile", paragraphs=[text], figure=figure)]
 
 
 def sample_section(table: SalesTable, model: SalesModel) -> Section:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 
 import numpy as np
 import safetensors.numpy
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     import pandas
     import polars
 
-    Source = str | Path | pandas.DataFrame | polars.DataFrame
+    Source: TypeAlias = str | Path | pandas.DataFrame | polars.DataFrame
 
 _METADATA_FILE, _WEIGHTS_FILE = "sales.json", "sales.safetensors"
 _MAX_FUTURE_YEARS = 3

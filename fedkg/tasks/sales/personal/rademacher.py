@@ -36,9 +36,10 @@ class Bound:
         return 2 * self.complexity + 3 * math.sqrt(math.log(2 / DELTA) / (2 * self.windows))
 
     @property
-    def vacuous(self) -> bool:
-        """Whether the bound allows the largest possible loss."""
-        return self.training_loss + self.gap >= 1
+    def verdict(self) -> str:
+        if self.training_loss + self.gap >= 1:
+            return "vacuous"
+        return "loose" if self.gap > self.test_loss else "informative"
 
 
 def estimate_bound(forecaster: Forecaster, training: Windows, test: Windows, seed: int) -> Bound | None:

@@ -149,7 +149,7 @@ class TeacherTraining(Stage[Teacher]):
             parts.append(build_windows(series, schema, teacher.prior, origins, schema.horizon))
         windows = concatenate(parts)
         labelled = windows["mask"].any(axis=1)
-        inputs = {name: padded(windows[name][labelled], len(labelled)) for name in TRAINING_KEYS}
+        inputs = {name: padded(windows[name][labelled], count * len(members)) for name in TRAINING_KEYS}
         return inputs | {"count": np.array([labelled.sum()])} if labelled.any() else None
 
     def query(self, context: Context, state: State) -> Gradient:
