@@ -15,9 +15,11 @@ if TYPE_CHECKING:
 @reads_tables
 def forecast(
     model: Annotated[Path, typer.Argument(help="A personal sales model's folder.")],
-    history: Annotated[Path, typer.Option(help="Past sales, with the columns that the model learnt from.")],
+    history: Annotated[
+        Path, typer.Option(help="Past sales, with the columns that the model was trained on.")
+    ],
     future: Annotated[
-        Path, typer.Option(help="The rows wanted: series_id, date and the known-ahead columns.")
+        Path, typer.Option(help="The rows to forecast: series_id, date and the known-ahead columns.")
     ],
     *,
     options: "ReadOptions",

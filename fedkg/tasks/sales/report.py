@@ -35,10 +35,10 @@ class _Backtest:
 
     def scores(self) -> list[float]:
         actual, (forecast, lower, upper) = self.test["sales"], self.predictions
-        rows = SeriesLoader(self.table, self.model.trial.schema)
+        loader = SeriesLoader(self.table, self.model.trial.schema)
         by_series, peaks = [], np.zeros(actual.shape, bool)
         for index in np.unique(self.test["series"]):
-            own, series = self.test["series"] == index, rows.series(index)
+            own, series = self.test["series"] == index, loader.series(index)
             history = series.sales[: max(self.test["origin"][own][0] - series.calendar.start, 0)]
             pair = actual[own], forecast[own]
             by_series.append([metrics.rmsse(*pair, history), metrics.r_squared(*pair)])
@@ -61,12 +61,8 @@ class _Backtest:
         grid, days = self.model.trial.schema.grid, self.table.day[self.table.owner == index]
         _, kept, rows = np.intersect1d(distinct, grid.period(days), return_indices=True)
         dates, first = days[rows].astype("datetime64[D]"), first[kept]
-        return (
-            self.table.series[index],
-            dates,
-            sales[first],
-            self.predictions[:, own].reshape(3, -1)[:, first],
-        )
+        predictions = self.predictions[:, own].reshape(3, -1)[:, first]
+        return self.table.series[index], dates, sales[first], predictions
 
 
 def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _Backtest | None:
@@ -76,10 +72,9 @@ def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _
         return None
     chosen = np.random.default_rng(seed).permutation(validated)[:series].tolist()
     windows = model.trial.windows(replace(split, origins={i: split.origins[i] for i in chosen}).windows)
-    test = select(windows, windows["origin"] >= split.cutoff)
-    return _Backtest(
-        table, model, select(windows, windows["origin"] < split.cutoff), test, model.trial.predict(test)
-    )
+    held_out = windows["origin"] >= split.cutoff
+    test = select(windows, held_out)
+    return _Backtest(table, model, select(windows, ~held_out), test, model.trial.predict(test))
 
 
 def silo_sections(context: Context, silos: Mapping[str, tuple[SalesTable, SalesModel]]) -> list[Section]:
@@ -138,10 +133,9 @@ def _generalisation(tests: Mapping[str, _Backtest], seed: int) -> Section:
             "bound on the gap is 2 × Rademacher + 3 √(ln(2/δ) / 2n), for a sample of n windows and δ = "
             f"{rademacher.DELTA}.",
             "This is an estimate, not a guarantee. The Rademacher complexity comes from fitting the "
-            "student to a few draws of random signs, which underestimates it; the class "
-            "depends on the trained weights; and the formula takes windows to be independent, which "
-            "those of a time series are not. A bound is vacuous when it allows a loss of 1, and so says "
-            "nothing. It is loose when it is larger than the test loss itself.",
+            "student to a few draws of random signs, which underestimates it; the class depends on the "
+            "trained weights; and the formula takes windows to be independent, which those of a time series "
+            "are not. A bound is vacuous when it allows a loss of 1, and loose if it exceeds the test loss.",
         ],
     )
 

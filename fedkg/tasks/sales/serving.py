@@ -58,9 +58,7 @@ def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
     else:
         history = _table(model, request.series_id, request.history)
     result = model.forecast_tables(history, _table(model, request.series_id, request.future))
-    rows = zip(
-        result.date, result.forecast.tolist(), result.lower.tolist(), result.upper.tolist(), strict=True
-    )
+    rows = zip(result.day.tolist(), result.forecast, result.lower, result.upper, strict=True)
     forecasts = [ForecastRow(date=day, forecast=mean, lower=low, upper=high) for day, mean, low, high in rows]
     return Response(series_id=request.series_id, history_rows=len(history), forecasts=forecasts)
 
