@@ -56,12 +56,14 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["fedkg.privacy.release", "fedkg.privacy.accounting"])
 
 
-def _run_command(words, log, environment):
+def _run_command(words, log, environment, fault):
     os.environ.clear()
     os.environ.update(environment)
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if fault:
+        fault()
     sys.argv = ["fedkg", *words]
     main()
 
@@ -83,10 +85,17 @@ class Service(_FORKS.Process):
 
 
 class Federation(LocalFederation):
+    def __init__(self, folder, **options):
+        super().__init__(folder, **options)
+        self.faults = {}
+        """By service: a function that its process calls when it starts. See faults.py."""
+
     def launch(self, name, words):
         self.log(name).touch()
         words = [*map(str, words), "--home", str(self.home(name))]
-        service = Service(target=_run_command, args=(words, self.log(name), self.environment))
+        service = Service(
+            target=_run_command, args=(words, self.log(name), self.environment, self.faults.get(name))
+        )
         service.start()
         self._started.append(service)
         return service

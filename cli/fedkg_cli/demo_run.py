@@ -78,7 +78,7 @@ def _train(
     federation.run(
         COORDINATOR,
         *("admin", "submit", request.task, "--epsilon", request.epsilon, "--seed", request.seed),
-        *("--least-cohort", len(files), "--deadline", 3600),
+        *("--least-cohort", len(files)),
         *(["--catalog", public, *as_flags(options)] if public else []),
         *(f"--set={name}={toml_value(value)}" for name, value in request.settings.items()),
     )

@@ -19,6 +19,8 @@ def explained() -> Iterator[None]:
         message, code = str(error), error.exit_code
     except SecurityError as error:
         message, code = str(error), RefusedError.exit_code
+    except MemoryError:
+        message, code = "this process ran out of memory; see Sizing in docs/speed.md", FedkgError.exit_code
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         code = InputError.exit_code

@@ -27,7 +27,7 @@ ALLOWED = {HEALTH_CHECK: _MEMBERS} | {
     for roles, methods in [
         ({Role.INVITATION}, "Enrol"),
         (_MEMBERS, "Renew Describe Fetch"),
-        ({Role.SILO}, "Exchange"),
+        ({Role.SILO}, "Exchange Heartbeat"),
         ({Role.VIEWER, Role.ADMIN}, "ListMembers ListJobs ListSchedules MakeReport ReadAudit"),
         ({Role.ADMIN}, "Invite SetStanding Upload Submit Steer Unschedule"),
     ]

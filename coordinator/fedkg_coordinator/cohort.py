@@ -5,6 +5,7 @@ and nothing here calls back or writes to the store.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from fedkg.transport.messages import offer_from_wire
 from fedkg.transport.pieces import data_of
 from fedkg_coordinator.cohort_states import TRANSITIONS, Event, Phase
 from fedkg_coordinator.jobs import JobRecord
-from fedkg_coordinator.mailbox import Absence, Declined, Mailboxes
+from fedkg_coordinator.mailbox import WORK_LIMIT_DEADLINES, Absence, Declined, Mailboxes, Silent, Stalled
 from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.selection import Backoff, Members, mutually_trusting
@@ -24,6 +25,14 @@ from fedkg_crypto.secure_sum import RunningSum
 from fedkg_proto import fedkg_pb2 as wire
 
 Answer = TypeVar("Answer")
+
+# A restart explains one failure to get ready. A silo that runs out of memory there would fail for ever.
+_UNREADY_BEFORE_BACKOFF, _UNREADY_BEFORE_PAUSE = 2, 3
+
+
+class _OutsideHours(Absence):
+    def __init__(self) -> None:
+        super().__init__("it is outside its hours", at_fault=False)
 
 
 class CohortManager:
@@ -39,10 +48,19 @@ class CohortManager:
         self._job, self._roster, self._mailboxes, self._metrics = job, roster, mailboxes, metrics
         self._phase = Phase.DISSOLVED
         self._members: Members = {}
-        self._absences: dict[str, str] = {}
+        self._sessions: dict[str, bytes] = {}
+        """Of every silo that was ever proposed as a member. A new session has lost the cohort's keys."""
+        self._absences: dict[str, Absence] = {}
         self._backoff = Backoff()
-        self._first_offer = True
         self._highest_step = job.next_step
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """For a job that is new or was resumed. Backoff stays, so that a faulty silo is still found."""
+        self._first_offer = True
+        self._unready: Counter[str] = Counter()
+        self._too_few_since: float | None = None
+        self._blockers: list[str] = []
 
     @property
     def members(self) -> Members:
@@ -52,7 +70,15 @@ class CohortManager:
     @property
     def absences(self) -> Mapping[str, str]:
         """Why each silo that was asked is not a member, or did not answer."""
-        return self._absences
+        return {name: str(absence) for name, absence in self._absences.items()}
+
+    @property
+    def blockers(self) -> list[str]:
+        """Silos that the job cannot do without, and for which it has waited long enough."""
+        return self._blockers
+
+    def reasons(self, names: Iterable[str]) -> str:
+        return "; ".join(f"{name}: {self._absences[name]}" for name in sorted(names))
 
     def was_released(self, step: Step) -> bool:
         """Whether a silo released it to a coordinator that did not live to commit it."""
@@ -62,22 +88,28 @@ class CohortManager:
         return self._backoff.excludes(name, step.index)
 
     def is_stale(self, step: Step) -> bool:
-        """Whether a member has left or, between rounds, another silo could join."""
+        """Whether a member has left or restarted or, between rounds, another silo could join."""
         silos = self._roster.silos()
-        if self._phase is Phase.DISSOLVED or any(
-            silos.get(name) != key or not self._willing(name) for name, key in self._members.items()
-        ):
+        if self._phase is Phase.DISSOLVED or not self._is_intact(silos):
             return True
         outsiders = (n for n in silos if n not in self._members and not self.is_backing_off(n, step))
         return step.position == 0 and any(
-            self._mailboxes[name].connected and self._willing(name) for name in outsiders
+            self._mailboxes[name].connected and not self._mailboxes[name].stalled and self._willing(name)
+            for name in outsiders
         )
+
+    def must_prepare(self, step: Step) -> bool:
+        """In a new cohort, and at each group's first step in a stage, when its units are encoded."""
+        return self._phase is Phase.FORMED or step.in_stage < self._job.spec.groups
 
     async def form(self, step: Step) -> None:
         """Leaves the cohort dissolved if too few silos can take part."""
-        before, silos = self._members, self._roster.silos()
+        silos = self._roster.silos()
+        before = self._members if self._is_intact(silos) else {}
+        self._absences = {
+            n: Absence("it was revoked", at_fault=False) for n in self._members if n not in silos
+        }
         self._move(Event.OFFER, members={})
-        self._absences = {name: "it was revoked" for name in before if name not in silos}
         accepted = await self._offer(silos, step)
         self._first_offer = False
         while members := self._choose({name: silos[name] for name in silos if name in accepted}, step):
@@ -85,19 +117,39 @@ class CohortManager:
                 return self._move(Event.MEMBERS_UNCHANGED, members=members)
             self._move(Event.PROPOSE)
             if not (failed := await self._agree_keys(members, step)):
+                self._too_few_since, self._blockers = None, []
                 return self._move(Event.KEYS_AGREED, members=members)
             before, accepted = {}, accepted - failed
+        self._blockers = self._waited_out(len(accepted))
         return self.dissolve()
+
+    async def prepare(self, request: wire.Step, step: Step) -> None:
+        """The ready phase. Dissolves the cohort unless every member is ready, and is still there."""
+        self._move(Event.PREPARE)
+        instruction = wire.Instruction(prepare=request)
+        needed = [name for name in self._members if self.is_backing_off(name, step)]
+        ready = await self._from_each(self._members, lambda n: self._ask(n, instruction, "accepted"), step)
+        for name in self._members:
+            self._unready[name] = 0 if name in ready else self._unready[name] + 1
+            if self._unready[name] >= _UNREADY_BEFORE_BACKOFF and not self.is_backing_off(name, step):
+                self._backoff.add_fault(name, str(self._absences[name]), step.index)
+        self._blockers = [name for name in needed if self._unready[name] >= _UNREADY_BEFORE_PAUSE]
+        # Those who were ready first may have waited for a long time.
+        still_there = all(self._mailboxes[name].connected for name in self._members)
+        if len(ready) == len(self._members) and still_there and self._is_intact(self._roster.silos()):
+            self._move(Event.ALL_READY)
+        else:
+            self.dissolve()
 
     async def collect(self, request: wire.Step, words: RunningSum, step: Step) -> set[str]:
         """Adds each member's release to `words`. Returns those who sent none, and then dissolves."""
         self._move(Event.REQUEST_RELEASES)
 
-        async def receive(name: str, deadline: float) -> None:
+        async def receive(name: str) -> None:
             instruction, offset = wire.Instruction(step=request), 0
-            began = asyncio.get_running_loop().time()
+            began = self._mailboxes.clock.now()
             while offset < words.release_bytes:
-                piece = (await self._mailboxes[name].ask(instruction, "release", deadline)).release
+                piece = (await self._ask(name, instruction, "release")).release
                 try:
                     data = data_of(piece, offset=offset, whole_length=words.release_bytes)
                 except InputError as error:
@@ -105,7 +157,7 @@ class CohortManager:
                 words.add(data, offset)
                 offset += len(data)
                 instruction = wire.Instruction(more=wire.More(offset=offset))
-            self._metrics.released(name, offset, asyncio.get_running_loop().time() - began)
+            self._metrics.released(name, offset, self._mailboxes.clock.now() - began)
 
         missing = self._members.keys() - await self._from_each(self._members, receive, step)
         if missing:
@@ -113,6 +165,11 @@ class CohortManager:
         else:
             self._move(Event.STEP_SUMMED)
         return missing
+
+    def give_up_step(self) -> None:
+        """Makes `collect` return without the releases that are still due."""
+        for name in self._members:
+            self._mailboxes[name].withdraw("the job was stopped before it had answered")
 
     def reject_sum(self) -> None:
         """The masks did not cancel."""
@@ -130,18 +187,44 @@ class CohortManager:
     def _willing(self, name: str) -> bool:
         return not self._mailboxes[name].gone and self._mailboxes[name].status.available
 
+    def _is_intact(self, silos: Members) -> bool:
+        return all(
+            silos.get(name) == key
+            and self._willing(name)
+            and self._mailboxes[name].session == self._sessions[name]
+            for name, key in self._members.items()
+        )
+
+    def _waited_out(self, accepting: int) -> list[str]:
+        """With too few silos: those that have stalled, and former members that have been silent as long."""
+        now, spec = self._mailboxes.clock.now(), self._job.spec
+        later = sum(isinstance(absence, _OutsideHours) for absence in self._absences.values())
+        if accepting + later >= spec.least_cohort:
+            self._too_few_since = None
+            return []
+        if self._too_few_since is None:
+            self._too_few_since = now
+        waited, limit = now - self._too_few_since, WORK_LIMIT_DEADLINES * spec.deadline_s
+        silent = (
+            n for n, absence in self._absences.items() if isinstance(absence, Silent) and n in self._sessions
+        )
+        dead = [name for name in silent if min(waited, self._mailboxes[name].silent_s) >= limit]
+        return dead + [name for name, absence in self._absences.items() if isinstance(absence, Stalled)]
+
+    async def _ask(self, name: str, instruction: wire.Instruction, expected: str) -> wire.Report:
+        return await self._mailboxes[name].ask(instruction, expected, self._job.spec.deadline_s)
+
     async def _from_each(
-        self, names: Iterable[str], ask: Callable[[str, float], Awaitable[Answer]], step: Step
+        self, names: Iterable[str], ask: Callable[[str], Awaitable[Answer]], step: Step
     ) -> dict[str, Answer]:
-        """Waits for every silo until the deadline, never for a quorum, and notes why any did not answer."""
-        deadline = asyncio.get_running_loop().time() + self._job.spec.deadline_s
+        """Waits for every silo, never for a quorum, and notes why any did not answer."""
         answers = {}
 
         async def one(name: str) -> None:
             try:
-                answers[name] = await ask(name, deadline)
+                answers[name] = await ask(name)
             except Absence as absence:
-                self._absences[name] = str(absence)
+                self._absences[name] = absence
                 if absence.at_fault:
                     self._backoff.add_fault(name, str(absence), step.index)
 
@@ -154,13 +237,19 @@ class CohortManager:
         job_offer = wire.Instruction(job_offer=wire.JobOffer(spec=job.spec_text))
         # Only the step under way at a crash can be missing from the store, unless that was restored.
         believable = len(job.spec.steps) if job.restored else max(job.next_step + 1, step.index)
+        responsive = sum(not self._mailboxes[name].stalled for name in silos)
+        wait_for_stalled = self._first_offer and responsive < job.spec.least_cohort
 
-        async def offer(name: str, deadline: float) -> None:
+        async def offer(name: str) -> None:
             mailbox = self._mailboxes[name]
-            if mailbox.gone or not (self._first_offer or mailbox.connected):
+            if mailbox.gone:
                 raise Absence("it is not connected", at_fault=False)
+            if mailbox.stalled and not wait_for_stalled:
+                raise Stalled
+            if not (self._first_offer or mailbox.connected):
+                raise Silent("it is not connected", at_fault=False)
             try:
-                next_step = (await mailbox.ask(job_offer, "accepted", deadline)).accepted.next_step
+                next_step = (await self._ask(name, job_offer, "accepted")).accepted.next_step
             except Declined as declined:
                 # Declining costs the others nothing, and may change at any moment.
                 raise Absence(str(declined), at_fault=False) from None
@@ -168,7 +257,7 @@ class CohortManager:
                 raise Absence("it claims steps that were never asked for", at_fault=True)
             self._highest_step = max(self._highest_step, next_step)
             if not self._willing(name):
-                raise Absence("it is outside its hours", at_fault=False)
+                raise _OutsideHours
 
         return set(await self._from_each(silos, offer, step))
 
@@ -183,7 +272,8 @@ class CohortManager:
             left_out |= {name: self._backoff.reason(name) for name in candidates if name not in preferred}
         else:
             members, left_out = mutually_trusting(candidates, trusted)
-        self._absences = {name: why for name, why in self._absences.items() if name not in members} | left_out
+        self._absences = {name: why for name, why in self._absences.items() if name not in members}
+        self._absences |= {name: Absence(why, at_fault=False) for name, why in left_out.items()}
         return members if len(members) >= least else {}
 
     def _may_have_model(self, name: str) -> bool:
@@ -191,7 +281,8 @@ class CohortManager:
             return False
         if objectors := self._sharing.objectors(name, self._job.number):
             names = ", ".join(sorted(objectors))
-            self._absences[name] = f"it is not trusted by {names}, whose releases are in the model"
+            why = f"it is not trusted by {names}, whose releases are in the model"
+            self._absences[name] = Absence(why, at_fault=False)
         return not objectors
 
     async def _agree_keys(self, members: Members, step: Step) -> set[str]:
@@ -205,8 +296,10 @@ class CohortManager:
             )
         )
 
-        async def propose(name: str, deadline: float) -> wire.Offer:
-            offer = (await self._mailboxes[name].ask(proposal, "offer", deadline)).offer
+        async def propose(name: str) -> wire.Offer:
+            self._sessions.setdefault(name, b"")
+            report = await self._ask(name, proposal, "offer")
+            offer, self._sessions[name] = report.offer, report.session
             if offer.identity != members[name].raw:
                 raise Absence("it signed in another's name", at_fault=True)
             try:
@@ -220,5 +313,5 @@ class CohortManager:
             return members.keys() - offers
         keys = wire.Instruction(cohort=wire.Cohort(offers=offers.values()))
         return members.keys() - await self._from_each(
-            members, lambda name, deadline: self._mailboxes[name].ask(keys, "accepted", deadline), step
+            members, lambda name: self._ask(name, keys, "accepted"), step
         )

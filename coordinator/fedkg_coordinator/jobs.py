@@ -17,7 +17,7 @@ from fedkg.service import logs
 from fedkg.task.registry import get_task
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
-from fedkg_coordinator.states import REACHED_FROM, UNENDED, JobState
+from fedkg_coordinator.states import REACHED_FROM, SELF_PAUSED, UNENDED, JobState
 from fedkg_crypto.hashing import sha256
 
 _spec_of = lru_cache(maxsize=256)(JobSpec.from_bytes)
@@ -49,6 +49,10 @@ class JobRecord:
     @property
     def spec(self) -> JobSpec:
         return _spec_of(self.spec_text)
+
+    @property
+    def paused_itself(self) -> bool:
+        return self.state == JobState.PAUSED and self.why.startswith(SELF_PAUSED)
 
     @property
     def cost(self) -> float:
@@ -186,11 +190,24 @@ class Jobs:
             if (job.state, job.why) != (state, why):
                 update = "UPDATE jobs SET state = ?, why = ?, changed = ? WHERE number = ?"
                 self._db.run(update, state, why, time.time(), number)
-                self._home.journal.append(state.value, job=number, why=why, by=by)
+                self._home.journal.append(state.value, job=number, why=why, by=by, step=job.next_step)
                 logs.info(f"job {state}", job=number, why=why)
             if state not in UNENDED:
                 self._prune()
         return True
+
+    def pause_itself(self, number: int, why: str) -> None:
+        self.move(number, JobState.PAUSED, SELF_PAUSED + why)
+
+    def resumed_at(self, number: int) -> int:
+        """The step that was next when the job was last resumed, or 0."""
+        query = """SELECT max(json_extract(body, '$.step')) FROM journal
+                   WHERE event = ? AND json_extract(body, '$.job') = ?"""
+        return int(self._db.value(query, JobState.QUEUED, number) or 0)
+
+    def lost_steps(self, number: int, *, since: int = 0) -> list[int]:
+        rows = self._db.run("SELECT number FROM steps WHERE job = ? AND number >= ? AND lost", number, since)
+        return [index for (index,) in rows]
 
     def _prune(self) -> None:
         ended = sorted(self.in_states(set(JobState) - UNENDED), key=lambda job: -job.changed)
@@ -199,7 +216,7 @@ class Jobs:
             if job.public and job.number not in wanted and job != self.latest_finished(job.task, job.dataset):
                 self._db.run("UPDATE jobs SET public = NULL WHERE number = ?", job.number)
                 self._db.run("DELETE FROM parts WHERE job = ?", job.number)
-                self._db.run("DELETE FROM steps WHERE job = ?", job.number)
+                self._db.run("DELETE FROM steps WHERE job = ? AND NOT lost", job.number)
         self.blobs.drop_unused()
 
     def public(self, job: JobRecord) -> bytes:
@@ -233,7 +250,16 @@ class Jobs:
                     self._db.run("REPLACE INTO parts VALUES (?, ?, ?)", number, name, part.digest)
             self.blobs.drop_unused()
 
-    def commit(self, number: int, record: StepRecord, snapshot: Snapshot, members: Collection[str]) -> None:
+    def commit(
+        self,
+        number: int,
+        record: StepRecord,
+        snapshot: Snapshot,
+        members: Collection[str],
+        *,
+        pause: str = "",
+    ) -> None:
+        """`pause` is why the job pauses itself after this step. A crash must not come between the two."""
         with self._db.transaction():
             self.keep_state(number, snapshot)
             self._db.run(
@@ -251,6 +277,8 @@ class Jobs:
                        WHERE job = ? AND silo = ?""",
                     *(number, silo),
                 )
+            if pause:
+                self.pause_itself(number, pause)
 
     def history(self, number: int) -> list[StepRecord]:
         rows = self._db.run("SELECT number, stage, round, lost, readings FROM steps WHERE job = ?", number)

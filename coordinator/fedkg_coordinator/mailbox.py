@@ -1,18 +1,27 @@
-"""Silos only dial out, so each has a mailbox here. An instruction stays in it until it is answered."""
+"""Silos only dial out, so each has a mailbox here. An instruction stays in it until it is answered.
+
+An answer has two limits. The deadline runs from the silo's last sign of life, and finds one that is dead.
+The work limit runs from the question, and finds one that is alive but will never finish. Signs of life hold
+no figure, so only time can tell such a silo from a large one: the limit is generous, and doubles for a silo
+that overran it and then did answer.
+"""
 
 import asyncio
 import secrets
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fedkg.transport.options import POLL_S
+from fedkg.transport.options import HEARTBEAT_S, POLL_S
 from fedkg.transport.reasons import reason_in_words
+from fedkg_coordinator.clock import RunningClock
 from fedkg_proto import fedkg_pb2 as wire
 
+WORK_LIMIT_DEADLINES = 30
+"""An hour by default. A silo with a million users needs minutes for its slowest answer."""
+TICK_S = 0.25
 # A silo is between calls for a moment after each one.
-_BETWEEN_CALLS_S = 3.0
+_BETWEEN_CALLS_S = 3 * HEARTBEAT_S
 
 
 class Absence(Exception):
@@ -28,38 +37,67 @@ class Declined(Absence):
         super().__init__(reason_in_words(reason), at_fault=reason not in (wire.NO_COHORT, wire.OUTSIDE_HOURS))
 
 
+class Silent(Absence):
+    """It gave no sign of life, and did not say that it was leaving."""
+
+
+class Stalled(Absence):
+    def __init__(self) -> None:
+        super().__init__("it sends signs of life, but did not answer within the work limit", at_fault=True)
+
+
 @dataclass
 class _Pending:
     instruction: wire.Instruction
     answer: asyncio.Future[wire.Report] | None
     """None for the news of a job's end, for which nobody waits."""
+    asked_at: float
+    deadline_s: float
     delivered: bool = False
 
 
 @dataclass
 class Mailbox:
+    _clock: RunningClock
     status: wire.SiloStatus = field(default_factory=wire.SiloStatus)
     session: bytes = b""
     told: set[bytes] = field(default_factory=set)
     """The ended jobs whose news this session has answered."""
     gone: bool = False
     _seen: float = -_BETWEEN_CALLS_S
+    _last_heartbeat: float = -_BETWEEN_CALLS_S
+    _overrun_ticket: int = 0
+    _work_limit_factor: int = 1
     _pending: dict[int, _Pending] = field(default_factory=dict)
     _call: asyncio.Event | None = None
 
     @property
     def connected(self) -> bool:
         working = any(pending.answer and pending.delivered for pending in list(self._pending.values()))
-        recent = time.monotonic() - self._seen < _BETWEEN_CALLS_S
+        recent = self.silent_s < _BETWEEN_CALLS_S
         return not self.gone and (self._call is not None or working or recent)
+
+    @property
+    def silent_s(self) -> float:
+        return self._clock.now() - self._seen
+
+    @property
+    def stalled(self) -> bool:
+        """It overran the work limit, and has not come back for another instruction."""
+        return bool(self._overrun_ticket)
 
     @property
     def awaited(self) -> bool:
         return any(pending.answer for pending in self._pending.values())
 
-    def post(self, instruction: wire.Instruction, answer: asyncio.Future[wire.Report] | None = None) -> int:
+    def post(
+        self,
+        instruction: wire.Instruction,
+        answer: asyncio.Future[wire.Report] | None = None,
+        deadline_s: float = 0,
+    ) -> int:
         ticket = secrets.randbits(63) + 1
-        pending = _Pending(wire.Instruction(ticket=ticket), answer)
+        pending = _Pending(wire.Instruction(ticket=ticket), answer, self._clock.tick(), deadline_s)
         pending.instruction.MergeFrom(instruction)
         self._pending[ticket] = pending
         if self._call:
@@ -74,39 +112,72 @@ class Mailbox:
             if job not in self.told:
                 self.post(wire.Instruction(outcome=outcome))
 
-    async def ask(self, instruction: wire.Instruction, expected: str, deadline: float) -> wire.Report:
-        """Raises `Absence` unless the `expected` kind of answer comes by `deadline`, in the loop's time."""
+    async def ask(self, instruction: wire.Instruction, expected: str, deadline_s: float) -> wire.Report:
+        """Raises `Absence` unless the `expected` kind of answer comes within both limits."""
         answer: asyncio.Future[wire.Report] = asyncio.get_running_loop().create_future()
-        ticket = self.post(instruction, answer)
+        ticket = self.post(instruction, answer, deadline_s)
+        pending = self._pending[ticket]
         try:
-            async with asyncio.timeout_at(deadline):
-                report = await answer
-        except TimeoutError:
-            there = self.connected
-            raise Absence(
-                "it missed the deadline" if there else "it is not connected", at_fault=there
-            ) from None
+            while not answer.done():
+                now = self._clock.tick()
+                if now >= self._deadline(pending):
+                    there = self.connected
+                    raise Silent("it missed the deadline" if there else "it is not connected", at_fault=there)
+                if now >= self._work_limit(pending):
+                    self._overrun_ticket = ticket
+                    raise Stalled
+                await asyncio.wait([answer], timeout=TICK_S)
         finally:
             self._pending.pop(ticket, None)
+        report = answer.result()
         if report.HasField("refused"):
             raise Declined(report.refused)
         if report.WhichOneof("answer") != expected:
             raise Absence("it sent an answer of the wrong kind", at_fault=True)
         return report
 
+    def _deadline(self, pending: _Pending) -> float:
+        return max(pending.asked_at, self._last_heartbeat) + pending.deadline_s
+
+    def _work_limit(self, pending: _Pending) -> float:
+        return pending.asked_at + pending.deadline_s * WORK_LIMIT_DEADLINES * self._work_limit_factor
+
+    def waits(self, name: str) -> Iterator[wire.Wait]:
+        now = self._clock.now()
+        working = now - self._last_heartbeat < _BETWEEN_CALLS_S
+        for pending in self._pending.values():
+            if pending.answer and (waited := now - pending.asked_at) >= _BETWEEN_CALLS_S:
+                end = self._work_limit(pending) if working else self._deadline(pending)
+                yield wire.Wait(
+                    silo=name, working=working, waited_s=int(waited), left_s=int(max(end - now, 0))
+                )
+
+    def heartbeat(self) -> None:
+        """It counts for any question, because the silo may still be working on one that was withdrawn."""
+        self._seen = self._last_heartbeat = self._clock.now()
+
     def take(self, report: wire.Report) -> None:
-        self._seen, self.gone = time.monotonic(), False
+        self._seen, self.gone = self._clock.now(), False
+        if report.session != self.session:
+            self._work_limit_factor = 1
+        elif self.stalled and report.ticket == self._overrun_ticket:
+            self._work_limit_factor *= 2
+        self._overrun_ticket = 0
         pending = self._pending.pop(report.ticket, None)
         if pending and pending.answer and not pending.answer.done():
             pending.answer.set_result(report)
         elif pending and pending.instruction.HasField("outcome"):
             self.told.add(pending.instruction.outcome.job)
 
-    def leave(self, why: str) -> None:
-        self.gone = True
+    def withdraw(self, why: str) -> None:
+        """Ends the wait for any answer."""
         for pending in self._pending.values():
             if pending.answer and not pending.answer.done():
                 pending.answer.set_exception(Absence(why, at_fault=False))
+
+    def leave(self, why: str) -> None:
+        self.gone = True
+        self.withdraw(why)
         self._pending.clear()
         self.told.clear()
         self.session = b""
@@ -123,13 +194,13 @@ class Mailbox:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(wait_s):
                         await call.wait()
-            self._seen = time.monotonic()
             if self._call is not call or not self._pending:
                 return wire.Instruction()
             pending = next(iter(self._pending.values()))
             pending.delivered = True
             return pending.instruction
         finally:
+            self._seen = self._clock.now()
             if self._call is call:
                 self._call = None
 
@@ -141,11 +212,12 @@ class Mailboxes:
         self._outcomes_for = outcomes_for
         self._wait_s = min(wait_s, POLL_S)
         self._mailboxes: dict[str, Mailbox] = {}
+        self.clock = RunningClock()
         self.changed = asyncio.Event()
         """Set when a job that was waiting might now run."""
 
     def __getitem__(self, name: str) -> Mailbox:
-        return self._mailboxes.get(name) or self._mailboxes.setdefault(name, Mailbox())
+        return self._mailboxes.get(name) or self._mailboxes.setdefault(name, Mailbox(self.clock))
 
     async def exchange(self, name: str, report: wire.Report) -> wire.Instruction:
         mailbox = self[name]
@@ -168,6 +240,10 @@ class Mailboxes:
         return sorted(
             name for name, mailbox in self._mailboxes.items() if mailbox.awaited and not mailbox.connected
         )
+
+    def waits(self) -> list[wire.Wait]:
+        """Those who have been asked something, and are taking a while."""
+        return [wait for name, mailbox in sorted(self._mailboxes.items()) for wait in mailbox.waits(name)]
 
     def tell_outcomes(self) -> None:
         for name, mailbox in self._mailboxes.items():

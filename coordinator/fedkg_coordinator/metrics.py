@@ -35,7 +35,7 @@ class CoordinatorMetrics:
         )
         self._phases = Histogram(
             "fedkg_step_phase_duration_seconds",
-            "Time in each phase: muster, collect, absorb and commit.",
+            "Time in each phase: muster, prepare, collect, absorb and commit.",
             ["phase"],
             buckets=_SECONDS,
             registry=registry,
@@ -121,6 +121,7 @@ _PROGRESS: dict[str, tuple[str, Callable[[JobRecord], float]]] = {
     "steps_planned": ("Steps in its plan.", lambda job: len(job.spec.steps)),
     "steps_done": ("Steps taken, lost ones included.", lambda job: job.next_step),
     "steps_lost": ("Steps lost.", lambda job: job.lost),
+    "paused_itself": ("1 if it has paused itself, and waits for an admin.", lambda job: job.paused_itself),
     "round": ("The round under way in its stage, from 1.", lambda job: _step_of(job).round + 1),
     "rounds_planned": ("Rounds in that stage.", lambda job: _step_of(job).stage.rounds),
     "least_cohort": ("The fewest silos that it runs with.", lambda job: job.spec.least_cohort),

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from fedkg.transport.options import MAX_CALLS, SERVER_OPTIONS  # isort: skip  # before gRPC loads
+from fedkg.transport.options import MAX_CALLS, SERVER_OPTIONS, STOP_GRACE_S  # isort: skip  # before gRPC loads
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -21,7 +21,7 @@ from fedkg_coordinator.access import Gate
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
-from fedkg_coordinator.mailbox import Mailboxes
+from fedkg_coordinator.mailbox import TICK_S, Mailboxes
 from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.outcomes import outcomes_for
 from fedkg_coordinator.roster import Roster
@@ -33,7 +33,8 @@ from fedkg_coordinator.submissions import Submissions
 from fedkg_crypto.certificates import TlsKey
 from fedkg_proto.fedkg_pb2_grpc import add_CoordinatorServicer_to_server
 
-_LAST_STEP_GRACE_S = 20
+# For the step under way, and then for its commit.
+_LAST_STEP_GRACE_S = 2 * STOP_GRACE_S
 
 
 def run(home: Home, metrics_address: str) -> None:
@@ -85,9 +86,10 @@ async def _serve(home: Home, metrics_address: str) -> None:
         running = asyncio.create_task(runner.run())
         try:
             while not stop.is_set() and not running.done():
+                service.mailboxes.clock.tick()
                 certificate.renew_if_due()
                 schedules.queue_due(time.time())
-                await asyncio.wait([running], timeout=0.25)
+                await asyncio.wait([running], timeout=TICK_S)
             runner.stop()
             if (await asyncio.wait([running], timeout=_LAST_STEP_GRACE_S))[0]:
                 running.result()

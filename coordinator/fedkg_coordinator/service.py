@@ -61,6 +61,10 @@ class Service(CoordinatorServicer):
             self.mailboxes.tell_outcomes()
         return await self.mailboxes.exchange(silo, request)
 
+    async def Heartbeat(self, request: wire.Empty, _: object) -> wire.Empty:
+        self.mailboxes[CALLER.get().name].heartbeat()
+        return wire.Empty()
+
     async def ListMembers(self, request: wire.Empty, _: object) -> wire.Members:
         return wire.Members(
             members=[
@@ -82,7 +86,9 @@ class Service(CoordinatorServicer):
             if request.number
             else self.jobs.in_states(JobState)[-_LISTED_JOBS:]
         )
-        return wire.Jobs(jobs=[views.job_view(self.jobs, job) for job in chosen])
+        return wire.Jobs(
+            jobs=[views.job_view(self.jobs, job, self.runner.waits(job.number)) for job in chosen]
+        )
 
     async def ListSchedules(self, request: wire.Empty, _: object) -> wire.Schedules:
         return wire.Schedules(

@@ -26,4 +26,7 @@ REACHED_FROM = {
     JobState.FAILED: RUNNABLE,
 }
 
+SELF_PAUSED = "by the coordinator: "
+"""How the reason begins when a job has paused itself. No admin's name has a space."""
+
 STATE_OF_ACTION = {"pause": JobState.PAUSED, "resume": JobState.QUEUED, "cancel": JobState.CANCELLED}

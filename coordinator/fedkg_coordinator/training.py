@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection
 
-from fedkg.engine.job import Job, Summed, advance
+from fedkg.engine.job import Job, StepRequest, Summed, advance
 from fedkg.engine.snapshot import Snapshot
 from fedkg.service import logs
 from fedkg.task.stage import Step
@@ -11,8 +11,8 @@ from fedkg.transport.messages import params_to_wire
 from fedkg.transport.options import PIECE_BYTES
 from fedkg_coordinator.cohort import CohortManager
 from fedkg_coordinator.jobs import JobRecord, Jobs
+from fedkg_coordinator.losses import lost_share, must_pause
 from fedkg_coordinator.metrics import CoordinatorMetrics
-from fedkg_coordinator.states import JobState
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.secure_sum import RunningSum
 from fedkg_proto import fedkg_pb2 as wire
@@ -35,6 +35,7 @@ class Training:
         # Silos may fetch the first state, so it must be in the store before the first step.
         jobs.keep_state(record.number, self._snapshot)
         self._sent = self._snapshot.for_silos
+        self._restored = record.restored
         self._wasted = 0
 
     @property
@@ -42,23 +43,28 @@ class Training:
         steps = self._job.spec.steps
         return steps[self._next] if self._next < len(steps) else None
 
+    def instruction(self, step: Step, members: int) -> wire.Step:
+        return self._to_wire(self._job.request(step, self._snapshot, members))
+
+    async def skip(self, step: Step) -> None:
+        """For a step that was released to a coordinator which did not live to commit it."""
+        # The steps between a backup and its restore were lost before the admin resumed the job.
+        pause = "" if self._restored else self._reason_to_pause(step, "the coordinator stopped during a step")
+        await self._commit(step, None, pause=pause)
+
     async def take(self, step: Step, cohort: CohortManager) -> None:
         """Commits the step, whether it was summed or lost."""
-        if cohort.was_released(step):
-            await self._commit(step, None)
-            return
         members = cohort.members
         request = self._job.request(step, self._snapshot, len(members))
         words = RunningSum(request.params.size, bits=request.params.bits)
-        message = wire.Step(job=self._hash, params=params_to_wire(request.params), model=self._model())
         with self._metrics.phase("collect"):
-            missing = await cohort.collect(message, words, step)
+            missing = await cohort.collect(self._to_wire(request), words, step)
         try:
             if not missing:
                 await self._commit(step, Summed(request, words), members)
                 self._wasted = 0
                 return
-            why = "; ".join(f"{name}: {cohort.absences[name]}" for name in sorted(missing))
+            why = cohort.reasons(missing)
             self._wasted += any(cohort.is_backing_off(name, step) for name in missing)
         except SecurityError as error:
             why = str(error)
@@ -66,10 +72,21 @@ class Training:
             cohort.reject_sum()
         logs.warning("step lost", job=self._number, step=step.index, why=why)
         self._jobs.note_attendance(self._number, (), cohort.absences)
-        await self._commit(step, None)
-        if self._wasted > len(members) + 1:
-            # Every lost step costs budget, so a fault that repeats must not run through the plan.
-            self._jobs.move(self._number, JobState.PAUSED, f"{self._wasted} steps in a row were lost ({why})")
+        pause = self._reason_to_pause(step, why)
+        if not pause and self._wasted > len(members) + 1:
+            # A fault that repeats need not be paid for until the limit is reached.
+            pause = f"{self._wasted} steps in a row were lost ({why})"
+        await self._commit(step, None, pause=pause)
+
+    def _reason_to_pause(self, lost: Step, why: str) -> str:
+        spec, since = self._job.spec, self._jobs.resumed_at(self._number)
+        share = lost_share(spec, [*self._jobs.lost_steps(self._number, since=since), lost.index])
+        if not must_pause(spec, share, lost.index + 1):
+            return ""
+        return f"it lost {share:.1%} of its budget{' since it was resumed' if since else ''} ({why})"
+
+    def _to_wire(self, request: StepRequest) -> wire.Step:
+        return wire.Step(job=self._hash, params=params_to_wire(request.params), model=self._model())
 
     def _model(self) -> wire.Model:
         before, self._sent = self._sent, self._snapshot.for_silos
@@ -81,10 +98,12 @@ class Training:
                 room -= len(part.data)
         return model
 
-    async def _commit(self, step: Step, summed: Summed | None, members: Collection[str] = ()) -> None:
+    async def _commit(
+        self, step: Step, summed: Summed | None, members: Collection[str] = (), *, pause: str = ""
+    ) -> None:
         with self._metrics.phase("absorb"):
             snapshot, record = await asyncio.to_thread(advance, self._job, step, self._snapshot, summed)
         with self._metrics.phase("commit"):
-            self._jobs.commit(self._number, record, snapshot, members)
+            self._jobs.commit(self._number, record, snapshot, members, pause=pause)
         self._metrics.stepped(lost=record.lost)
         self._snapshot, self._next = snapshot, step.index + 1

@@ -1,6 +1,7 @@
 """Jobs and schedules as an admin sees them."""
 
 import time
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import islice
 
@@ -8,13 +9,14 @@ from fedkg.engine.job import Job
 from fedkg.errors import InputError
 from fedkg.reports.run import Run
 from fedkg_coordinator.jobs import JobRecord, Jobs, model_guarantee
+from fedkg_coordinator.losses import lost_share
 from fedkg_coordinator.schedules import Schedule, runs
 from fedkg_coordinator.states import JobState
 from fedkg_coordinator.submissions import Submissions, planned_guarantee
 from fedkg_proto import fedkg_pb2 as wire
 
 
-def job_view(jobs: Jobs, job: JobRecord) -> wire.Job:
+def job_view(jobs: Jobs, job: JobRecord, waits: Iterable[wire.Wait] = ()) -> wire.Job:
     steps = job.spec.steps
     return wire.Job(
         number=job.number,
@@ -25,6 +27,8 @@ def job_view(jobs: Jobs, job: JobRecord) -> wire.Job:
         stage=steps[job.next_step].stage.name if job.next_step < len(steps) else "",
         steps_done=job.next_step,
         steps_lost=job.lost,
+        lost_share=lost_share(job.spec, jobs.lost_steps(job.number)),
+        waits=waits,
         steps=len(steps),
         planned=planned_guarantee(job.spec),
         epsilon_spent=job.spent.epsilon,
@@ -79,6 +83,7 @@ def released_run(jobs: Jobs, record: JobRecord) -> Run:
         context=Job(record.spec, jobs.public(record)).context,
         state=jobs.snapshot(record.number).state,
         history=jobs.history(record.number),
+        lost_share=lost_share(record.spec, jobs.lost_steps(record.number)),
         guarantee=model_guarantee(record.spec, record.cost, jobs.ancestors(record)),
     )
 

@@ -157,7 +157,7 @@ def silo() -> Dashboard:
         [
             lines("Serving latency", "Needs `fedkg silo serve`, scraped as the job fedkg-serve.", "s",
                   _quantiles("fedkg_serve_request_duration_seconds")),
-            lines("Time per release", "It must stay under the job's deadline.", "s",
+            lines("Time per release", "The other members wait for the slowest.", "s",
                   _quantiles("fedkg_silo_answer_duration_seconds", ', kind="step"')),
             lines("Releases sent", "All noised and masked.", "Bps",
                   {"sent": f"rate(fedkg_silo_released_bytes_total{own}{RECENT})"}),

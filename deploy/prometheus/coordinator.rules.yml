@@ -35,6 +35,13 @@ groups:
           summary: "The job on {{ $labels.dataset }} has taken no step for over 10 minutes."
           runbook: docs/monitoring.md#fedkgjobstalled
 
+      - alert: FedkgJobPausedItself
+        expr: fedkg_job_paused_itself == 1
+        labels: {severity: critical, side: coordinator, actor: admin}
+        annotations:
+          summary: "The job on {{ $labels.dataset }} has paused itself, and waits for an admin."
+          runbook: docs/monitoring.md#fedkgjobpauseditself
+
       - alert: FedkgJobFailed
         expr: fedkg_job_state{state="failed"} == 1
         labels: {severity: critical, side: coordinator, actor: admin}

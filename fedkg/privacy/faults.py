@@ -22,10 +22,14 @@ def stop(error: Exception) -> None:
     raise FedkgError(f"a user's or series' contribution could not be computed: {error}") from error
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator has no exception class of its own.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def raise_unless_the_units_own(error: Exception) -> None:
     """Counting a unit as zero for want of memory would make its vector depend on the other units."""
-    # torch's CPU allocator has no exception class of its own.
-    if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+    if is_out_of_memory(error):
         raise MemoryError(str(error)) from error
-    if isinstance(error, RefusedError | MemoryError | torch.AcceleratorError):
+    if isinstance(error, RefusedError | torch.AcceleratorError):
         raise error

@@ -40,7 +40,7 @@ def sections_of(run: Run) -> list[Section]:
         silos = {name: (run.tables[name], run.models[name]) for name in run.cards}
         sections += [scores_section(run.cards), *task.silo_sections(run.context, silos)]
     if run.history:
-        sections.append(learning_section(run.history))
+        sections.append(learning_section(run.history, run.lost_share))
     if run.state is not None:
         sections += task.released_sections(run.context, run.state)
     return [*sections, privacy_section(run.guarantee, holds_silo_data=bool(run.cards))]

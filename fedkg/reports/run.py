@@ -18,6 +18,8 @@ class Run:
     context: Context
     state: State | None = None
     history: Sequence[StepRecord] = ()
+    lost_share: float = 0.0
+    """The part of the budget that went on lost steps."""
     guarantee: Guarantee | None = None
     tables: Mapping[str, Any] = field(default_factory=dict)
     """By silo, like the models. The coordinator has none of them."""

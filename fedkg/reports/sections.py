@@ -64,7 +64,7 @@ def privacy_section(guarantee: Guarantee | None, *, holds_silo_data: bool) -> Se
     )
 
 
-def learning_section(history: Sequence[StepRecord]) -> Section:
+def learning_section(history: Sequence[StepRecord], lost_share: float) -> Section:
     curves: dict[str, list[tuple[int, float]]] = {}
     for summary in summarise(history):
         for name, value in summary.metrics.items():
@@ -72,7 +72,8 @@ def learning_section(history: Sequence[StepRecord]) -> Section:
                 title = f"{summary.stage} loss" if name == "loss" else name.replace("_", " ")
                 curves.setdefault(title, []).append((summary.last_step + 1, value))
     lost = sum(record.lost for record in history)
-    text = f"{len(history)} steps, of which {lost} were lost. Each point is a round, and carries noise."
+    cost = f", with {lost_share:.1%} of the budget" if lost else ""
+    text = f"{len(history)} steps, of which {lost} were lost{cost}. Each point is a round, and carries noise."
     curves = {title: points for title, points in curves.items() if len(points) > 1}
     if not curves:
         return Section(title="Learning", paragraphs=[text])

@@ -6,6 +6,10 @@ PROTOCOL_HEADER = "fedkg-protocol"
 POLL_S = 15.0
 """How long the coordinator holds a silo's call when it has no instruction."""
 CALL_TIMEOUT_S = POLL_S + 45
+HEARTBEAT_S = 1.0
+"""How often a silo that is working on an answer sends a sign of life."""
+STOP_GRACE_S = 10.0
+"""How long the step under way may take after SIGTERM, or after its job is cancelled."""
 PIECE_BYTES = 1 << 20
 LARGEST_BLOB = 900 << 20
 MAX_STREAMS, MAX_CALLS_EACH, MAX_CALLS = 8, 16, 1000

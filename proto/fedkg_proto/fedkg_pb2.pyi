@@ -562,6 +562,7 @@ class Instruction(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
+    PREPARE_FIELD_NUMBER: _builtins.int
     ticket: _builtins.int
     @_builtins.property
     def job_offer(self) -> Global___JobOffer: ...
@@ -575,6 +576,10 @@ class Instruction(_message.Message):
     def more(self) -> Global___More: ...
     @_builtins.property
     def outcome(self) -> Global___Outcome: ...
+    @_builtins.property
+    def prepare(self) -> Global___Step:
+        """Do the step's work and accept, but release nothing yet."""
+
     def __init__(
         self,
         *,
@@ -585,12 +590,13 @@ class Instruction(_message.Message):
         step: Global___Step | None = ...,
         more: Global___More | None = ...,
         outcome: Global___Outcome | None = ...,
+        prepare: Global___Step | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "job_offer", b"job_offer", "kind", b"kind", "more", b"more", "outcome", b"outcome", "proposal", b"proposal", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "job_offer", b"job_offer", "kind", b"kind", "more", b"more", "outcome", b"outcome", "prepare", b"prepare", "proposal", b"proposal", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "job_offer", b"job_offer", "kind", b"kind", "more", b"more", "outcome", b"outcome", "proposal", b"proposal", "step", b"step", "ticket", b"ticket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "job_offer", b"job_offer", "kind", b"kind", "more", b"more", "outcome", b"outcome", "prepare", b"prepare", "proposal", b"proposal", "step", b"step", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["job_offer", "proposal", "cohort", "step", "more", "outcome"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["job_offer", "proposal", "cohort", "step", "more", "outcome", "prepare"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -934,6 +940,38 @@ class Attendance(_message.Message):
 Global___Attendance: _TypeAlias = Attendance  # noqa: Y015
 
 @_typing.final
+class Wait(_message.Message):
+    """A silo whose answer is taking a while."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SILO_FIELD_NUMBER: _builtins.int
+    WORKING_FIELD_NUMBER: _builtins.int
+    WAITED_S_FIELD_NUMBER: _builtins.int
+    LEFT_S_FIELD_NUMBER: _builtins.int
+    silo: _builtins.str
+    working: _builtins.bool
+    """It sends signs of life."""
+    waited_s: _builtins.int
+    left_s: _builtins.int
+    """Until the job stops waiting, if nothing changes."""
+    def __init__(
+        self,
+        *,
+        silo: _builtins.str = ...,
+        working: _builtins.bool = ...,
+        waited_s: _builtins.int = ...,
+        left_s: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["left_s", b"left_s", "silo", b"silo", "waited_s", b"waited_s", "working", b"working"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wait: _TypeAlias = Wait  # noqa: Y015
+
+@_typing.final
 class Job(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -950,6 +988,8 @@ class Job(_message.Message):
     EPSILON_SPENT_FIELD_NUMBER: _builtins.int
     ATTENDANCE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    LOST_SHARE_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     task: _builtins.str
     dataset: _builtins.str
@@ -960,6 +1000,8 @@ class Job(_message.Message):
     steps_lost: _builtins.int
     steps: _builtins.int
     epsilon_spent: _builtins.float
+    lost_share: _builtins.float
+    """Of its budget."""
     @_builtins.property
     def planned(self) -> Global___Guarantee: ...
     @_builtins.property
@@ -968,6 +1010,8 @@ class Job(_message.Message):
     def model(self) -> Global___Guarantee:
         """Of its steps so far and all the jobs that it descends from."""
 
+    @_builtins.property
+    def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Wait]: ...
     def __init__(
         self,
         *,
@@ -984,10 +1028,12 @@ class Job(_message.Message):
         epsilon_spent: _builtins.float = ...,
         attendance: _abc.Iterable[Global___Attendance] | None = ...,
         model: Global___Guarantee | None = ...,
+        lost_share: _builtins.float = ...,
+        waits: _abc.Iterable[Global___Wait] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "planned", b"planned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attendance", b"attendance", "dataset", b"dataset", "epsilon_spent", b"epsilon_spent", "model", b"model", "number", b"number", "planned", b"planned", "stage", b"stage", "state", b"state", "steps", b"steps", "steps_done", b"steps_done", "steps_lost", b"steps_lost", "task", b"task", "why", b"why"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attendance", b"attendance", "dataset", b"dataset", "epsilon_spent", b"epsilon_spent", "lost_share", b"lost_share", "model", b"model", "number", b"number", "planned", b"planned", "stage", b"stage", "state", b"state", "steps", b"steps", "steps_done", b"steps_done", "steps_lost", b"steps_lost", "task", b"task", "waits", b"waits", "why", b"why"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

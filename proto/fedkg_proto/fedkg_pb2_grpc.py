@@ -59,6 +59,11 @@ class CoordinatorStub:
                 request_serializer=fedkg__proto_dot_fedkg__pb2.Report.SerializeToString,
                 response_deserializer=fedkg__proto_dot_fedkg__pb2.Instruction.FromString,
                 _registered_method=True)
+        self.Heartbeat = channel.unary_unary(
+                '/fedkg.v1.Coordinator/Heartbeat',
+                request_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
+                response_deserializer=fedkg__proto_dot_fedkg__pb2.Empty.FromString,
+                _registered_method=True)
         self.ListMembers = channel.unary_unary(
                 '/fedkg.v1.Coordinator/ListMembers',
                 request_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
@@ -147,6 +152,13 @@ class CoordinatorServicer:
 
     def Exchange(self, request, context):
         """For silos. Brings the answer to the last instruction, and waits for the next.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Heartbeat(self, request, context):
+        """For silos. A sign of life, sent every second while an answer is being worked out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -247,6 +259,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Exchange,
                     request_deserializer=fedkg__proto_dot_fedkg__pb2.Report.FromString,
                     response_serializer=fedkg__proto_dot_fedkg__pb2.Instruction.SerializeToString,
+            ),
+            'Heartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=fedkg__proto_dot_fedkg__pb2.Empty.FromString,
+                    response_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
             ),
             'ListMembers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListMembers,
@@ -439,6 +456,33 @@ class Coordinator:
             '/fedkg.v1.Coordinator/Exchange',
             fedkg__proto_dot_fedkg__pb2.Report.SerializeToString,
             fedkg__proto_dot_fedkg__pb2.Instruction.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Heartbeat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedkg.v1.Coordinator/Heartbeat',
+            fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
+            fedkg__proto_dot_fedkg__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class CoordinatorStub:
     Fetch: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.FetchRequest, _fedkg_pb2.Piece]
     Exchange: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Report, _fedkg_pb2.Instruction]
     """For silos. Brings the answer to the last instruction, and waits for the next."""
+    Heartbeat: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Empty]
+    """For silos. A sign of life, sent every second while an answer is being worked out."""
     ListMembers: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Members]
     """For viewers and admins."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.JobChoice, _fedkg_pb2.Jobs]
@@ -66,6 +68,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     Fetch: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.FetchRequest, _fedkg_pb2.Piece]  # type: ignore[assignment]
     Exchange: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Report, _fedkg_pb2.Instruction]  # type: ignore[assignment]
     """For silos. Brings the answer to the last instruction, and waits for the next."""
+    Heartbeat: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Empty]  # type: ignore[assignment]
+    """For silos. A sign of life, sent every second while an answer is being worked out."""
     ListMembers: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Members]  # type: ignore[assignment]
     """For viewers and admins."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.JobChoice, _fedkg_pb2.Jobs]  # type: ignore[assignment]
@@ -118,6 +122,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fedkg_pb2.Instruction, _abc.Awaitable[_fedkg_pb2.Instruction]]:
         """For silos. Brings the answer to the last instruction, and waits for the next."""
+
+    @_abc_1.abstractmethod
+    def Heartbeat(
+        self,
+        request: _fedkg_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fedkg_pb2.Empty, _abc.Awaitable[_fedkg_pb2.Empty]]:
+        """For silos. A sign of life, sent every second while an answer is being worked out."""
 
     @_abc_1.abstractmethod
     def ListMembers(

@@ -2,24 +2,29 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
 from fedkg.errors import FedkgError, UnreachableError
+from fedkg.privacy.faults import is_out_of_memory
 from fedkg.service import logs
 from fedkg.service.metrics import serving_metrics
 from fedkg.storage.files import locked
 from fedkg.transport.client import Client
+from fedkg.transport.options import STOP_GRACE_S
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets
+from fedkg_silo.heartbeat import Heartbeat
 from fedkg_silo.home import Home
 from fedkg_silo.metrics import SiloMetrics
 from fedkg_silo.responder import Responder
 from fedkg_silo.worker import Worker
 
 _RETRY_S = 0.5
+_SHORT_GRACE_S = 1.0
 
 
 class _Stop(BaseException):
@@ -43,8 +48,12 @@ def run(home: Home, metrics_address: str) -> None:
         ):
             fingerprint = home.identity_key.identity.fingerprint
             logs.info("started", silo=client.credentials.own.subject.name, fingerprint=fingerprint)
-            _Loop(home, client, Responder(home, client.fetch, worker), metrics).run()
+            loop = _Loop(home, client, Responder(home, client.fetch, worker), metrics)
+            loop.run()
             logs.info("stopped")
+            if loop.interrupted:
+                # Other ranks may be in the middle of a sum, and cannot be told to stop.
+                sys.exit(0)
 
 
 class _Loop:
@@ -54,11 +63,16 @@ class _Loop:
         self._consent: object = None
         self._report = wire.Report()
         self._connected: bool | None = None
+        self._heartbeat = Heartbeat(client)
+        self._in_hand: wire.Instruction | None = None
         self._stopping = self._interruptible = False
+        self.interrupted = False
+        """Whether a signal cut the work on an answer short."""
 
     def run(self) -> None:
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, self._on_signal)
+        signal.signal(signal.SIGALRM, self._interrupt_work)
         with suppress(_Stop):
             while True:
                 try:
@@ -67,6 +81,7 @@ class _Loop:
                     self._note_link(False, cause=str(error))
                     with self._waiting():
                         time.sleep(_RETRY_S)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         # Sends the last answer, and tells the coordinator not to wait for this silo until the deadline.
         self._report.leaving, self._report.session = True, self._session
         with suppress(FedkgError):
@@ -88,7 +103,7 @@ class _Loop:
             instruction = self._client.call(self._client.stub.Exchange, self._report)
         self._note_link(True)
         self._report = wire.Report()
-        with self._metrics.answering(instruction):
+        with self._metrics.answering(instruction), self._working_on(instruction):
             self._report = self._responder.answer(instruction)
         self._metrics.count(self._report)
 
@@ -99,8 +114,26 @@ class _Loop:
             (logs.info if connected else logs.warning)("connected" if connected else "disconnected", **fields)
 
     @contextmanager
+    def _working_on(self, instruction: wire.Instruction) -> Iterator[None]:
+        try:
+            self._in_hand = instruction
+            if self._stopping:
+                self._limit_work()
+            with self._heartbeat.working():
+                yield
+        except Exception as error:
+            if self.interrupted:
+                # DuckDB turns what a signal handler raises into an error of its own.
+                raise _Stop from None
+            if is_out_of_memory(error):
+                raise MemoryError from error
+            raise
+        finally:
+            self._in_hand = None
+
+    @contextmanager
     def _waiting(self) -> Iterator[None]:
-        """A signal stops the agent only while it waits, so that the current step is finished."""
+        """A signal stops the agent at once only while it waits."""
         self._interruptible = True
         try:
             if self._stopping:
@@ -111,5 +144,20 @@ class _Loop:
 
     def _on_signal(self, _number: int, _frame: FrameType | None) -> None:
         again, self._stopping = self._stopping, True
-        if self._interruptible or again:
+        if self._interruptible:
+            raise _Stop
+        if again:
+            self._interrupt_work()
+        self._limit_work()
+
+    def _limit_work(self) -> None:
+        """A step that is not handed in costs every member budget, so it gets longer than other work."""
+        is_step = self._in_hand is not None and self._in_hand.HasField("step")
+        grace_s = STOP_GRACE_S if is_step else _SHORT_GRACE_S
+        signal.setitimer(signal.ITIMER_REAL, grace_s)
+
+    def _interrupt_work(self, *_: object) -> None:
+        if self._in_hand is not None:
+            # Only once, so that the work can remove its scratch files on the way out.
+            self._in_hand, self.interrupted = None, True
             raise _Stop

@@ -55,6 +55,8 @@ class Participation:
         self._handshake: Handshake | None = None
         self._masks: Masks | None = None
         self._answered = b""
+        self._prepared: dict[bytes, memoryview] = {}
+        """At most one release, by its request. It has not been paid for, and has not left."""
         self.last_release = memoryview(b"")
 
     def propose(self, members: Sequence[Identity]) -> Offer:
@@ -69,19 +71,36 @@ class Participation:
         if self._handshake is None:
             raise Refusal(wire.NO_COHORT)
         with refusing(wire.BAD_KEYS):
-            self._masks = self._handshake.complete(offers)
+            self._masks, self._prepared = self._handshake.complete(offers), {}
 
-    def release(self, params: ReleaseParams, model: wire.Model) -> None:
-        """Make `last_release` this step's, and pay for it. A repeated request leaves it as it is."""
+    def prepare(self, params: ReleaseParams, model: wire.Model) -> None:
+        """The ready phase: make this step's release and hold it back. Nothing is charged."""
+        snapshot = self._receive(model)
+        self._prepared = {params.request(snapshot.digest): self._make_release(params, snapshot)}
+        self.snapshot = snapshot
+
+    def release(self, params: ReleaseParams, model: wire.Model) -> bool:
+        """Make `last_release` this step's, and pay for it. False, with no change, for a repeat."""
+        snapshot = self._receive(model)
+        asked = params.request(snapshot.digest)
+        if asked == self._answered:
+            return False
+        release = self._make_release(params, snapshot)
+        self._home.ledger.draw(self.job_hash, params, release)
+        self.snapshot, self._answered, self.last_release, self._prepared = snapshot, asked, release, {}
+        return True
+
+    def _receive(self, model: wire.Model) -> Snapshot:
         if self._masks is None:
             raise Refusal(wire.NO_COHORT)
         spec = self.job.spec
         check_job(self._home, self.job_hash, spec)
         check_cohort(self._home, spec, self._members)
-        snapshot = receive_model(self.job, self.snapshot, model, self._fetch)
-        asked = params.request(snapshot.digest)
-        if asked == self._answered:
-            return
+        return receive_model(self.job, self.snapshot, model, self._fetch)
+
+    def _make_release(self, params: ReleaseParams, snapshot: Snapshot) -> memoryview:
+        assert self._masks
+        spec = self.job.spec
         if params.step >= len(spec.steps):
             raise Refusal(wire.BAD_PARAMS, "the step is not in the job's plan")
         with refusing(wire.BAD_PARAMS):
@@ -92,14 +111,14 @@ class Participation:
         with refusing(wire.BAD_MODEL):
             self._population.prepare(request.step, request.model.state)
         self._drop_forgotten()
-        release = make_release(request, self._population, self._masks)
-        self._home.ledger.draw(self.job_hash, params, release)
-        self.snapshot, self._answered, self.last_release = snapshot, asked, release
+        prepared = self._prepared.get(params.request(snapshot.digest))
+        return prepared or make_release(request, self._population, self._masks)
 
     def _drop_forgotten(self) -> None:
         dataset = self._home.registry.now().dataset(self._dataset.name)
         if dataset.forgotten != self._dataset.forgotten:
             self._dataset, self.table = dataset, datasets.without_forgotten(self._home, dataset, self.table)
+            self._prepared = {}
             self._population.drop(
                 {unit for unit in self._ids if self._home.unit_hash(unit) in dataset.forgotten}
             )

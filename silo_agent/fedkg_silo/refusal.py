@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fedkg.errors import StateError, UnreachableError
+from fedkg.privacy.faults import is_out_of_memory
 from fedkg.transport.reasons import reason_in_words
 from fedkg_proto import fedkg_pb2 as wire
 
@@ -22,4 +23,6 @@ def refusing(reason: wire.Reason.ValueType) -> Iterator[None]:
     except (Refusal, UnreachableError, StateError):
         raise
     except Exception as error:
-        raise Refusal(reason, str(error)) from None
+        raise Refusal(
+            reason, "this process ran out of memory" if is_out_of_memory(error) else str(error)
+        ) from None

@@ -21,6 +21,8 @@ from fedkg_silo.worker import Worker
 
 # A silo says that it is unavailable this long before its hours end, so that no step is lost.
 _NOTICE = timedelta(seconds=30)
+# Preparing is free, so without a limit a coordinator could time the silo on any number of models.
+_MAX_UNPAID_PREPARATIONS = 3
 
 
 class Responder:
@@ -29,6 +31,7 @@ class Responder:
         self._current: Participation | None = None
         self._declared = Lineage()
         self._last_refusal = ""
+        self._unpaid_preparations = 0
 
     def status(self) -> wire.SiloStatus:
         policy, decisions, ledger = self._home.policy, self._home.registry.now(), self._home.ledger
@@ -69,6 +72,8 @@ class Responder:
                 with refusing(wire.BAD_KEYS):
                     offers = [offer_from_wire(offer) for offer in instruction.cohort.offers]
                 self._participation().complete(offers)
+            case "prepare":
+                self._prepare(instruction.prepare)
             case "step":
                 return wire.Report(release=self._step(instruction.step))
             case "more":
@@ -99,12 +104,19 @@ class Responder:
         logs.info("joining a cohort", job=spec.number, members=len(members))
         return offer_to_wire(self._current.propose(members))
 
+    def _prepare(self, step: wire.Step) -> None:
+        """Past the limit the silo is ready at once, and does the work when it is asked to release."""
+        current = self._participation(step.job)
+        if self._unpaid_preparations < _MAX_UNPAID_PREPARATIONS:
+            current.prepare(params_from_wire(step.params), step.model)
+            self._unpaid_preparations += 1
+
     def _step(self, step: wire.Step) -> wire.Piece:
         current, params = self._participation(step.job), params_from_wire(step.params)
-        before, spec = current.last_release, current.job.spec
-        current.release(params, step.model)
-        repeated = current.last_release is before
-        if params.step and not repeated and spec.personalises_after(spec.steps[params.step - 1]):
+        spec = current.job.spec
+        if is_new := current.release(params, step.model):
+            self._unpaid_preparations = 0
+        if params.step and is_new and spec.personalises_after(spec.steps[params.step - 1]):
             receipt = receipt_for(self._home, current.job_hash, spec, self._declared, final=False)
             self._home.ledger.record_receipt(current.job_hash, receipt)
             shared = SharedModel(current.job_hash, current.job, current.snapshot.state, final=False)

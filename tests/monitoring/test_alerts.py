@@ -46,6 +46,7 @@ CASES = [
     single("coordinator", "FedkgSiloDown", OPERATOR, f"fedkg_member_connected{NORTH}", "1x17 0x2", RESTART),
     Case("coordinator", "FedkgJobStalled", "admin", {WAITING: "1x20", DONE: "7x20"},
          [{DONE: "0+1x20"}, {WAITING: "0x20"}, {WAITING: "0x15 1x4"}]),
+    single("coordinator", "FedkgJobPausedItself", "admin", f"fedkg_job_paused_itself{POI}", "0x19 1", "0x20"),
     single("coordinator", "FedkgJobFailed", "admin", 'fedkg_job_state{state="failed"}', "0x19 1", "0x20"),
     single("coordinator", "FedkgStepsLost", "admin", 'fedkg_steps_total{outcome="lost"}',
            "0x10 3x9", "0x10 2x9", "50x20"),

@@ -42,6 +42,8 @@ def test_a_hundred_kills_in_every_phase_lose_at_most_a_step_each(federation):
 
     def advanced(number, steps):
         federation.check()
+        if store.get(number).paused_itself:
+            federation.admin("resume", number)
         history, before = store.history(number), committed.get(number, [])
         assert history[: len(before)] == before, "a committed step was lost"
         return (

@@ -34,7 +34,7 @@ METRIC = {
 }
 MAY_CALL = {
     "invitation": {"Enrol"},
-    "silo": {"Renew", "Describe", "Fetch", "Exchange"},
+    "silo": {"Renew", "Describe", "Fetch", "Exchange", "Heartbeat"},
     "viewer": METRIC,
     "admin": METRIC | {"Invite", "SetStanding", "Upload", "Submit", "Steer", "Unschedule"},
 }

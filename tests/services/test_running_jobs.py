@@ -52,8 +52,8 @@ def silos(running_silos):
 def submit(hub_process, owner):
     public = get_task("poi").pack_public(hub_process.data / "catalog.csv")
 
-    def submit(not_before=0, **choices):
-        request = JobRequest(task="poi", settings={"stgan": False, "rounds": 4, "steps": 3}, **choices)
+    def submit(not_before=0, steps=3, **choices):
+        request = JobRequest(task="poi", settings={"stgan": False, "rounds": 4, "steps": steps}, **choices)
         message = wire.SubmitRequest(
             request=request.model_dump_json(), public=owner.upload(public), not_before=not_before
         )
@@ -64,6 +64,18 @@ def submit(hub_process, owner):
 
 def steer(owner, number, action):
     return owner.call(owner.stub.Steer, wire.SteerRequest(number=number, action=action))
+
+
+def finish_resuming(hub, owner, number):
+    """Resumes the job whenever it pauses itself, which it must do before it has lost another tenth."""
+    lost = 0
+    while True:
+        job = hub.wait_for_job(number, lambda job: job.state in ("paused", "finished"))
+        assert job.lost_share - lost <= 0.1 + 1e-9
+        if job.state == "finished":
+            return job
+        lost = job.lost_share
+        steer(owner, number, "resume")
 
 
 def attendance(job):
@@ -118,10 +130,10 @@ def claiming_all_steps(instruction, report):
     ids=["wrong length", "wrong digest", "wrong kind", "stalls", "garbage", "another's name", "false steps"],
 )
 def test_a_misbehaving_silo_is_named_and_the_others_finish(
-    hub_process, silos, submit, tamper, why, most_lost
+    hub_process, owner, silos, submit, tamper, why, most_lost
 ):
     silos["c"].tamper = tamper
-    job = hub_process.finish(submit(deadline_s=3 if "deadline" in why else 60))
+    job = finish_resuming(hub_process, owner, submit(deadline_s=3 if "deadline" in why else 60))
     assert job.steps_lost <= most_lost
     cohorts = [
         entry.fields for entry in Home(hub_process.home(COORDINATOR) / "coordinator").journal.entries()
@@ -141,10 +153,40 @@ def test_a_misbehaving_silo_is_named_and_the_others_finish(
 
 @pytest.mark.promises
 def test_a_fault_that_repeats_pauses_the_job_before_it_wastes_the_plan(hub_process, owner, silos, submit):
-    silos["c"].tamper = replaced(lambda data: bytes(len(data)))
-    job = hub_process.wait_for_job(submit(least_cohort=4), lambda job: job.state == "paused")
-    assert "did not cancel" in job.why and job.steps_done == job.steps_lost == 6
+    garbage = replaced(lambda data: bytes(len(data)))
+    silos["c"].tamper = lambda instruction, report: (
+        garbage(instruction, report) if instruction.step.params.step > 9 else report
+    )
+    job = hub_process.wait_for_job(submit(least_cohort=4, steps=50), lambda job: job.state == "paused")
+    assert "did not cancel" in job.why and (job.steps_done, job.steps_lost) == (16, 6)
     steer(owner, job.number, "cancel")
+
+
+@pytest.mark.promises
+def test_a_job_pauses_before_it_has_lost_over_a_tenth_and_says_what_it_lost(
+    hub_process, owner, silos, submit, tmp_path
+):
+    short = replaced(lambda data: data[8:])
+    silos["c"].tamper = lambda instruction, report: (
+        short(instruction, report) if instruction.step.params.step % 2 else report
+    )
+    number, lost = submit(least_cohort=4, steps=10), 0
+    for _ in range(2):
+        job = hub_process.wait_for_job(number, lambda job: job.state == "paused")
+        assert 0.05 < job.lost_share - lost <= 0.1 + 1e-9 and "c: it sent a malformed release" in job.why
+        if lost:
+            silos["c"].tamper = lambda instruction, report: report
+        lost = job.lost_share
+        steer(owner, number, "resume")
+    assert hub_process.finish(number).lost_share == lost
+    share = f"{lost:.1%} of the budget"
+    assert f"{job.steps_lost} ({share})" in hub_process.admin("jobs")
+    assert (
+        f"lost {job.steps_lost} ({share})"
+        in hub_process.spawn(COORDINATOR, ["admin", "watch", number]).communicate()[1]
+    )
+    hub_process.admin("report", number, "--out", tmp_path / "report.html")
+    assert f"{job.steps_lost} were lost, with {share}" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.promises

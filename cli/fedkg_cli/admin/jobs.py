@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,6 +39,21 @@ def guarantee_text(planned: "wire.Guarantee", spent: float | None = None) -> str
     return text if spent is None else text.replace("epsilon ", f"epsilon {spent:.2f} of ", 1)
 
 
+def _lost_text(job: "wire.Job") -> str:
+    return f"{job.steps_lost} ({job.lost_share:.1%} of the budget)" if job.lost_share else str(job.steps_lost)
+
+
+def _wait_text(wait: "wire.Wait") -> str:
+    waited, left = (timedelta(seconds=seconds) for seconds in (wait.waited_s, wait.left_s))
+    return (
+        f"waiting {waited} for {wait.silo}, which is {'working' if wait.working else 'silent'} ({left} left)"
+    )
+
+
+def _state_text(job: "wire.Job") -> str:
+    return ", ".join([f"{job.state} {job.why}".strip(), *map(_wait_text, job.waits)])
+
+
 def _listed(client: "Client", number: int | None) -> "list[wire.Job]":
     from fedkg_proto import fedkg_pb2 as wire
 
@@ -58,10 +74,10 @@ def jobs(number: AnyJob = None, as_json: AsJson = False, home: HomeFolder = DEFA
             ["job", "data set", "steps", "lost", "privacy spent", "model with ancestors", "state"],
             [
                 [
-                    *(job.number, job.dataset, f"{job.steps_done}/{job.steps}", job.steps_lost),
+                    *(job.number, job.dataset, f"{job.steps_done}/{job.steps}", _lost_text(job)),
                     guarantee_text(job.planned, job.epsilon_spent),
                     f"epsilon {job.model.epsilon:.2f}, c = {job.model.colluders}",
-                    f"{job.state} {job.why}",
+                    _state_text(job),
                 ]
                 for job in found
             ],
@@ -84,6 +100,7 @@ def watch(number: AnyJob = None, home: HomeFolder = DEFAULT_HOME) -> None:
 def follow(client: "Client", number: int, *, check: Callable[[], None] = lambda: None) -> None:
     """Outlasts a restart of the coordinator. `check` may raise to give up."""
     [job], reported = _listed(client, number), ""
+    minutes_reported: dict[str, int] = {}
     with progress_bar() as progress:
         while True:
             lost = f", {job.steps_lost} lost" if job.steps_lost else ""
@@ -94,12 +111,19 @@ def follow(client: "Client", number: int, *, check: Callable[[], None] = lambda:
             if job.why and job.why != reported:
                 reported = job.why
                 note(printable(f"Job {number} is {job.state} {job.why}"))
+            for wait in job.waits:
+                # A silo's first wait, and then each minute of a long one.
+                minutes = wait.waited_s // 60
+                if wait.silo not in minutes_reported or 0 < minutes != minutes_reported[wait.silo]:
+                    note(printable(f"Job {number} is {_wait_text(wait)}"))
+                minutes_reported[wait.silo] = minutes
             check()
             if job.state in ("finished", "cancelled", "failed"):
                 break
             time.sleep(0.3)
             with suppress(UnreachableError):
                 [job] = _listed(client, number)
+    note(f"Job {number} took {job.steps_done} of {job.steps} steps, and lost {_lost_text(job)}.")
     if job.state != "finished":
         raise JobError(f"job {number} {job.state}: {job.why}")
 
@@ -121,7 +145,7 @@ def pause(number: JobNumber, home: HomeFolder = DEFAULT_HOME) -> None:
 
 @app.command()
 def resume(number: JobNumber, home: HomeFolder = DEFAULT_HOME) -> None:
-    """Queue a paused job again."""
+    """Queue a paused job again. It may lose another tenth of its budget before it pauses itself."""
     _steer(home, number, "resume", then="watch")
 
 

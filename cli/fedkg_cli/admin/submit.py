@@ -35,7 +35,7 @@ def submit(
     start_from: Annotated[
         str | None, typer.Option("--from", metavar="JOB|latest", help="Start from an earlier job's model.")
     ] = None,
-    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a silo.")] = 120,
+    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="How long a silo may be silent.")] = 120,
     least_cohort: Annotated[int | None, typer.Option(help="The fewest silos. Default: c + 2.")] = None,
     colluders: Annotated[
         int | None, typer.Option(help="c. Default: a third of the roster, or more if a silo asks.")
