@@ -24,7 +24,7 @@ from fedkg.task.registry import get_task
 from fedkg.tasks.poi.common import candidate_sampling, state_keys, statistics
 from fedkg.tasks.poi.common.candidate_set import PlaceIndex
 from fedkg.tasks.poi.common.places import Places
-from fedkg.tasks.poi.common.scorer import SHARED, prior_logits, surprise
+from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.stgan.rollout import sample_units
 
@@ -39,8 +39,10 @@ class Attacker:
         self._visited = [np.unique(unit.rows["place"]) for unit in units]
         self._popularity = reference[state_keys.POPULARITY].double().numpy()
         places = Places.of(self._catalog)
-        world = PlaceIndex(places, statistics.Profile.of(reference[state_keys.COUNTS].numpy(), places))
-        self._examples = [candidate_sampling.of_unit(unit.rows, world, 46, rng) for unit in units]
+        place_index = PlaceIndex(
+            places, statistics.PlaceCounts.of(reference[state_keys.COUNTS].numpy(), places)
+        )
+        self._examples = [candidate_sampling.of_unit(unit.rows, place_index, 46, rng) for unit in units]
         self._reference = self._fits(reference)
 
     def scores(self, state):
@@ -51,7 +53,7 @@ class Attacker:
         visits = np.concatenate([np.unique(unit.rows["place"]) for unit in synthetic])
         weights = state[state_keys.WEIGHTS]
         losses = [
-            float(surprise(prior_logits(own) + SHARED(weights, own), own.label).mean()) if own else 0.0
+            float(cross_entropy(prior_logits(own) + SHARED(weights, own), own.label).mean()) if own else 0.0
             for own in self._examples
         ]
         return {

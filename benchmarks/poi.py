@@ -20,13 +20,13 @@ import poi_tables
 
 from fedkg.engine.planning import plan_job
 from fedkg.simulation import private_steps
+from fedkg.task.base import Experiment
+from fedkg.task.baselines import DEFAULT_BASELINES
 from fedkg.task.context import Context
 from fedkg.task.registry import get_task
-from fedkg.tasks.poi import config as spec
-from fedkg.tasks.poi.baselines import methods as baselines
+from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import evaluation
-from fedkg.tasks.poi.personal import fitting as personal
+from fedkg.tasks.poi.personal import evaluation, fitting
 
 GROUP = 10
 NEWCOMER_GROUPS = {"nyc": 27, "north_america": 50, "petaling_jaya": 45}
@@ -114,15 +114,15 @@ def shared_state(run):
 def measure(run):
     scored = arrange(run.data, run.case)[1]
     tables = {name: table.select(~test).compact() for name, (table, test) in scored.items()}
-    settings = spec.Settings(**switches(run.without))
+    settings = PlaceSettings(**switches(run.without))
     context = Context(settings=settings, public=federation_of(run.data).catalog, seed=run.seed)
     began = time.process_time()
     if run.method == "private":
         # PKD plays no part in the shared track.
         state = shared_state(replace(run, without="") if run.without == "pkd" else run)
-        fits = {name: personal.fit(table, context, state, None) for name, table in tables.items()}
+        fits = {name: fitting.fit(table, context, state, None) for name, table in tables.items()}
     else:
-        fits = baselines.train(run.method, tables, context, train_shared=None)
+        fits = DEFAULT_BASELINES[run.method](Experiment(get_task("poi"), context, tables, train_shared=None))
     seconds = time.process_time() - began
     ranks = {name: protocol.ranks(fits[name].model, table, test) for name, (table, test) in scored.items()}
     parts = evaluation.score(*map(np.concatenate, zip(*ranks.values(), strict=True)))

@@ -16,12 +16,12 @@ import numpy as np
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.split import split
 from fedkg.tables.write import write_csv
-from fedkg.tasks.poi.baselines.fitting import rank_of
+from fedkg.task.registry import get_task
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.data.split import splittable
 from fedkg.tasks.poi.personal import evaluation
+from fedkg.tasks.poi.personal.evaluation import rank_of
 
 DATA_SETS = ("nyc", "north_america", "petaling_jaya")
 DIRICHLET_ALPHA = 0.5
@@ -50,7 +50,7 @@ def is_test(table):
 def read(name):
     if "FEDKG_DATA" not in os.environ:
         sys.exit("skipped: FEDKG_DATA is not set")
-    table = data.read(Path(os.environ["FEDKG_DATA"], "poi", f"{name}.csv.gz"))
+    table = get_task("poi").read(Path(os.environ["FEDKG_DATA"], "poi", f"{name}.csv.gz"))
     table = table.select(np.isfinite(table.latitude))
     table = table.select(np.bincount(table.place)[table.place] >= 2)
     table = table.select((np.diff(table.time, prepend=-1) != 0) | (np.diff(table.user, prepend=-1) != 0))
@@ -63,8 +63,8 @@ def federation(name, by="region", silos=10):
         whole, folder = Path(scratch, "whole.csv"), Path(scratch, "split")
         write_csv(table.columns(), whole)
         split(splittable(whole, ReadOptions()), folder, by, silos, DIRICHLET_ALPHA, seed=0)
-        tables = {file.stem: data.read(file) for file in sorted(folder.glob("silos/*.csv"))}
-        return Federation(data.open_public(data.pack_public(folder / "catalog.csv")), tables)
+        tables = {file.stem: get_task("poi").read(file) for file in sorted(folder.glob("silos/*.csv"))}
+        return Federation(Catalog.unpack(get_task("poi").pack_public(folder / "catalog.csv")), tables)
 
 
 def _plain(poi_id):

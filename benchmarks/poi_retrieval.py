@@ -17,13 +17,12 @@ from timing import print_table
 
 from fedkg.tables.write import write_csv
 from fedkg.task.context import Context
-from fedkg.tasks.poi import config as spec
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
 from fedkg.tasks.poi.common import candidate_sampling
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.personal import evaluation
-from fedkg.tasks.poi.personal import fitting as personal
-from fedkg.tasks.poi.personal.feature_store import FeatureStore
+from fedkg.tasks.poi.config import PlaceSettings
+from fedkg.tasks.poi.personal import evaluation, fitting
+from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
 
 SIZES = {10_000: 1, 1_000_000: 16}
 """Scoring a million places takes seconds a request, so only one user in so many is scored."""
@@ -47,16 +46,16 @@ def padded(catalog, size):
 
 def ndcg_of_all(model, table):
     """NDCG@10 when every place in the catalogue is a candidate."""
-    knowledge, owner, ranks = model.knowledge, table.user, []
-    everywhere = np.arange(len(knowledge.world.places))
+    store, owner, ranks = model.feature_store, table.user, []
+    everywhere = np.arange(len(store.place_index.places))
     for row in np.flatnonzero(protocol.is_test(table)):
         user = table.users[owner[row]]
-        rows, target = knowledge.own_places.rows_of(table, user), np.array([row - table.starts[owner[row]]])
+        rows, target = store.own_places.rows_of(table, user), np.array([row - table.starts[owner[row]]])
         asked = rows["time"][target], rows["utc_offset"][target]
-        scene, extra = knowledge.scene(user, rows, *asked, also=everywhere)
-        candidates, columns = candidate_sampling.likeliest(scene, np.arange(1), len(everywhere), extra)
-        best = columns[0, model.ranker(candidates)[0].topk(10).indices.numpy()]
-        hits = best == candidate_sampling.visited_columns(scene, target)
+        candidates = store.candidates(UserRequest(user, rows, *asked), also=everywhere)
+        examples, columns = candidate_sampling.top_candidates(candidates, np.arange(1), len(everywhere))
+        best = columns[0, model.ranker(examples)[0].topk(10).indices.numpy()]
+        hits = best == candidate_sampling.visited_columns(candidates, target)
         ranks.append(hits.argmax() + 1 if hits.any() else np.inf)
     return evaluation.gains(ranks).mean()
 
@@ -89,11 +88,11 @@ def main():
     federation = protocol.federation(given.data)
     name, table = max(federation.silos.items(), key=lambda silo: len(silo[1]))
     training = federation.training[name]
-    context = Context(settings=spec.Settings(), public=federation.catalog, seed=0)
-    fit, rows = personal.fit(training, context, None, None), []
+    context = Context(settings=PlaceSettings(), public=federation.catalog, seed=0)
+    fit, rows = fitting.fit(training, context, None, None), []
     for size, every in SIZES.items():
         model = replace(
-            fit.model, knowledge=FeatureStore.of(training, padded(federation.catalog, size), None, 0)
+            fit.model, feature_store=FeatureStore.of(training, padded(federation.catalog, size), None, 0)
         )
         figures = (
             speed(replace(fit, model=model), table)

@@ -10,14 +10,15 @@ import poi_protocol as protocol
 import torch
 from timing import print_table
 
+from fedkg.task.base import Experiment
 from fedkg.task.context import Context
-from fedkg.tasks.poi import config as spec
-from fedkg.tasks.poi import published
+from fedkg.task.registry import get_task
 from fedkg.tasks.poi.baselines import procedure
-from fedkg.tasks.poi.baselines.fitting import validation_rows
+from fedkg.tasks.poi.baselines.fitting import train, validation_rows
 from fedkg.tasks.poi.baselines.ranker import SasRecRanker
 from fedkg.tasks.poi.baselines.sasrec import WINDOW
 from fedkg.tasks.poi.baselines.training import Sequences, train_epochs
+from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.personal import evaluation
 
 CASES = [f"{name}:region" for name in protocol.DATA_SETS] + ["nyc:dirichlet"]
@@ -64,11 +65,12 @@ def tuned(model, table, epochs, seed):
 def compare(case, rounds, seed):
     federation = protocol.federation(*case.split(":"))
     tables, silos = federation.training, federation.silos
-    context = Context(settings=spec.Settings(rounds=rounds), public=federation.catalog, seed=seed)
+    context = Context(settings=PlaceSettings(rounds=rounds), public=federation.catalog, seed=seed)
+    experiment = Experiment(get_task("poi"), context, tables, train_shared=None)
     models, seconds = {}, {}
     for method in ("published", "fedavg"):
         began = time.process_time()
-        models[method] = {name: fit.model for name, fit in published.train(method, tables, context).items()}
+        models[method] = {name: fit.model for name, fit in train(method, experiment).items()}
         seconds[method] = round(time.process_time() - began)
     for epochs in TUNING_EPOCHS:
         models[f"fedavg, then {epochs} local epochs"] = {
@@ -88,7 +90,7 @@ def compare(case, rounds, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, metavar="DATA:SPLIT")
-    parser.add_argument("--rounds", type=int, default=spec.Settings().rounds)
+    parser.add_argument("--rounds", type=int, default=PlaceSettings().rounds)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     for case in arguments.cases:

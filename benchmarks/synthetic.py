@@ -17,11 +17,10 @@ from fedkg.engine.planning import plan_job
 from fedkg.simulation import private_steps
 from fedkg.tables.write import write_csv
 from fedkg.task.registry import get_task
-from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal import local_stgan
 from fedkg.tasks.poi.report import fidelity
-from fedkg.tasks.poi.stgan import stages as shared
+from fedkg.tasks.poi.stgan import training
 from fedkg.tasks.poi.stgan.rollout import sample_units
 
 PHASES = {"stgan_likelihood": "private, likelihood only", "stgan_adversarial": "private, all three phases"}
@@ -68,28 +67,29 @@ def private_states(job, tables):
 
 def one_run(federation, epsilon, seed):
     catalog, tables, rng = federation.catalog, list(federation.silos.values()), np.random.default_rng(seed)
+    task = get_task("poi")
     with tempfile.TemporaryDirectory() as scratch:
         write_csv(catalog.columns(), public := Path(scratch, "catalog.csv"))
-        job = plan_job(get_task("poi"), tables, public, settings={}, epsilon=epsilon, seed=seed)
+        job = plan_job(task, tables, public, settings={}, epsilon=epsilon, seed=seed)
     real = CheckIns.concatenate(tables)
-    units = list(data.units(real, job.context))
-    target = fidelity.profile(units, catalog)
+    units = list(task.units(real, job.context))
+    target = fidelity.distributions(units, catalog)
 
-    def apart(synthetic):
-        return fidelity.divergences(target, fidelity.profile(list(synthetic), catalog))
+    def divergences(synthetic):
+        return fidelity.divergences(target, fidelity.distributions(list(synthetic), catalog))
 
     for name, make in [("uniform", uniform), ("Markov, no privacy", markov)]:
-        yield name, apart(data.units(make(real, catalog, rng), job.context))
+        yield name, divergences(task.units(make(real, catalog, rng), job.context))
     states = [
-        ("untrained", shared.first_state()),
+        ("untrained", training.untrained_state()),
         *private_states(job, tables),
         ("local tuning on everyone, no privacy", local_stgan.tune(real, catalog, None, seed)),
     ]
     for name, state in states:
-        yield f"ST-GAN, {name}", apart(sample_units(state, catalog, len(units), seed))
+        yield f"ST-GAN, {name}", divergences(sample_units(state, catalog, len(units), seed))
     halves = np.array_split(rng.permutation(len(units)), 2)
-    profiles = (fidelity.profile([units[i] for i in half], catalog) for half in halves)
-    yield "half of the real users against the rest", fidelity.divergences(*profiles)
+    histograms = (fidelity.distributions([units[i] for i in half], catalog) for half in halves)
+    yield "half of the real users against the rest", fidelity.divergences(*histograms)
 
 
 def main():

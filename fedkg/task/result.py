@@ -30,36 +30,51 @@ class Result(ABC):
         """The table as a pandas frame. Dates are `datetime64`, and times have the zone UTC."""
         import pandas
 
-        frame = pandas.DataFrame({**self.columns(), **self.dates()})
+        frame = pandas.DataFrame({**self._table(), **self.dates()})
         return frame.assign(**{name: frame[name].dt.tz_localize("UTC") for name in self._time_columns()})
 
     def to_polars(self) -> polars.DataFrame:
         """The table as a Polars frame. Dates are `Date`, and times are `Datetime` in UTC."""
         import polars
 
-        columns = {**self.columns(), **self.dates()}
-        frame = polars.DataFrame({name: np.asarray(values).tolist() for name, values in columns.items()})
+        columns = {name: np.asarray(values) for name, values in {**self._table(), **self.dates()}.items()}
+        # With no rows, Polars would have no values to infer the types from.
+        types = {
+            "O": polars.String,
+            "U": polars.String,
+            "i": polars.Int64,
+            "f": polars.Float64,
+            "M": polars.Date,
+        }
+        frame = polars.DataFrame(
+            polars.Series(name, array.tolist(), None if len(array) else types.get(array.dtype.kind))
+            for name, array in columns.items()
+        )
         return frame.with_columns(
             polars.col(name).cast(polars.Datetime).dt.replace_time_zone("UTC")
             for name in self._time_columns()
         )
 
     def to_csv(self, path: str | Path | None = None) -> str | None:
-        """Write the table as the command line prints it.
+        """Write the table in the command line's CSV format.
 
         Args:
             path: The file to write. Without it, the text is returned.
         """
         if path is not None:
-            write_csv(self.columns(), Path(path))
+            write_csv(self._table(), Path(path))
             return None
         text = io.StringIO()
-        write_csv(self.columns(), text)
+        write_csv(self._table(), text)
         return text.getvalue()
+
+    def _table(self) -> Mapping[str, Any]:
+        """The columns of the frames and the CSV. Typed arrays keep their types in an empty table."""
+        return self.columns()
 
     def _time_columns(self) -> list[str]:
         return [name for name, values in self.dates().items() if values.dtype != "datetime64[D]"]
 
     def __repr__(self) -> str:
-        columns = self.columns()
+        columns = self._table()
         return f"<{type(self).__name__}: {len(next(iter(columns.values()))):,} rows of {', '.join(columns)}>"

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from fedkg import simulate
-from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.data.tables import pack_public
 
 HOUR = 3600
 MONDAY = 1_704_067_200
@@ -29,10 +30,10 @@ def make_commuters(catalog, name, users, days=6, landmarks=LANDMARKS):
     rng = np.random.default_rng([users, *name.encode()])
     rows = []
     for user in range(users):
-        haunts = 3 * rng.integers(1, PLACES // 3, 3) + np.arange(3)
+        favourites = 3 * rng.integers(1, PLACES // 3, 3) + np.arange(3)
         for day in range(days):
-            for haunt, hour in zip(haunts, (8, 13, 20), strict=True):
-                place = rng.choice(landmarks) if landmarks and rng.random() < 0.12 else haunt
+            for favourite, hour in zip(favourites, (8, 13, 20), strict=True):
+                place = rng.choice(landmarks) if landmarks and rng.random() < 0.12 else favourite
                 if rng.random() < 0.8:
                     rows.append((f"{name}-{user}", place, MONDAY + (24 * day + hour + rng.random()) * HOUR))
     user_id, place, time = zip(*rows, strict=True)
@@ -47,7 +48,7 @@ def catalog_frame():
 
 @pytest.fixture(scope="session")
 def catalog(catalog_frame):
-    return data.open_public(data.pack_public(catalog_frame))
+    return Catalog.unpack(pack_public(catalog_frame))
 
 
 @pytest.fixture(scope="session")

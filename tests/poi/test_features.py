@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from fedkg.tasks.poi.common import candidate_sampling, statistics
 from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
-from fedkg.tasks.poi.common.history import REMEMBERED, STRIDE, History, windows
+from fedkg.tasks.poi.common.history import HISTORY_LENGTH, STRIDE, History, windows
 from fedkg.tasks.poi.common.places import Places, Retriever, position_km
 from fedkg.tasks.poi.common.scorer import SHARED, prior_logits
 from fedkg.tasks.poi.personal import evaluation
@@ -22,8 +22,8 @@ def scattered(count, seed=0):
 
 
 TOWN = scattered(PLACES)
-WORLD = PlaceIndex(
-    TOWN, statistics.Profile.of(np.random.default_rng(1).exponential(size=statistics.size(TOWN)), TOWN)
+PLACE_INDEX = PlaceIndex(
+    TOWN, statistics.PlaceCounts.of(np.random.default_rng(1).exponential(size=statistics.size(TOWN)), TOWN)
 )
 
 # A place of -1 is in no catalogue and has no coordinates. Gaps of 0 make check-ins share a second.
@@ -41,42 +41,48 @@ def rows_of(steps):
     return columns | dict.fromkeys(("utc_offset", "latitude", "longitude"), unknown)
 
 
-def scene_of(rows, time):
+def candidates_of(rows, time):
     history = History.of(rows, TOWN)
-    return CandidateSet(history, history.moments(np.array(time), np.full(len(time), np.nan)), WORLD)
+    return CandidateSet(history, history.queries(np.array(time), np.full(len(time), np.nan)), PLACE_INDEX)
 
 
-def chances(scene):
-    candidates, columns = candidate_sampling.likeliest(scene, np.array([0]), PLACES)
-    logits = prior_logits(candidates) + SHARED(SHARED.start(0, output=0.3), candidates)
-    offered = candidates.weight[0].numpy() > 0
-    return dict(zip(scene.place[columns[0]][offered], logits.softmax(1)[0][offered].tolist(), strict=True))
+def probabilities(candidates):
+    examples, columns = candidate_sampling.top_candidates(candidates, np.array([0]), PLACES)
+    logits = prior_logits(examples) + SHARED(SHARED.start(0, output=0.3), examples)
+    offered = examples.weight[0].numpy() > 0
+    return dict(
+        zip(candidates.place[columns[0]][offered], logits.softmax(1)[0][offered].tolist(), strict=True)
+    )
 
 
 @given(visits, visits, st.sampled_from([0, 5, 10**5]))
-def test_a_moment_knows_nothing_of_later_check_ins(past, future, wait):
+def test_a_query_knows_nothing_of_later_check_ins(past, future, wait):
     rows = rows_of(past)
     now = [rows["time"][-1] + 1]
     longer = rows_of([*past, (future[0][0], 1 + wait), *future[1:]])
-    assert chances(scene_of(longer, now)) == pytest.approx(chances(scene_of(rows, now)), rel=0.02, abs=1e-6)
+    assert probabilities(candidates_of(longer, now)) == pytest.approx(
+        probabilities(candidates_of(rows, now)), rel=0.02, abs=1e-6
+    )
 
 
 @given(visits)
 def test_examples_are_finite_and_offer_the_visited_place(steps):
-    found = candidate_sampling.of_unit(rows_of([(0, 0), (0, 1), *steps]), WORLD, 20, np.random.default_rng(0))
+    found = candidate_sampling.of_unit(
+        rows_of([(0, 0), (0, 1), *steps]), PLACE_INDEX, 20, np.random.default_rng(0)
+    )
     for tensor in [] if found is None else found.tensors().values():
         assert tensor.isfinite().all()
     assert found is None or (found.weight.gather(1, found.label[:, None]) > 0).all()
 
 
 def test_sampled_candidates_estimate_the_sum_over_all():
-    scene = scene_of(rows_of([(place, 4000) for place in range(40)]), [10**6])
+    candidates = candidates_of(rows_of([(place, 4000) for place in range(40)]), [10**6])
     repeated = np.zeros(3000, int)
-    drawn = candidate_sampling.sample(scene, repeated, repeated - 1, np.random.default_rng(0))
-    whole, _ = candidate_sampling.likeliest(scene, repeated[:1], PLACES)
+    drawn = candidate_sampling.sample(candidates, repeated, repeated - 1, np.random.default_rng(0))
+    whole, _ = candidate_sampling.top_candidates(candidates, repeated[:1], PLACES)
     for part, total in zip(
         prior_logits(drawn).exp().mean(0).split(candidate_sampling.SAMPLED_KNOWN),
-        prior_logits(whole).exp()[0].tensor_split([scene.known]),
+        prior_logits(whole).exp()[0].tensor_split([candidates.known]),
         strict=True,
     ):
         assert part.sum().item() == pytest.approx(total.sum().item(), rel=0.03)
@@ -89,8 +95,8 @@ def test_windows_are_bounded_and_serve_each_time_once(length, times):
     for rows, some in windows({"time": np.arange(length)}, time):
         served += some.tolist()
         before = np.searchsorted(rows["time"], time[some])
-        assert len(rows["time"]) < REMEMBERED + STRIDE
-        assert (before >= np.minimum(np.minimum(time[some], length), REMEMBERED)).all()
+        assert len(rows["time"]) < HISTORY_LENGTH + STRIDE
+        assert (before >= np.minimum(np.minimum(time[some], length), HISTORY_LENGTH)).all()
     assert sorted(served) == np.flatnonzero((time > 0) & (length > 0)).tolist()
 
 
@@ -99,7 +105,7 @@ def test_local_time_follows_the_offset_or_else_the_sun():
     rows["utc_offset"] = np.array([np.nan, -7200])
     history = History.of(rows, TOWN)
     assert history.clock % 24 == pytest.approx([6, 23])
-    assert history.moments(np.array([36_000]), np.array([np.nan])).clock % 24 == pytest.approx([8])
+    assert history.queries(np.array([36_000]), np.array([np.nan])).clock % 24 == pytest.approx([8])
 
 
 def test_retrieval_does_not_grow_with_the_catalogue_and_finds_near_and_popular_places():
@@ -107,7 +113,7 @@ def test_retrieval_does_not_grow_with_the_catalogue_and_finds_near_and_popular_p
     for count in (1_000, 50_000):
         places, popularity = scattered(count), np.zeros(count)
         popularity[-100:] = 9
-        found = Retriever(places, popularity).around(places.position[[77]])[0]
+        found = Retriever.of(places, popularity).around(places.position[[77]])[0]
         assert np.argsort(np.linalg.norm(places.position - places.position[77], axis=1))[1] in found
         assert np.count_nonzero(popularity[found]) >= 12
         sizes.append(len(found))
@@ -117,7 +123,7 @@ def test_retrieval_does_not_grow_with_the_catalogue_and_finds_near_and_popular_p
 @given(visits)
 def test_a_users_counts_fit_the_clip(steps):
     history = History.of(rows_of(steps), TOWN)
-    index, value = statistics.contribution(history.place, statistics.manners(history), TOWN)
+    index, value = statistics.contribution(history.place, statistics.visit_patterns(history), TOWN)
     assert (np.diff(index) > 0).all() and (index < statistics.size(TOWN)).all()
     assert np.linalg.norm(value) == pytest.approx(1 if (history.place >= 0).any() else 0, abs=1e-5)
 
@@ -134,7 +140,7 @@ def test_denoising_beats_cutting_at_zero():
 
 def test_a_widened_scorer_starts_with_the_same_scores():
     found = candidate_sampling.of_unit(
-        rows_of([(p % 7, 9000) for p in range(30)]), WORLD, 20, np.random.default_rng(0)
+        rows_of([(p % 7, 9000) for p in range(30)]), PLACE_INDEX, 20, np.random.default_rng(0)
     )
     more = {
         name: torch.nn.functional.pad(getattr(found, name), (0, PERSONAL.extra), value=1)

@@ -1,17 +1,20 @@
 import io
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pandas as pd
 import polars as pl
 import pytest
 from typer.testing import CliRunner
 
-from fedkg import load
+import fedkg
 from fedkg.errors import InputError
-from fedkg.tasks.poi import config as spec
-from fedkg.tasks.poi.data import tables as data
-from fedkg.tasks.poi.personal import fitting as personal
+from fedkg.tasks.poi.config import PlaceSettings
+from fedkg.tasks.poi.data.tables import read
+from fedkg.tasks.poi.personal import fitting
 from fedkg_cli.main import make_app
 
 MORNING, EVENING = "2024-01-09T08:30:00Z", "2024-01-09T20:30:00Z"
@@ -21,13 +24,13 @@ REQUESTS = {
 }
 
 
-def test_the_hour_decides_which_haunt_comes_first(model, frames):
+def test_the_hour_decides_which_place_comes_first(model, frames):
     frame = frames["east"]
     for timestamp, kind in ((MORNING, "cafe"), (EVENING, "bar")):
-        haunts = frame[frame.category == kind].groupby("user_id").poi_id.agg(lambda ids: ids.mode()[0])
-        requests = pd.DataFrame({"user_id": haunts.index, "timestamp": timestamp})
+        favourites = frame[frame.category == kind].groupby("user_id").poi_id.agg(lambda ids: ids.mode()[0])
+        requests = pd.DataFrame({"user_id": favourites.index, "timestamp": timestamp})
         answers = model.recommend(frame, requests, 1).columns(reasons=True)
-        assert (haunts == answers["poi_id"]).mean() > 0.85
+        assert (favourites == answers["poi_id"]).mean() > 0.85
         assert pd.Series(answers["reason"]).mode()[0] == "usual at this hour"
 
 
@@ -60,7 +63,7 @@ def test_a_user_with_no_history_gets_the_popular_places(model, frames, ask):
 
 
 def test_a_moved_model_answers_the_same_from_pandas_polars_and_files(model, run, frames, out, tmp_path):
-    moved = load(shutil.copytree(out / "models/east", tmp_path / "moved"))
+    moved = fedkg.load(shutil.copytree(out / "models/east", tmp_path / "moved"))
     frames["east"].to_csv(tmp_path / "history.csv", index=False)
     expected = model.recommend(frames["east"], pd.DataFrame(REQUESTS)).columns()
     assert expected["user_id"][::10] == REQUESTS["user_id"]
@@ -70,12 +73,10 @@ def test_a_moved_model_answers_the_same_from_pandas_polars_and_files(model, run,
 
 
 def test_a_silo_with_its_own_ids_and_places_is_answered_in_them(run, frames, ask):
-    context = replace(run.context, settings=spec.Settings(stgan=False))
+    context = replace(run.context, settings=PlaceSettings(stgan=False))
     common = frames["east"]
     renamed = common.assign(poi_id="own-" + common.poi_id)
-    usual, own = (
-        personal.fit(data.read(frame), context, run.state, None).model for frame in (common, renamed)
-    )
+    usual, own = (fitting.fit(read(frame), context, run.state, None).model for frame in (common, renamed))
     for user in ("east-0", "east-1", "nobody"):
         expected = [place.poi_id for place in ask(usual, common, user, MORNING)]
         visited = [f"own-{each}" if each in set(common.poi_id) else each for each in expected]
@@ -85,7 +86,7 @@ def test_a_silo_with_its_own_ids_and_places_is_answered_in_them(run, frames, ask
     renamed.loc[renamed.poi_id == "own-000", "latitude"] = 48.085
     twin = common.loc[common.poi_id == "002", ["latitude", "longitude"]].iloc[0]
     renamed.loc[renamed.poi_id == "own-001", ["latitude", "longitude"]] = twin.tolist()
-    further = personal.fit(data.read(renamed), context, run.state, None).model
+    further = fitting.fit(read(renamed), context, run.state, None).model
     everything = [place.poi_id for place in ask(further, renamed, "nobody", MORNING, 152)]
     assert len(set(everything)) == 152 and {"own-000", "own-001", "own-002"} <= set(everything[:20])
 
@@ -114,4 +115,41 @@ def test_a_damaged_model_is_refused_in_one_line(run, out, tmp_path, name, harm):
     if harm == "missing":
         file.unlink()
     with pytest.raises(InputError, match=name.split(".")[0]):
-        load(file.parent)
+        fedkg.load(file.parent)
+
+
+def test_frames_and_csv_have_reasons_and_times_in_utc(model, frames, tmp_path):
+    requests = pd.DataFrame({"user_id": ["east-0"], "timestamp": ["2024-01-09T09:30:00+01:00"]})
+    result = model.recommend(frames["east"], requests, 2)
+    columns = result.columns(reasons=True)
+    assert columns["timestamp"] == ["2024-01-09T09:30:00+01:00"] * 2 and "reason" not in result.columns()
+    expected = columns | {"timestamp": [datetime(2024, 1, 9, 8, 30, tzinfo=UTC)] * 2}
+    assert result.to_pandas().to_dict("list") == result.to_polars().to_dict(as_series=False) == expected
+    result.to_csv(str(tmp_path / "places.csv"))
+    assert (tmp_path / "places.csv").read_text() == result.to_csv()
+    assert pd.read_csv(tmp_path / "places.csv", dtype={"poi_id": str}).to_dict("list") == columns
+    assert repr(result) == "<Recommendations: 2 rows of user_id, timestamp, rank, poi_id, score, reason>"
+
+
+def test_no_requests_give_an_empty_table_of_the_usual_types(model, frames):
+    full, empty = (model.recommend(frames["east"], pd.DataFrame(REQUESTS).head(rows)) for rows in (1, 0))
+    assert empty.columns() == {name: [] for name in full.columns()}
+    assert empty.to_polars().schema == full.to_polars().schema
+    typed = ["timestamp", "rank", "score"]
+    assert empty.to_pandas().dtypes[typed].equals(full.to_pandas().dtypes[typed])
+    assert empty.to_csv() == "user_id,timestamp,rank,poi_id,score,reason\n"
+
+
+def test_a_model_saved_under_a_string_loads_and_answers_the_same(model, frames, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model.save("m")
+    loaded = fedkg.load("m")
+    assert isinstance(loaded, fedkg.PlaceModel) and loaded.card == model.card
+    before, after = (each.recommend(frames["east"], pd.DataFrame(REQUESTS)) for each in (model, loaded))
+    assert isinstance(after, fedkg.Result) and after.places == before.places
+
+
+def test_loading_an_ordinary_model_imports_no_baseline(run, out):
+    code = "import sys, fedkg; fedkg.load(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, out / "models/east"], text=True)
+    assert "poi.personal.ranker" in modules and "poi.baselines" not in modules

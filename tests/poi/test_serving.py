@@ -53,14 +53,14 @@ def test_filters_give_exactly_the_places_that_fit(
         fits &= places.category != "office"
     if new_only:
         fits &= ~places.poi_id.isin(frames["east"].poi_id[frames["east"].user_id == user_id])
-    wish = CENTRE | {
+    filters = CENTRE | {
         "user_id": user_id,
         "radius_km": radius_km,
         "categories": categories,
         "new_only": new_only,
     }
-    assert sorted(ids(post(k=200, **wish))) == sorted(places.poi_id[fits])
-    few = ids(post(k=3, **wish))
+    assert sorted(ids(post(k=200, **filters))) == sorted(places.poi_id[fits])
+    few = ids(post(k=3, **filters))
     assert len(few) == min(3, fits.sum()) and set(few) <= set(places.poi_id[fits])
 
 

@@ -8,14 +8,16 @@ import torch
 import fedkg
 from fedkg import simulate
 from fedkg.engine.plan import lay_out
-from fedkg.tasks.poi import config as spec
 from fedkg.tasks.poi.common import state_keys
-from fedkg.tasks.poi.common.candidate_sampling import likeliest
-from fedkg.tasks.poi.common.scorer import SHARED, divergence, prior_logits
-from fedkg.tasks.poi.data import tables as data
-from fedkg.tasks.poi.personal import data_splits
-from fedkg.tasks.poi.personal import fitting as personal
-from fedkg.tasks.poi.personal.feature_store import FeatureStore
+from fedkg.tasks.poi.common.candidate_sampling import top_candidates
+from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES
+from fedkg.tasks.poi.common.scorer import SHARED, kl_divergence, prior_logits
+from fedkg.tasks.poi.common.user_features import USER_FEATURES
+from fedkg.tasks.poi.config import PlaceSettings
+from fedkg.tasks.poi.data.tables import read
+from fedkg.tasks.poi.personal import data_splits, fitting
+from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
+from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 from fedkg.tasks.poi.shared import gkd, natural_gradient
 from fedkg.tasks.poi.shared.stages import initial_state, stages
@@ -26,7 +28,7 @@ LATER = "2024-01-09T08:30:00Z"
 @pytest.fixture(scope="module")
 def plain(run):
     """A context without the slow parts that a test does not look at."""
-    return replace(run.context, settings=spec.Settings(stgan=False))
+    return replace(run.context, settings=PlaceSettings(stgan=False))
 
 
 def test_the_shared_and_the_personal_model_beat_most_visited(run):
@@ -42,7 +44,7 @@ def test_the_released_popularity_finds_the_landmarks(run):
 
 def test_a_newcomer_learns_of_places_that_its_users_never_visited(run, plain, commuters, ask):
     frame = commuters("late", 10, landmarks=())
-    joined, alone = (personal.fit(data.read(frame), plain, state, None).model for state in (run.state, None))
+    joined, alone = (fitting.fit(read(frame), plain, state, None).model for state in (run.state, None))
 
     def landmarks_offered(model):
         answers = (ask(model, frame, user, LATER, 6) for user in frame.user_id.unique())
@@ -51,26 +53,34 @@ def test_a_newcomer_learns_of_places_that_its_users_never_visited(run, plain, co
     assert landmarks_offered(joined) >= 10 + landmarks_offered(alone)
 
 
-def test_a_user_is_left_out_of_their_own_crowd_features(frames, catalog):
+def test_a_user_is_left_out_of_their_own_collaborative_features(frames, catalog):
     frame = frames["east"]
-    table, others = data.read(frame), data.read(frame[frame.user_id != "east-3"].head(150))
-    both = data.read(
-        pd.concat([frame[frame.user_id != "east-3"].head(150), frame[frame.user_id == "east-3"]])
-    )
+    table, others = read(frame), read(frame[frame.user_id != "east-3"].head(150))
+    both = read(pd.concat([frame[frame.user_id != "east-3"].head(150), frame[frame.user_id == "east-3"]]))
     seen = []
-    for crowd in (both, others):
-        knowledge = FeatureStore.of(crowd, catalog, None, 0)
-        rows = knowledge.own_places.rows_of(table, "east-3")
-        scene, extra = knowledge.scene("east-3", rows, rows["time"][-1:] + 60, rows["utc_offset"][-1:])
-        candidates, _ = likeliest(scene, np.array([0]), 1, extra)
-        popular = scene.surroundings(np.array([0]), np.arange(scene.known)[None])[-5]
-        seen.append((candidates.known[..., [-7, -6, -3, -2, -1]], torch.from_numpy(popular)))
+    # The other two collaborative features depend on the average category, which includes the user.
+    names = (
+        "log_popularity",
+        "log_visitors",
+        "no_visitors",
+        "moves_from_last_place",
+        "similar_users",
+        "recently_similar_users",
+    )
+    columns = list(map((*USER_FEATURES, *CANDIDATE_FEATURES, *COLLABORATIVE_FEATURES).index, names))
+    for silo in (both, others):
+        store = FeatureStore.of(silo, catalog, None, 0)
+        rows = store.own_places.rows_of(table, "east-3")
+        candidates = store.candidates(
+            UserRequest("east-3", rows, rows["time"][-1:] + 60, rows["utc_offset"][-1:])
+        )
+        seen.append(top_candidates(candidates, np.array([0]), 1)[0].known[..., columns])
     torch.testing.assert_close(*seen, atol=0.01, rtol=0.01)
 
 
-def test_a_spoilt_shared_scorer_gets_no_weight(run, plain):
-    spoilt = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) * 30
-    fit = personal.fit(run.tables["east"], plain, {**run.state, state_keys.WEIGHTS: spoilt}, None)
+def test_a_corrupted_shared_scorer_gets_no_weight(run, plain):
+    corrupted = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) * 30
+    fit = fitting.fit(run.tables["east"], plain, {**run.state, state_keys.WEIGHTS: corrupted}, None)
     assert fit.metrics["shared_weight"] < 0.01
     assert fit.scores["personal"] > fit.scores["most visited"] + 0.15 > fit.scores["shared"]
 
@@ -78,15 +88,15 @@ def test_a_spoilt_shared_scorer_gets_no_weight(run, plain):
 def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
     table = run.tables["east"]
     useless = PersonalRanker(shared=run.state[state_keys.WEIGHTS], blend=torch.tensor([-9.0, 0, 0, 0]))
-    assert personal.fit(table, plain, run.state, replace(model, ranker=useless)).promotable
-    monkeypatch.setattr(personal.pkd, "train", lambda *_, **__: (useless, {}))
-    assert not personal.fit(table, plain, run.state, model).promotable
+    assert fitting.fit(table, plain, run.state, replace(model, ranker=useless)).promotable
+    monkeypatch.setattr(fitting.pkd, "train", lambda *_, **__: (useless, {}))
+    assert not fitting.fit(table, plain, run.state, model).promotable
 
 
 @pytest.mark.parametrize("rows", [0, 1, 2, 5])
 def test_a_silo_with_next_to_no_data_still_gets_a_model(run, frames, ask, rows, tmp_path):
     table = run.tables["east"].select(np.arange(len(run.tables["east"])) < rows).compact()
-    personal.fit(table, run.context, run.state, None).carded(
+    fitting.fit(table, run.context, run.state, None).carded(
         task="poi", method="private", guarantee=None
     ).save(tmp_path)
     answer = ask(fedkg.load(tmp_path), frames["east"], "east-0", LATER)
@@ -104,16 +114,16 @@ def test_a_new_job_starts_from_the_earlier_scorer(run):
     assert initial_state(run.context, run.state)[state_keys.WEIGHTS].equal(run.state[state_keys.WEIGHTS])
 
 
-def test_the_basis_evens_out_directions_and_gkd_moves_towards_the_teacher(run, model):
-    synthetic = gkd.synthetic_examples(run.state, model.catalog, model.knowledge.world, 0)
+def test_the_basis_whitens_and_gkd_moves_towards_the_teacher(run, model):
+    synthetic = gkd.synthetic_examples(run.state, model.catalog, model.feature_store.place_index, 0)
     state = natural_gradient.with_basis(run.state, synthetic, 0)
     stretch = state[natural_gradient.BASIS].norm(dim=0)
     assert stretch[0] > 5 * stretch[-1]
 
     teacher = SHARED.start(0)
-    taught = prior_logits(synthetic) + SHARED(teacher, synthetic)
-    before = divergence(
-        taught, prior_logits(synthetic) + SHARED(state[state_keys.WEIGHTS], synthetic), 1
+    target = prior_logits(synthetic) + SHARED(teacher, synthetic)
+    before = kl_divergence(
+        target, prior_logits(synthetic) + SHARED(state[state_keys.WEIGHTS], synthetic), 1
     ).mean()
     tuned, loss = gkd.distil(state, teacher, synthetic, progress=1)
     assert loss < before and not tuned.equal(state[state_keys.WEIGHTS])
@@ -131,14 +141,14 @@ def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
     frames = {name: commuters(name, 5) for name in ("a", "b")}
     for method, users in (("alone", 5), ("pooled", 10)):
         run = simulate("poi", frames, public=catalog_frame, method=method, settings={"stgan": False})
-        assert len(run.models["a"].knowledge.users) == users and "shared" not in run.fits["a"].scores
+        assert len(run.models["a"].feature_store.users) == users and "shared" not in run.fits["a"].scores
 
 
 def test_a_fit_stops_looking_for_examples_after_so_many_check_ins(run, model, monkeypatch):
     table = next(iter(run.tables.values()))
-    monkeypatch.setattr(data_splits, "MAX_MOMENTS", 1)
+    monkeypatch.setattr(data_splits, "MAX_QUERIES", 1)
     assert (
-        len(data_splits.prepare(table, model.knowledge, np.random.default_rng(0)).exams)
+        len(data_splits.prepare(table, model.feature_store, np.random.default_rng(0)).cases)
         == 1
         < len(table.users)
     )

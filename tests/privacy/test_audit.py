@@ -88,7 +88,7 @@ def a_personal_statistic_in_a_release(patch):
     honest = get_task("poi").units
 
     def units(table, context):
-        popularity = FeatureStore.of(table, context.public, None, 0).profile.popularity
+        popularity = FeatureStore.of(table, context.public, None, 0).counts.popularity
         rank, found = popularity.argsort().argsort().astype(np.int32), honest(table, context)
         return Units(found.ids, lambda n: {**found.rows_of(n), "place": rank[found.rows_of(n)["place"]]})
 

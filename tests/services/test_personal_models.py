@@ -52,7 +52,7 @@ def add_rows(hub, user, place, count=12):
 
 
 def all_places(model):
-    return set(fedkg.load(model).knowledge.own_places.names)
+    return set(fedkg.load(model).feature_store.own_places.names)
 
 
 def test_refresh_learns_new_places_for_free_and_versions_never_change(hub, operator):

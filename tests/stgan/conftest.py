@@ -3,8 +3,8 @@ import pytest
 
 from fedkg.task.context import Context
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.data.tables import units
 
 HOUR = 3600
 
@@ -60,4 +60,4 @@ def regulars(town):
 
 @pytest.fixture(scope="session")
 def units_of(town):
-    return lambda table: list(data.units(table, Context(settings=None, public=town, seed=0)))
+    return lambda table: list(units(table, Context(settings=None, public=town, seed=0)))

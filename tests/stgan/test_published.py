@@ -6,11 +6,12 @@ import torch
 
 import fedkg
 from fedkg.errors import InputError
+from fedkg.task.base import Experiment
 from fedkg.task.context import Context
-from fedkg.tasks.poi import config as spec
-from fedkg.tasks.poi import published
+from fedkg.task.registry import get_task
 from fedkg.tasks.poi.baselines import procedure, ranker, training
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
+from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 
@@ -25,9 +26,8 @@ def tables(town, regulars_of):
 
 @pytest.fixture(scope="module", params=["published", "fedavg"])
 def fits(request, town, tables):
-    return published.train(
-        request.param, tables, Context(settings=spec.Settings(rounds=1), public=town, seed=0)
-    )
+    task, context = get_task("poi"), Context(settings=PlaceSettings(rounds=1), public=town, seed=0)
+    return task.baselines()[request.param](Experiment(task, context, tables, train_shared=None))
 
 
 @pytest.mark.parametrize("length", [1, 2, WINDOW + 1, WINDOW + 2, 3 * WINDOW])
@@ -75,10 +75,15 @@ def test_the_kl_term_draws_a_student_towards_its_teacher(town, tables):
     assert all(torch.equal(kept[name], tensor) for name, tensor in teacher.state_dict().items())
 
 
-def test_averages_weigh_silos_by_their_check_ins(regulars):
-    small, large = (regulars.select(np.arange(len(regulars)) < rows) for rows in (10, 30))
-    mean = procedure.average([{"w": torch.zeros(2, 3)}, {"w": torch.ones(2, 3)}], [small, large])
-    torch.testing.assert_close(mean["w"], torch.full([2, 3], 0.75))
+def test_averages_weigh_silos_by_their_check_ins(regulars, town, monkeypatch):
+    values = iter([0.0, 1.0])
+
+    def fill(model, *_, **__):
+        torch.nn.init.constant_(model.attention.weight, next(values))
+
+    monkeypatch.setattr(procedure, "train_epochs", fill)
+    tables = [regulars.select(np.arange(len(regulars)) < rows) for rows in (10, 30)]
+    assert (procedure.fedavg(tables, town, 1, 0).shared.attention.weight == 0.75).all()
 
 
 def test_both_methods_learn_the_users_places(fits):
@@ -113,7 +118,7 @@ def test_answers_survive_saving_and_ignore_later_check_ins(fits, tables, tmp_pat
         fedkg.load(tmp_path)
 
 
-def test_a_wish_narrows_the_answers(fits, tables, town):
+def test_a_filter_narrows_the_answers(fits, tables, town):
     table = tables["west"]
     (found,) = fits["west"].model.suggest(
         table,

@@ -9,21 +9,21 @@ from typer.testing import CliRunner
 from fedkg.errors import InputError
 from fedkg.task.context import Context
 from fedkg.task.model import Fit
-from fedkg.tasks.poi import config as spec
-from fedkg.tasks.poi.data import tables as data
+from fedkg.tasks.poi.config import PlaceSettings
+from fedkg.tasks.poi.data.tables import read
 from fedkg.tasks.poi.personal import evaluation
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 from fedkg.tasks.poi.personal.synthesis import generator_state
-from fedkg.tasks.poi.report import sections as report
+from fedkg.tasks.poi.report.sections import released_sections, silo_sections
 from fedkg.tasks.poi.shared.stages import initial_state
 from fedkg_cli.synthesize import synthesize
 
 
 @pytest.fixture(scope="module")
 def context(town):
-    return Context(settings=spec.Settings(), public=town, seed=0)
+    return Context(settings=PlaceSettings(), public=town, seed=0)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def run_synthesize(model, folder, *arguments):
 def test_the_silo_sections_show_revisits_and_new_places_apart(context, model_of, regulars):
     empty = regulars.select(np.zeros(len(regulars), bool))
     silos = {"west": (regulars, model_of(regulars)), "empty": (empty, model_of(empty, [], []))}
-    sections = drawn(report.silo_sections(context, silos))
+    sections = drawn(silo_sections(context, silos))
     assert list(sections) == [
         "The silos",
         "Revisits and new places",
@@ -77,13 +77,13 @@ def test_the_silo_sections_show_revisits_and_new_places_apart(context, model_of,
 
 def test_a_model_without_a_generator_has_no_synthetic_section(context, model_of, regulars):
     silos = {"west": (regulars, replace(model_of(regulars), generator={}))}
-    assert "Real beside synthetic" not in [section.title for section in report.silo_sections(context, silos)]
+    assert "Real beside synthetic" not in [section.title for section in silo_sections(context, silos)]
 
 
 @pytest.mark.parametrize("stgan", [True, False])
 def test_the_released_section_draws_a_job_that_has_not_begun(context, stgan):
-    context = replace(context, settings=spec.Settings(stgan=stgan))
-    (section,) = drawn(report.released_sections(context, initial_state(context, None))).values()
+    context = replace(context, settings=PlaceSettings(stgan=stgan))
+    (section,) = drawn(released_sections(context, initial_state(context, None))).values()
     assert len(section.figure.axes) == 1 + stgan
 
 
@@ -96,7 +96,7 @@ def test_synthesize_prints_readable_check_ins_that_owe_nothing_to_the_silo(
     )
     assert west == east != reseeded
     (tmp_path / "synthetic.csv").write_text(west)
-    table = data.read(tmp_path / "synthetic.csv")
+    table = read(tmp_path / "synthetic.csv")
     assert len(table.users) == 4 and (town.find(table.place_ids) >= 0).all()
 
 

@@ -10,22 +10,21 @@ from fedkg.privacy.clipping import read_total
 from fedkg.task.context import Context
 from fedkg.task.optimisers import with_weights
 from fedkg.task.stage import COORDINATOR_ONLY, METRIC
-from fedkg.tasks.poi.common.state_keys import UNITS
+from fedkg.tasks.poi.common.state_keys import POPULARITY, UNITS
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal import local_stgan, synthesis
 from fedkg.tasks.poi.report import fidelity
-from fedkg.tasks.poi.stgan import adversarial, discriminator, homes, rollout
-from fedkg.tasks.poi.stgan import stages as shared
+from fedkg.tasks.poi.stgan import adversarial, discriminator, homes, rollout, training
 from fedkg.tasks.poi.stgan.spatial_index import spatial_index_of
 from fedkg.tasks.poi.stgan.trajectories import Trajectories
 from populations import population_of
 
-STEPS = lay_out(shared.stages(rounds=6, weight=1.0))
+STEPS = lay_out(training.stages(rounds=6, weight=1.0))
 HOMES, LIKELIHOOD, DISCRIMINATOR, ADVERSARIAL = dict.fromkeys(step.stage.name for step in STEPS)
 
 
 def start(earlier=None):
-    return {**shared.initial_state(earlier), UNITS: torch.tensor(0.0)}
+    return {**training.initial_state(earlier), UNITS: torch.tensor(0.0)}
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +34,13 @@ def context(town):
 
 def train(context, units, steps):
     """The state after each stage, with the noise of epsilon 4."""
-    population, draws = population_of(context, units), torch.Generator().manual_seed(0)
+    population, rng = population_of(context, units), torch.Generator().manual_seed(0)
     state, after = start(), {}
     for step in steps:
         query, clip = step.stage.query(context, state), step.stage.clip
         deviation = clip / (cost_of(4.0, 1e-6) * step.share) ** 0.5
         total = read_total(query, population.clipped_sum(step, state, query), clip, deviation=deviation)
-        noise = deviation * torch.randn(len(total.vector), generator=draws)
+        noise = deviation * torch.randn(len(total.vector), generator=rng)
         after[step.stage.name] = state = step.stage.apply_update(
             context, step, state, replace(total, vector=total.vector + noise)
         )
@@ -53,20 +52,22 @@ def states(context, regulars, units_of):
     return train(context, units_of(regulars), STEPS)
 
 
-def unlikeness(synthetic, real, catalog):
-    return fidelity.divergences(fidelity.profile(real, catalog), fidelity.profile(synthetic, catalog))
+def divergences(synthetic, real, catalog):
+    return fidelity.divergences(
+        fidelity.distributions(real, catalog), fidelity.distributions(synthetic, catalog)
+    )
 
 
 @pytest.mark.parametrize("rounds", [1, 2, 10])
 def test_every_phase_runs_and_the_weights_add_up(rounds):
-    stages = shared.stages(rounds, 0.25)
+    stages = training.stages(rounds, 0.25)
     assert sum(stage.weight for stage in stages) == pytest.approx(0.25)
     assert all(stage.name.startswith("stgan") and stage.rounds for stage in stages)
 
 
 def test_noised_releases_teach_the_generator(states, context, town, regulars, units_of):
     before, after = (
-        unlikeness(rollout.sample_units(state, town, 100, 0), units_of(regulars), town)
+        divergences(rollout.sample_units(state, town, 100, 0), units_of(regulars), town)
         for state in (start(), states[ADVERSARIAL])
     )
     for name in fidelity.EDGES:
@@ -85,7 +86,7 @@ def test_the_discriminator_learns_to_tell_real_from_generated(states, town, regu
     real = torch.from_numpy(discriminator.sequences_of(Trajectories.of_units(units_of(regulars), town)))
     model = with_weights(discriminator.Discriminator(), state, discriminator.NAME)
     assert (
-        discriminator.pair_loss(model, real, state[shared.FAKES][: len(real)]).mean() < 2 * np.log(2) - 0.02
+        discriminator.pair_loss(model, real, state[training.FAKES][: len(real)]).mean() < 2 * np.log(2) - 0.02
     )
 
 
@@ -95,7 +96,7 @@ def test_the_policy_gradient_moves_towards_what_the_discriminator_calls_real(tow
         fakes = adversarial.sample_fakes(state, town, 200, np.random.default_rng(0))
         return (fakes.visits > 0).mean()
 
-    state, rng = shared.first_state(), np.random.default_rng(1)
+    state, rng = training.untrained_state(), np.random.default_rng(1)
     # Of the discriminator's eight direct inputs, the third says whether a move is a return.
     state["discriminator.score.weight"][0, -6] = 3.0 * liking
     before = returns(state)
@@ -107,7 +108,7 @@ def test_the_policy_gradient_moves_towards_what_the_discriminator_calls_real(tow
 
 
 def test_a_discriminator_that_knows_nothing_leaves_the_generator_alone(town):
-    state, rng = shared.first_state(), np.random.default_rng(0)
+    state, rng = training.untrained_state(), np.random.default_rng(0)
     weights, loss = adversarial.policy_gradient(
         state, town, adversarial.sample_fakes(state, town, 8, rng), rng
     )
@@ -125,10 +126,10 @@ def test_what_silos_get_keeps_its_shapes_and_the_losses_are_published(states, co
 
 def test_a_job_survives_losing_every_step(context):
     state = {**start(), "other.weights": torch.ones(2)}
-    for step in lay_out(shared.stages(1, 1.0)):
+    for step in lay_out(training.stages(1, 1.0)):
         state = step.stage.apply_update(context, step, state, None)
     assert "other.weights" in state
-    assert state[shared.FAKES].any() and all(tensor.isfinite().all() for tensor in state.values())
+    assert state[training.FAKES].any() and all(tensor.isfinite().all() for tensor in state.values())
 
 
 @pytest.mark.parametrize("stage", [LIKELIHOOD, ADVERSARIAL])
@@ -164,10 +165,10 @@ def test_users_off_the_map_or_with_one_check_in_add_what_they_can(context, units
 
 
 def test_homes_fall_back_on_popularity_when_the_counts_are_all_noise(town):
-    atlas, noise = spatial_index_of(town), np.random.default_rng(0).normal(0, 50, homes.SIZE)
-    state = {homes.POPULARITY: torch.from_numpy(town.longitude < 0).float()}
-    shares = homes.estimate(noise, 60.0, state, atlas)[homes.CELL_SHARES].numpy()
-    assert shares[np.unique(atlas.cell[town.longitude < 0])].sum() > 0.9
+    spatial_index, noise = spatial_index_of(town), np.random.default_rng(0).normal(0, 50, homes.SIZE)
+    state = {POPULARITY: torch.from_numpy(town.longitude < 0).float()}
+    shares = homes.estimate(noise, 60.0, state, spatial_index)[homes.CELL_SHARES].numpy()
+    assert shares[np.unique(spatial_index.cell[town.longitude < 0])].sum() > 0.9
 
 
 def test_a_silo_tunes_a_copy_towards_its_own_users(states, town, regulars_of, units_of):
@@ -177,7 +178,7 @@ def test_a_silo_tunes_a_copy_towards_its_own_users(states, town, regulars_of, un
         local_stgan.synthetic_check_ins(east, town, state, 60, 0),
         synthesis.sample(state, town, 60, 0),
     )
-    tuned, untuned = (unlikeness(units_of(table), units_of(east), town) for table in (own, common))
+    tuned, untuned = (divergences(units_of(table), units_of(east), town) for table in (own, common))
     assert tuned["popularity"] < untuned["popularity"] and tuned["time gap"] < untuned["time gap"]
     assert abs(own.time.min() - east.time.min()) < 30 * 86_400
     assert all(torch.equal(state[name], tensor) for name, tensor in kept.items())

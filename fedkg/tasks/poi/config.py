@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from fedkg.service import settings as base
+from fedkg.service.settings import Settings
 
 
-class Settings(base.Settings):
+class PlaceSettings(Settings):
     rounds: int = Field(default=5, ge=1, le=200)
     steps: int = Field(default=8, ge=1, le=100)
     """The shared recommender's steps in each round."""

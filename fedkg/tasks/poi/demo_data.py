@@ -13,7 +13,7 @@ from fedkg.tasks.poi.data.check_ins import CheckIns
 
 PLACES = 800
 LANDMARKS = 30
-# Users, and the district's middle in kilometres north and east of the city's.
+# Users, and the district's centre in kilometres north and east of the city's.
 DISTRICTS = {
     "old-town": (480, (0.5, -1.0)),
     "harbour": (360, (-4.0, 3.0)),
@@ -21,7 +21,7 @@ DISTRICTS = {
     "hillside": (120, (2.0, -6.5)),
 }
 # The busiest hour, how many hours the rush lasts, and how much busier weekends are than weekdays.
-RHYTHMS = {
+CATEGORIES = {
     "Station": (7.5, 1.2, 0.3),
     "Cafe": (8.5, 1.8, 1.0),
     "Office": (10.0, 1.5, 0.05),
@@ -38,7 +38,7 @@ KM_PER_DEGREE = (111.2, 78.6)
 UTC_OFFSET = 3600
 FIRST_MONDAY = int(np.datetime64("2025-01-06", "D").astype(int))
 DAYS = 84
-HABIT = 0.65
+LOYALTY = 0.65
 """How often a user goes to their own favourite of a category."""
 
 
@@ -50,47 +50,47 @@ class _City:
     reach: NDArray[np.float64]
     """Kilometres over which a place's appeal fades."""
 
-    def choose(self, random: np.random.Generator, kind: int, origin: NDArray[np.float64]) -> int:
+    def choose(self, rng: np.random.Generator, kind: int, origin: NDArray[np.float64]) -> int:
         """A place of one category, the likelier the nearer and the more appealing."""
-        places = slice(kind, None, len(RHYTHMS))
+        places = slice(kind, None, len(CATEGORIES))
         distance = np.hypot(*(self.position[places] - origin).T)
-        return kind + len(RHYTHMS) * _draw(
-            random, self.appeal[places] * np.exp(-distance / self.reach[places])
+        return kind + len(CATEGORIES) * _draw(
+            rng, self.appeal[places] * np.exp(-distance / self.reach[places])
         )
 
 
-def _build_city(random: np.random.Generator) -> _City:
+def _build_city(rng: np.random.Generator) -> _City:
     middles = np.array([middle for _, middle in DISTRICTS.values()])
-    position = middles[random.integers(len(middles), size=PLACES)] + random.normal(0, 1.3, (PLACES, 2))
+    position = middles[rng.integers(len(middles), size=PLACES)] + rng.normal(0, 1.3, (PLACES, 2))
     landmark = np.arange(PLACES) < LANDMARKS
     return _City(
         position=position,
-        category=(np.arange(PLACES) % len(RHYTHMS)).astype(np.int32),
-        appeal=random.lognormal(0, 1, PLACES) * np.where(landmark, 2.5, 1),
+        category=(np.arange(PLACES) % len(CATEGORIES)).astype(np.int32),
+        appeal=rng.lognormal(0, 1, PLACES) * np.where(landmark, 2.5, 1),
         reach=np.where(landmark, 6.0, 0.7),
     )
 
 
-def _draw(random: np.random.Generator, weights: NDArray[np.float64]) -> int:
+def _draw(rng: np.random.Generator, weights: NDArray[np.float64]) -> int:
     totals = weights.cumsum()
-    return int(totals.searchsorted(random.random() * totals[-1]))
+    return int(totals.searchsorted(rng.random() * totals[-1]))
 
 
-def _live(random: np.random.Generator, city: _City, home: NDArray[np.float64]) -> list[tuple[int, int]]:
+def _simulate_user(rng: np.random.Generator, city: _City, home: NDArray[np.float64]) -> list[tuple[int, int]]:
     """One user's (local time, place): outings of a few stops, each a favourite or somewhere near the last."""
-    peak, spread, weekend = np.array(list(RHYTHMS.values())).T
-    taste = random.dirichlet(np.full(len(RHYTHMS), 1.5))
-    favourite = [city.choose(random, kind, home) for kind in range(len(RHYTHMS))]
-    wanted = random.integers(20, 51)
+    peak, spread, weekend = np.array(list(CATEGORIES.values())).T
+    preference = rng.dirichlet(np.full(len(CATEGORIES), 1.5))
+    favourite = [city.choose(rng, kind, home) for kind in range(len(CATEGORIES))]
+    wanted = rng.integers(20, 51)
     visits: list[tuple[int, int]] = []
-    for day in random.permutation(DAYS):
-        urge = taste * (weekend if day % 7 >= 5 else 1)
-        kinds = sorted({_draw(random, urge) for _ in range(random.integers(1, 5))})
-        hours = random.normal(peak[kinds], spread[kinds] / 2)
+    for day in rng.permutation(DAYS):
+        weights = preference * (weekend if day % 7 >= 5 else 1)
+        kinds = sorted({_draw(rng, weights) for _ in range(rng.integers(1, 5))})
+        hours = rng.normal(peak[kinds], spread[kinds] / 2)
         here = home
         for hour, kind in sorted(zip(hours, kinds, strict=True)):
-            loyal = random.random() < HABIT
-            place = favourite[kind] if loyal else city.choose(random, kind, here)
+            loyal = rng.random() < LOYALTY
+            place = favourite[kind] if loyal else city.choose(rng, kind, here)
             visits.append((int((FIRST_MONDAY + day) * 86400 + hour * 3600), place))
             here = city.position[place]
         if len(visits) >= wanted:
@@ -99,16 +99,16 @@ def _live(random: np.random.Generator, city: _City, home: NDArray[np.float64]) -
 
 
 def write_demo_data(folder: Path) -> dict[str, Any]:
-    random = np.random.default_rng(0)
-    city = _build_city(random)
+    rng = np.random.default_rng(0)
+    city = _build_city(rng)
     latitude, longitude = np.round(CENTRE + city.position / KM_PER_DEGREE, 6).T
-    labels = np.array(list(RHYTHMS), object)[city.category]
+    labels = np.array(list(CATEGORIES), object)[city.category]
     ids = np.array([f"{label.lower()}-{index:03}" for index, label in enumerate(labels)], object)
     silos = {}
     for name, (users, middle) in DISTRICTS.items():
-        lives = [_live(random, city, random.normal(middle, 1.0)) for _ in range(users)]
-        user = [f"{name}-{index:03}" for index, life in enumerate(lives) for _ in life]
-        local_time, place = np.concatenate(lives).T
+        histories = [_simulate_user(rng, city, rng.normal(middle, 1.0)) for _ in range(users)]
+        user = [f"{name}-{index:03}" for index, history in enumerate(histories) for _ in history]
+        local_time, place = np.concatenate(histories).T
         silos[name] = CheckIns.from_rows(
             user,
             ids[place],
@@ -118,6 +118,6 @@ def write_demo_data(folder: Path) -> dict[str, Any]:
             UTC_OFFSET,
             labels[place],
         ).columns()
-    catalog = Catalog(ids, latitude, longitude, city.category, tuple(RHYTHMS))
+    catalog = Catalog(ids, latitude, longitude, city.category, tuple(CATEGORIES))
     write_folder(folder, silos.items(), {"catalog.csv": catalog.columns()})
     return {}

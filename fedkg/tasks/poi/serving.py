@@ -20,13 +20,13 @@ from fedkg.tasks.poi.personal.model import PlaceModel
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
-def _as_in_a_table(moment: datetime.datetime) -> datetime.datetime:
-    if not EARLIEST <= moment.timestamp() < LATEST:
+def _in_range(timestamp: datetime.datetime) -> datetime.datetime:
+    if not EARLIEST <= timestamp.timestamp() < LATEST:
         raise ValueError("a time must lie in the years 1901 to 2199")
-    return moment
+    return timestamp
 
 
-Moment = Annotated[AwareDatetime, AfterValidator(_as_in_a_table)]
+Timestamp = Annotated[AwareDatetime, AfterValidator(_in_range)]
 
 
 class Located(Settings):
@@ -42,7 +42,7 @@ class Located(Settings):
 
 class CheckIn(Located):
     poi_id: Text
-    timestamp: Moment
+    timestamp: Timestamp
 
 
 class Request(Located):
@@ -52,7 +52,7 @@ class Request(Located):
     history: list[CheckIn] | None = Field(
         default=None, max_length=10_000, description="If left out, the silo's own check-ins of `user_id`."
     )
-    timestamp: Moment | None = Field(default=None, description="By default, now.")
+    timestamp: Timestamp | None = Field(default=None, description="By default, now.")
     k: int = Field(default=10, ge=1, le=1000)
     radius_km: float | None = Field(default=None, gt=0)
     categories: list[Text] | None = Field(default=None, min_length=1, max_length=100)
@@ -61,7 +61,7 @@ class Request(Located):
 
 class Place(Settings):
     poi_id: str
-    score: float = Field(description="The chance of a visit, among the places that were considered.")
+    score: float = Field(description="The probability of a visit, among the places that were considered.")
     reason: str
     new: bool
 
@@ -77,33 +77,35 @@ def answer(model: PlaceModel, table: CheckIns, request: Request) -> Response:
     user_id = request.user_id or ""
     if request.history is not None:
         table = _table(user_id, request.history)
-    time, utc_offset = _instants([request.timestamp or datetime.datetime.now(datetime.UTC)])
-    rows = model.knowledge.own_places.rows_of(table, user_id)
+    time, utc_offset = _seconds_and_offsets([request.timestamp or datetime.datetime.now(datetime.UTC)])
+    rows = model.feature_store.own_places.rows_of(table, user_id)
     earlier = {name: column[rows["time"] < time[0]] for name, column in rows.items()}
-    (found,) = model.suggest(table, user_id, time, utc_offset, request.k, _wish(model, request, earlier))
+    (found,) = model.suggest(table, user_id, time, utc_offset, request.k, _filters(model, request, earlier))
     return Response(history_rows=len(earlier["time"]), places=[Place(**place._asdict()) for place in found])
 
 
-def _instants(moments: Sequence[datetime.datetime]) -> tuple[Array, Array]:
+def _seconds_and_offsets(timestamps: Sequence[datetime.datetime]) -> tuple[Array, Array]:
     """Seconds, and the local clock's offset. As in a file, a time in UTC says nothing of the local clock."""
-    offsets = [moment.utcoffset() for moment in moments]
-    seconds = np.array([moment.timestamp() for moment in moments]).astype(np.int64)
+    offsets = [timestamp.utcoffset() for timestamp in timestamps]
+    seconds = np.array([timestamp.timestamp() for timestamp in timestamps]).astype(np.int64)
     return seconds, np.array([offset.total_seconds() if offset else np.nan for offset in offsets], np.float32)
 
 
 def _table(user_id: str, history: Sequence[CheckIn]) -> CheckIns:
-    time, utc_offset = _instants([row.timestamp for row in history])
+    time, utc_offset = _seconds_and_offsets([row.timestamp for row in history])
     latitude, longitude = np.array([(row.latitude, row.longitude) for row in history], float).reshape(-1, 2).T
     ids = [row.poi_id for row in history]
     return CheckIns.from_rows([user_id] * len(ids), ids, time, latitude, longitude, utc_offset)
 
 
-def _wish(model: PlaceModel, request: Request, rows: dict[str, Array]) -> CandidateFilter | None:
+def _filters(model: PlaceModel, request: Request, rows: dict[str, Array]) -> CandidateFilter | None:
     here = None
     if request.latitude is not None:
         here = position_km(np.array(request.latitude), np.array(request.longitude))
     elif request.radius_km is not None:
-        last = History.of({name: column[-1:] for name, column in rows.items()}, model.knowledge.world.places)
+        last = History.of(
+            {name: column[-1:] for name, column in rows.items()}, model.feature_store.place_index.places
+        )
         if not last.position.any():
             raise InputError(
                 "radius_km needs latitude and longitude, or a last check-in with a known position"
@@ -115,12 +117,12 @@ def _wish(model: PlaceModel, request: Request, rows: dict[str, Array]) -> Candid
         here=here,
         radius_km=request.radius_km,
         categories=None if request.categories is None else _categories(model, request.categories),
-        avoided=np.unique(rows["place"]) if request.new_only else None,
+        excluded=np.unique(rows["place"]) if request.new_only else None,
     )
 
 
 def _categories(model: PlaceModel, names: Sequence[str]) -> Array:
-    known = np.array([name.casefold() for name in model.knowledge.own_places.categories], object)
+    known = np.array([name.casefold() for name in model.feature_store.own_places.categories], object)
     found = {name: np.flatnonzero(known == name.casefold()) for name in names}
     for name, matches in found.items():
         if not len(matches):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedkg.task.base import Baseline, Endpoint, Task
 from fedkg.task.options import Option
-from fedkg.tasks.poi.config import Settings
+from fedkg.tasks.poi.config import PlaceSettings
 
 if TYPE_CHECKING:
     from fedkg.reports.section import Section
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 _SASREC_METHODS = ("fedavg", "published")
 
 
-class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
+class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
     unit = "one user with all their check-ins in that silo"
-    settings_class = Settings
+    settings_class = PlaceSettings
     public_file = "catalog.csv"
     default_split = "region"
     read_options = (Option("preset", "a well-known file with no header.", choices=("foursquare", "snap")),)
@@ -39,7 +39,7 @@ class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return read(source, options, strict=strict)
 
-    def units(self, table: CheckIns, context: Context[Settings, Catalog]) -> Units:
+    def units(self, table: CheckIns, context: Context[PlaceSettings, Catalog]) -> Units:
         from fedkg.tasks.poi.data.tables import units
 
         return units(table, context)
@@ -64,12 +64,12 @@ class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return Catalog.unpack(packed)
 
-    def stages(self, settings: Settings) -> Sequence[Stage]:
+    def stages(self, settings: PlaceSettings) -> Sequence[Stage]:
         from fedkg.tasks.poi.shared.stages import stages
 
         return stages(settings)
 
-    def initial_state(self, context: Context[Settings, Catalog], earlier: State | None) -> State:
+    def initial_state(self, context: Context[PlaceSettings, Catalog], earlier: State | None) -> State:
         from fedkg.tasks.poi.shared.stages import initial_state
 
         return initial_state(context, earlier)
@@ -82,7 +82,7 @@ class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
     def fit(
         self,
         table: CheckIns,
-        context: Context[Settings, Catalog],
+        context: Context[PlaceSettings, Catalog],
         state: State | None,
         previous: PlaceModel | None,
     ) -> Fit:
@@ -125,13 +125,13 @@ class NextPlace(Task[Settings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return splittable(source, options)
 
-    def released_sections(self, context: Context[Settings, Catalog], state: State) -> list[Section]:
+    def released_sections(self, context: Context[PlaceSettings, Catalog], state: State) -> list[Section]:
         from fedkg.tasks.poi.report.sections import released_sections
 
         return released_sections(context, state)
 
     def silo_sections(
-        self, context: Context[Settings, Catalog], silos: Mapping[str, tuple[CheckIns, PlaceModel]]
+        self, context: Context[PlaceSettings, Catalog], silos: Mapping[str, tuple[CheckIns, PlaceModel]]
     ) -> list[Section]:
         from fedkg.tasks.poi.report.sections import silo_sections
 

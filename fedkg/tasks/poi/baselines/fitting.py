@@ -1,7 +1,7 @@
 """Runs a procedure, and turns its networks into personal models with their scores."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from fedkg.tasks.poi.baselines import procedure
 from fedkg.tasks.poi.baselines.ranker import SasRecRanker
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import evaluation
+from fedkg.tasks.poi.personal.evaluation import Validation, acc1_scores, rank_of, score
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 
@@ -30,22 +30,13 @@ def train(method: str, experiment: Experiment) -> dict[str, Fit]:
     earlier = [table.select(~validation_rows(table, context.seed)) for table in tables.values()]
     outcome = run(earlier, context.public, rounds * context.settings.rounds, context.seed)
     fits = {}
-    for (name, table), network, readings in zip(
-        tables.items(), outcome.personal, outcome.readings, strict=True
-    ):
-        knowledge = FeatureStore.of(table, context.public, None, context.seed)
-        model = PlaceModel(knowledge, SasRecRanker(network), outcome.generator)
-        validation = _validate(
-            model, SasRecRanker(outcome.shared), table, validation_rows(table, context.seed)
-        )
+    for silo, (name, table) in enumerate(tables.items()):
+        store = FeatureStore.of(table, context.public, None, context.seed)
+        model = PlaceModel(store, SasRecRanker(outcome.personal[silo]), outcome.generator)
+        scores = _validate(model, SasRecRanker(outcome.shared), table, validation_rows(table, context.seed))
+        model = replace(model, validation=scores)
         fits[name] = Fit(
-            model=replace(model, validation=validation),
-            metric="Acc@1",
-            scores={
-                who: parts["all"].acc1 if parts["all"].requests else np.nan
-                for who, parts in validation.items()
-            },
-            metrics=readings,
+            model=model, metric="Acc@1", scores=acc1_scores(scores), metrics=outcome.metrics[silo]
         )
     return fits
 
@@ -58,19 +49,15 @@ def validation_rows(table: CheckIns, seed: int) -> Array:
     return marked
 
 
-def _validate(
-    model: PlaceModel, shared: SasRecRanker, table: CheckIns, held_out: Array
-) -> dict[str, dict[str, evaluation.Accuracy]]:
+def _validate(model: PlaceModel, shared: SasRecRanker, table: CheckIns, held_out: Array) -> Validation:
     rows, user, ids = np.flatnonzero(held_out), table.user, table.place_ids[table.place]
     pasts = [ids[table.starts[user[row]] : row][::-1].tolist() for row in rows]
 
-    def answers_of(answering: PlaceModel) -> Iterator[list[str]]:
+    def answers_of(variant: PlaceModel) -> Iterator[list[str]]:
         for each in np.unique(user[rows]):
             own = rows[user[rows] == each]
-            for found in answering.suggest(
-                table, table.users[each], table.time[own], table.utc_offset[own], 10
-            ):
-                yield [place.poi_id for place in found]
+            answers = variant.suggest(table, table.users[each], table.time[own], table.utc_offset[own], 10)
+            yield from ([place.poi_id for place in found] for found in answers)
 
     answers = {
         "most visited": ([place for place, _ in Counter(past).most_common(10)] for past in pasts),
@@ -78,10 +65,4 @@ def _validate(
         "personal": answers_of(model),
     }
     new = [truth not in past for truth, past in zip(ids[rows], pasts, strict=True)]
-    return {
-        who: evaluation.score(list(map(rank_of, ids[rows], found)), new) for who, found in answers.items()
-    }
-
-
-def rank_of(truth: str, places: Sequence[str]) -> float:
-    return places.index(truth) + 1 if truth in places else np.inf
+    return {name: score(list(map(rank_of, ids[rows], found)), new) for name, found in answers.items()}

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from fedkg.task.baselines import Weights, federated_averaging, weighted_average
 from fedkg.tasks.poi.baselines.sasrec import SasRec
 from fedkg.tasks.poi.baselines.training import Sequences, train_epochs
 from fedkg.tasks.poi.common.catalog import Catalog
@@ -31,47 +31,42 @@ class Outcome:
     shared: SasRec
     personal: Sequence[SasRec]
     generator: dict[str, Tensor] = field(default_factory=dict)
-    readings: Sequence[Mapping[str, float]]
-
-
-def average(states: Sequence[Mapping[str, Tensor]], tables: Sequence[CheckIns]) -> dict[str, Tensor]:
-    """Weighted by the silos' numbers of check-ins."""
-    counts = torch.tensor([len(table) for table in tables])
-    shares = counts / counts.sum().clamp(min=1)
-    return {name: torch.stack([state[name] for state in states], -1) @ shares for name in states[0]}
+    metrics: Sequence[Mapping[str, float]]
 
 
 def fedavg(tables: Sequence[CheckIns], catalog: Catalog, rounds: int, seed: int) -> Outcome:
     """Every round, each silo trains the shared model on its own check-ins. All end with the last average."""
-    rng = np.random.default_rng(seed)
+    rng, shared = np.random.default_rng(seed), SasRec(len(catalog), seed)
     real = [Sequences([table], catalog) for table in tables]
-    shared = SasRec(len(catalog), seed)
-    for _ in range(rounds):
-        uploads = [copy.deepcopy(shared) for _ in tables]
-        losses = [
-            train_epochs(model, sequences, rng, rate=RATE, epochs=EPOCHS)
-            for model, sequences in zip(uploads, real, strict=True)
-        ]
-        shared.load_state_dict(average([model.state_dict() for model in uploads], tables))
-    return Outcome(shared=shared, personal=[shared] * len(tables), readings=[{"loss": x} for x in losses])
+    metrics: list[dict[str, float]] = [{} for _ in tables]
+
+    def train(weights: Weights, silo: int, _round: int) -> Weights:
+        model = copy.deepcopy(shared)
+        model.load_state_dict(weights)
+        metrics[silo]["loss"] = train_epochs(model, real[silo], rng, rate=RATE, epochs=EPOCHS)
+        return model.state_dict()
+
+    sizes = [len(table) for table in tables]
+    shared.load_state_dict(federated_averaging(shared.state_dict(), range(len(tables)), sizes, rounds, train))
+    return Outcome(shared=shared, personal=[shared] * len(tables), metrics=metrics)
 
 
 def published(tables: Sequence[CheckIns], catalog: Catalog, rounds: int, seed: int) -> Outcome:
-    rng = np.random.default_rng(seed)
+    rng, sizes = np.random.default_rng(seed), [len(table) for table in tables]
 
     def synthetic(generator: Mapping[str, Tensor], users: float) -> CheckIns:
         return sample(generator, catalog, round(users), int(rng.integers(2**31)), _SYNTHETIC_LENGTH)
 
     # Each silo trains an ST-GAN, and the server averages the generators.
     generators = [generator_state(local_stgan.tune(table, catalog, None, seed)) for table in tables]
-    averaged = average(generators, tables)
+    averaged = weighted_average(generators, sizes)
     mixed = [
         Sequences([table, synthetic(generator, _LOCAL_SYNTHETIC_SHARE * len(table.users))], catalog)
         for table, generator in zip(tables, generators, strict=True)
     ]
     shared = SasRec(len(catalog), seed)
     personal = [copy.deepcopy(shared) for _ in tables]
-    readings: list[dict[str, float]] = [{} for _ in tables]
+    metrics: list[dict[str, float]] = [{} for _ in tables]
 
     def distil(student: SasRec, teacher: SasRec, sequences: Sequences, rate: float, epochs: int) -> float:
         return train_epochs(
@@ -79,15 +74,15 @@ def published(tables: Sequence[CheckIns], catalog: Catalog, rounds: int, seed: i
         )
 
     for _ in range(rounds):
-        everywhere = Sequences([synthetic(averaged, _GLOBAL_SYNTHETIC_USERS)], catalog)
+        global_data = Sequences([synthetic(averaged, _GLOBAL_SYNTHETIC_USERS)], catalog)
         uploads = []
-        for model, sequences, reading in zip(personal, mixed, readings, strict=True):
-            reading["loss"] = train_epochs(model, sequences, rng, rate=RATE, epochs=EPOCHS)
+        for model, sequences, losses in zip(personal, mixed, metrics, strict=True):
+            losses["loss"] = train_epochs(model, sequences, rng, rate=RATE, epochs=EPOCHS)
             uploads.append(copy.deepcopy(model))
-            reading["gkd_loss"] = distil(uploads[-1], shared, everywhere, _SERVER_RATE, 1)
-        shared.load_state_dict(average([model.state_dict() for model in uploads], tables))
-        for silo, (sequences, reading) in enumerate(zip(mixed, readings, strict=True)):
+            losses["gkd_loss"] = distil(uploads[-1], shared, global_data, _SERVER_RATE, 1)
+        shared.load_state_dict(weighted_average([model.state_dict() for model in uploads], sizes))
+        for silo, (sequences, losses) in enumerate(zip(mixed, metrics, strict=True)):
             # PKD's result is both the silo's personal model and where its next round starts.
             previous, personal[silo] = personal[silo], copy.deepcopy(shared)
-            reading["pkd_loss"] = distil(personal[silo], previous, sequences, RATE, EPOCHS)
-    return Outcome(shared=shared, personal=personal, generator=averaged, readings=readings)
+            losses["pkd_loss"] = distil(personal[silo], previous, sequences, RATE, EPOCHS)
+    return Outcome(shared=shared, personal=personal, generator=averaged, metrics=metrics)

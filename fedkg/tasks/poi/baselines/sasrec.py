@@ -20,10 +20,10 @@ class SasRec(nn.Module):
         self.attention = nn.Linear(WIDTH, 3 * WIDTH)
         self.feed_forward = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH))
         self.norms = nn.ModuleList(nn.LayerNorm(WIDTH) for _ in range(3))
-        draws = torch.Generator().manual_seed(seed)
+        rng = torch.Generator().manual_seed(seed)
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Embedding):
-                nn.init.normal_(layer.weight, std=0.02, generator=draws)
+                nn.init.normal_(layer.weight, std=0.02, generator=rng)
             if isinstance(layer, nn.Linear):
                 nn.init.zeros_(layer.bias)
         with torch.no_grad():
@@ -31,12 +31,12 @@ class SasRec(nn.Module):
             self.places.weight.mul_(5)[0] = 0
             self.attention.weight[2 * WIDTH :] += 2 * torch.eye(WIDTH)
 
-    def forward(self, tokens: Tensor, draws: torch.Generator | None = None) -> Tensor:
-        """[sequences, length, WIDTH] the state after each token. Dropout applies if `draws` is given."""
-        state = _dropout(self.places(tokens) * WIDTH**0.5 + self.positions.weight[: tokens.shape[1]], draws)
+    def forward(self, tokens: Tensor, rng: torch.Generator | None = None) -> Tensor:
+        """[sequences, length, WIDTH] the state after each token. Dropout applies if `rng` is given."""
+        state = _dropout(self.places(tokens) * WIDTH**0.5 + self.positions.weight[: tokens.shape[1]], rng)
         query, key, value = self.attention(self.norms[0](state))[:, None].chunk(3, -1)
         state = state + functional.scaled_dot_product_attention(query, key, value, is_causal=True)[:, 0]
-        state = state + _dropout(self.feed_forward(self.norms[1](state)), draws)
+        state = state + _dropout(self.feed_forward(self.norms[1](state)), rng)
         output: Tensor = self.norms[2](state)
         return output
 
@@ -52,7 +52,7 @@ class SasRec(nn.Module):
         return logits
 
 
-def _dropout(values: Tensor, draws: torch.Generator | None) -> Tensor:
-    if draws is None:
+def _dropout(values: Tensor, rng: torch.Generator | None) -> Tensor:
+    if rng is None:
         return values
-    return values * torch.rand(values.shape, generator=draws).ge_(_DROPOUT).div_(1 - _DROPOUT)
+    return values * torch.rand(values.shape, generator=rng).ge_(_DROPOUT).div_(1 - _DROPOUT)

@@ -1,4 +1,4 @@
-"""One pass of SASRec over some check-ins, on its own or under a teacher."""
+"""Trains SASRec on some check-ins, with or without a teacher."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.common.scorer import divergence
+from fedkg.tasks.poi.common.scorer import kl_divergence
 from fedkg.tasks.poi.data.check_ins import CheckIns
 
 _NEGATIVES = 32
 _BATCH = 32
 _TEMPERATURE = 2.0
-# With Adam's usual epsilon, a place moves as far in every silo that merely draws it as a negative as in the
-# silo where people go there, and the average forgets it.
+# Tuned. With Adam's usual epsilon, a place's embedding moves as far in every silo that only draws it as a
+# negative as in the silo where people go there, and the average forgets it.
 _EPSILON = 5e-3
 
 
@@ -51,7 +51,7 @@ class Sequences:
         self._visits = np.unique(np.repeat(np.arange(len(lengths)), lengths) * self._vocabulary + token)
 
     def batches(self, rng: np.random.Generator) -> Iterator[Batch]:
-        """One epoch. Windows of like length go together, which spares most of the padding."""
+        """One epoch. Windows of similar length are batched together, which avoids most padding."""
         order = np.argsort(self._length * rng.uniform(0.8, 1.2, len(self._length)))
         for start in rng.permutation(np.arange(0, len(order), _BATCH)):
             some = order[start : start + _BATCH]
@@ -70,8 +70,8 @@ def _mean(losses: Tensor, batch: Batch) -> Tensor:
 def binary_cross_entropy(logits: Tensor, batch: Batch) -> Tensor:
     """-mean log sigmoid(positive) - mean log(1 - sigmoid(negative))."""
     weights = batch.unvisited / batch.unvisited.sum(1, keepdim=True).clamp(min=1)
-    wrong = (functional.softplus(logits[..., 1:]) @ weights[..., None])[..., 0]
-    return _mean(functional.softplus(-logits[..., 0]) + wrong, batch)
+    negative = (functional.softplus(logits[..., 1:]) @ weights[..., None])[..., 0]
+    return _mean(functional.softplus(-logits[..., 0]) + negative, batch)
 
 
 def train_epochs(
@@ -86,17 +86,17 @@ def train_epochs(
 ) -> float:
     """Train in place on `distillation` x KL + (1 - `distillation`) x BCE. Returns the last loss."""
     optimiser = torch.optim.Adam(model.parameters(), lr=rate, betas=(0.9, 0.98), eps=_EPSILON, fused=True)
-    draws = torch.Generator().manual_seed(int(rng.integers(2**31)))
+    torch_rng = torch.Generator().manual_seed(int(rng.integers(2**31)))
     losses: list[float] = []
     for _ in range(epochs):
         losses.clear()
         for batch in sequences.batches(rng):
-            logits = model.score(model(batch.tokens, draws), batch.positives, batch.negatives)
+            logits = model.score(model(batch.tokens, torch_rng), batch.positives, batch.negatives)
             loss = binary_cross_entropy(logits, batch)
             if teacher is not None:
                 with torch.no_grad():
-                    taught = teacher.score(teacher(batch.tokens), batch.positives, batch.negatives)
-                loss = loss.lerp(_mean(divergence(taught, logits, _TEMPERATURE), batch), distillation)
+                    target = teacher.score(teacher(batch.tokens), batch.positives, batch.negatives)
+                loss = loss.lerp(_mean(kl_divergence(target, logits, _TEMPERATURE), batch), distillation)
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()

@@ -1,4 +1,4 @@
-"""One user's check-ins, and the moments at which their next place is asked for."""
+"""One user's check-ins, and the queries: the times at which their next place is asked for."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ from fedkg.tasks.poi.common.places import Places, position_km
 
 Array: TypeAlias = NDArray[Any]
 
-# A request reads at least the latest REMEMBERED check-ins. Windows start at multiples of STRIDE, so
-# that neighbouring requests can share one.
-REMEMBERED = 256
+# A query reads at least the latest HISTORY_LENGTH check-ins. Windows start at multiples of STRIDE, so that
+# neighbouring queries can share one.
+HISTORY_LENGTH = 256
 STRIDE = 64
 HOUR = 3600.0
 EPOCH_WEEKDAY = 3
@@ -21,7 +21,7 @@ EPOCH_WEEKDAY = 3
 
 @dataclass(frozen=True)
 class Queries:
-    """Each may read only the first `cut` check-ins of its history, and that is at least one."""
+    """Each query may read only the first `cut` check-ins of its history, and `cut` is at least 1."""
 
     cut: Array
     hours: Array
@@ -51,7 +51,7 @@ class History:
 
     @classmethod
     def of(cls, rows: Mapping[str, Array], places: Places) -> Self:
-        """`rows` are those of a privacy unit. No row's reading depends on a later row."""
+        """`rows` are those of a privacy unit. Nothing derived for a row depends on a later row."""
         own_place, first, visit = np.unique(rows["own_place"], return_index=True, return_inverse=True)
         order = np.argsort(first)
         first = first[order]
@@ -72,25 +72,24 @@ class History:
             category=np.where(listed, places.category[place], -1),
         )
 
-    def moments(self, time: Array, utc_offset: Array) -> Queries:
+    def queries(self, time: Array, utc_offset: Array) -> Queries:
         hours = time / HOUR
         cut = np.searchsorted(self.hours, hours)
         latest_offset = (self.clock - self.hours)[cut - 1] - 24 * EPOCH_WEEKDAY
         return Queries(cut, hours, local_clock(hours, utc_offset, latest_offset))
 
 
-def local_clock(hours: Array, utc_offset: Array, otherwise: Array) -> Array:
-    clock: Array = hours + np.where(np.isnan(utc_offset), otherwise, utc_offset / HOUR) + 24 * EPOCH_WEEKDAY
+def local_clock(hours: Array, utc_offset: Array, default: Array) -> Array:
+    clock: Array = hours + np.where(np.isnan(utc_offset), default, utc_offset / HOUR) + 24 * EPOCH_WEEKDAY
     return clock
 
 
 def _solar_offset(position: Array) -> Array:
-    offset: Array = np.arctan2(position[:, 1], position[:, 0]) * (12 / np.pi)
-    return offset
+    return np.arctan2(position[:, 1], position[:, 0]) * (12 / np.pi)
 
 
 def latest(rows: Mapping[str, Array]) -> dict[str, Array]:
-    return {name: column[-REMEMBERED:] for name, column in rows.items()}
+    return {name: column[-HISTORY_LENGTH:] for name, column in rows.items()}
 
 
 def windows(rows: Mapping[str, Array], time: Array) -> Iterator[tuple[dict[str, Array], Array]]:
@@ -99,10 +98,10 @@ def windows(rows: Mapping[str, Array], time: Array) -> Iterator[tuple[dict[str, 
     A time with no check-in before it is in none of them.
     """
     cut = np.searchsorted(rows["time"], time)
-    start = np.where(cut > 0, np.maximum(cut - REMEMBERED, 0) // STRIDE * STRIDE, -1)
+    start = np.where(cut > 0, np.maximum(cut - HISTORY_LENGTH, 0) // STRIDE * STRIDE, -1)
     for begin in np.unique(start[start >= 0]):
         served = np.flatnonzero(start == begin)
-        for chunk in range(0, len(served), REMEMBERED):
-            some = served[chunk : chunk + REMEMBERED]
+        for chunk in range(0, len(served), HISTORY_LENGTH):
+            some = served[chunk : chunk + HISTORY_LENGTH]
             end = cut[some].max()
             yield {name: column[begin:end] for name, column in rows.items()}, some

@@ -1,4 +1,4 @@
-"""The places that can be recommended, and how to find likely ones without looking at them all."""
+"""The places that can be recommended, and nearest-neighbour retrieval among them."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from fedkg.tasks.poi.common import catalog as public
+from fedkg.tasks.poi.common.catalog import EARTH_RADIUS_METRES, Catalog, on_sphere
 
-EARTH_RADIUS_KM = public.EARTH_RADIUS_METRES / 1000
-# People go far only for popular places. So each anchor takes its nearest few among all places, among
-# the most popular part of them, among the most popular part of those, and so on.
+EARTH_RADIUS_KM = EARTH_RADIUS_METRES / 1000
+# People go far only for popular places. So each anchor retrieves its nearest places at several levels, each
+# of which holds the most popular part of the level before. The three sizes are tuned.
 LEVELS = 4
 NEAREST = 12
 SMALLEST_LEVEL = 96
@@ -22,7 +22,7 @@ _HEIGHTS = 10 * EARTH_RADIUS_KM * np.arange(LEVELS)
 
 def position_km(latitude: NDArray[Any], longitude: NDArray[Any]) -> NDArray[np.float64]:
     """Points in space. Unknown coordinates lie at the Earth's centre, equally far from everywhere."""
-    points = public.on_sphere(latitude, longitude) / 1000
+    points = on_sphere(latitude, longitude) / 1000
     return np.where(np.isnan(points[..., :1]), 0.0, points)
 
 
@@ -34,17 +34,16 @@ class Places:
     categories: int
 
     @classmethod
-    def of(cls, catalog: public.Catalog) -> Self:
-        return cls(
-            position_km(catalog.latitude, catalog.longitude), catalog.category, len(catalog.categories)
-        )
+    def of(cls, catalog: Catalog) -> Self:
+        position = position_km(catalog.latitude, catalog.longitude)
+        return cls(position, catalog.category, len(catalog.categories))
 
     def __len__(self) -> int:
         return len(self.position)
 
     @cached_property
     def grids(self) -> list[NDArray[np.intp]]:
-        """Each place's block, district and town, as cubes of a grid numbered from 0."""
+        """Each place's block, district and town: its cell in three grids, numbered from 0."""
         return [self._cells(km) for km in (0.3, 2.0, 15.0)]
 
     @cached_property
@@ -59,7 +58,7 @@ class Places:
 
 
 @lru_cache(maxsize=2)
-def places_of(catalog: public.Catalog) -> Places:
+def places_of(catalog: Catalog) -> Places:
     return Places.of(catalog)
 
 
@@ -77,13 +76,12 @@ class Retriever:
         points = np.column_stack([places.position[entries], np.repeat(_HEIGHTS, sizes)])
         return cls(by_popularity, entries, KDTree(points, balanced_tree=False))
 
-    def around_places(self, place: NDArray[Any], position: NDArray[np.float64]) -> NDArray[Any]:
+    def around_places(self, place: NDArray[Any], position: NDArray[Any]) -> NDArray[Any]:
+        """As `around`. The personal track overrides this to cache by `place`."""
         return self.around(position)
 
     def around(self, anchors: NDArray[np.float64], nearest: int = NEAREST) -> NDArray[np.intp]:
         """[anchors, a fixed number] of places, with repeats."""
         points = np.column_stack([np.repeat(anchors, LEVELS, axis=0), np.tile(_HEIGHTS, len(anchors))])
-        found: NDArray[np.intp] = self._entries[
-            self._tree.query(points, min(nearest, len(self.by_popularity)))[1]
-        ]
-        return found.reshape(len(anchors), -1)
+        found: NDArray[np.intp] = self._tree.query(points, min(nearest, len(self.by_popularity)))[1]
+        return self._entries[found].reshape(len(anchors), -1)

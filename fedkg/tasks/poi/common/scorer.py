@@ -1,6 +1,6 @@
 """The network that scores candidates, and its losses.
 
-It knows no place by name: it sees only features, so noise cannot drown it and any two silos can share it.
+It has no embedding of places, only features. With so few weights it learns under noise, and in any city.
 """
 
 import math
@@ -11,20 +11,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedkg.tasks.poi.common.candidate_sampling import Examples
-from fedkg.tasks.poi.common.candidate_set import CONTEXT, SURROUNDINGS
-from fedkg.tasks.poi.common.user_features import HABITS
+from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, CONTEXT_FEATURES
+from fedkg.tasks.poi.common.user_features import USER_FEATURES
 
-# A network only corrects this rule of thumb, so an untrained one already recommends sensibly.
-_RULE = {"usual": 1.4, "daypart": 0.3, "minute": 0.3, "follows": 0.3}
-_RULE_WEIGHTS = torch.tensor([_RULE.get(name, 0.0) for name in HABITS])
-_RULE_KNOWN, _RULE_NEW = -3.4, -1.0
-_NEVER = -1e4
-_TEMPERATURE = 1.0
+# The networks learn a residual to this tuned linear prior, so untrained ones already rank sensibly.
+_PRIOR = {"visit_share": 1.4, "same_daypart": 0.3, "same_half_hour": 0.3, "follows_last_place": 0.3}
+_PRIOR_WEIGHTS = torch.tensor([_PRIOR.get(name, 0.0) for name in USER_FEATURES])
+_PRIOR_KNOWN, _PRIOR_NEW = -3.4, -1.0
+_PADDING_LOGIT = -1e4
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Two small networks, for known and for new places. Their weights are one flat vector, kept elsewhere."""
+    """Two one-layer networks, for known and for new places. Calls take their weights as one flat vector."""
 
     known: int
     new: int
@@ -34,12 +33,12 @@ class Scorer:
 
     @property
     def _shapes(self) -> list[tuple[int, int]]:
-        """Per network: from the features, from the context, and to the score. Unit 0 is a linear shortcut."""
-        new = len(SURROUNDINGS) + self.extra
+        """Per network: weights from features, from context, and to the score. Unit 0 is a skip connection."""
+        new = len(CANDIDATE_FEATURES) + self.extra
         return [
             shape
-            for hidden, features in ((self.known, len(HABITS) + new), (self.new, new))
-            for shape in ((1 + hidden, features), (1 + hidden, 1 + len(CONTEXT)), (1, hidden))
+            for hidden, features in ((self.known, len(USER_FEATURES) + new), (self.new, new))
+            for shape in ((1 + hidden, features), (1 + hidden, 1 + len(CONTEXT_FEATURES)), (1, hidden))
         ]
 
     @property
@@ -51,7 +50,7 @@ class Scorer:
         return [part.unflatten(-1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def start(self, seed: int, output: float = 0.0) -> Tensor:
-        """Random hidden units, which count `output` towards the score with alternating signs."""
+        """Initial weights: random hidden units, whose output weights are +`output` and -`output` in turn."""
         weights = 0.1 * torch.randn(self.size, generator=torch.Generator().manual_seed(seed))
         layers = self._layers(weights)
         for features, context, to_score in (layers[:3], layers[3:]):
@@ -60,7 +59,7 @@ class Scorer:
         return weights
 
     def widened(self, smaller: "Scorer", weights: Tensor, seed: int) -> Tensor:
-        """Weights that give the smaller scorer's scores, with room to learn more."""
+        """Weights that reproduce the smaller scorer's logits, with further hidden units to train."""
         wide = self.start(seed)
         for layer, small in zip(self._layers(wide), smaller._layers(weights), strict=True):
             layer[: len(small)] = 0
@@ -68,17 +67,16 @@ class Scorer:
         return wide
 
     def __call__(self, weights: Tensor, examples: Examples) -> Tensor:
-        """What to add to each candidate's `prior_logits`.
+        """The residual to add to each candidate's `prior_logits`.
 
-        Either `weights` is [size] and the examples are [moments, ...], or both have a first axis more.
+        Either `weights` is [size] and the examples are [queries, ...], or both have one more leading axis.
         """
         if weights.dim() == 1:
             return self(weights[None], examples.map(lambda tensor: tensor[None]))[0]
         context = functional.pad(examples.context, (1, 0), value=1.0)
         layers = self._layers(weights)
-        return torch.cat(
-            [_network(examples.known, context, layers[:3]), _network(examples.new, context, layers[3:])], -1
-        )
+        known = _network(examples.known, context, layers[:3])
+        return torch.cat([known, _network(examples.new, context, layers[3:])], -1)
 
 
 SHARED = Scorer(known=12, new=6)
@@ -89,29 +87,29 @@ def _network(features: Tensor, context: Tensor, layers: list[Tensor]) -> Tensor:
     features = features[..., : from_features.shape[-1]].float()
     units = (from_features @ features.flatten(1, 2).mT).unflatten(2, features.shape[1:3])
     units = units + (from_context @ context.mT)[..., None]
-    shortcut, hidden = units.flatten(2).split([1, to_score.shape[-1]], 1)
-    return torch.baddbmm(shortcut, to_score, functional.silu(hidden)).view(features.shape[:3])
+    skip, hidden = units.flatten(2).split([1, to_score.shape[-1]], 1)
+    return torch.baddbmm(skip, to_score, functional.silu(hidden)).view(features.shape[:3])
 
 
 def prior_logits(examples: Examples) -> Tensor:
-    """Logits from the rule of thumb and the candidates' weights."""
-    known = examples.known[..., : len(HABITS)].float() @ _RULE_WEIGHTS + _RULE_KNOWN
-    rule = torch.cat([known, torch.full(examples.new.shape[:-1], _RULE_NEW)], -1)
-    return rule + examples.weight.log().clamp(min=_NEVER)
+    """The linear prior's logits plus the candidates' log importance weights."""
+    known = examples.known[..., : len(USER_FEATURES)].float() @ _PRIOR_WEIGHTS + _PRIOR_KNOWN
+    prior = torch.cat([known, torch.full(examples.new.shape[:-1], _PRIOR_NEW)], -1)
+    return prior + examples.weight.log().clamp(min=_PADDING_LOGIT)
 
 
-def surprise(logits: Tensor, label: Tensor) -> Tensor:
-    """The negative log-likelihood of the visited place, for each moment."""
-    return -logits.log_softmax(-1).gather(-1, label[..., None])[..., 0]
+def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:
+    """One loss for each label, with the classes on the last axis."""
+    return functional.cross_entropy(logits.flatten(0, -2), label.flatten(), reduction="none").view_as(label)
 
 
-def divergence(teacher: Tensor, student: Tensor, temperature: float) -> Tensor:
-    """The temperature-scaled KL divergence over the last axis."""
-    taught, learnt = (teacher / temperature).log_softmax(-1), (student / temperature).log_softmax(-1)
-    return (taught.exp() * (taught - learnt)).sum(-1) * temperature**2
+def kl_divergence(teacher: Tensor, student: Tensor, temperature: float = 1.0) -> Tensor:
+    """The temperature-scaled KL divergence between logits, over the last axis."""
+    target, output = (teacher / temperature).log_softmax(-1), (student / temperature).log_softmax(-1)
+    return functional.kl_div(output, target, reduction="none", log_target=True).sum(-1) * temperature**2
 
 
 def distillation_loss(teacher: Tensor, student: Tensor, label: Tensor, weight: float) -> Tensor:
-    """`weight` x KL + (1 - `weight`) x surprise, for each moment."""
-    loss = surprise(student, label)
-    return loss.lerp(divergence(teacher, student, _TEMPERATURE), weight) if weight else loss
+    """`weight` x KL + (1 - `weight`) x cross-entropy, for each query."""
+    loss = cross_entropy(student, label)
+    return loss.lerp(kl_divergence(teacher, student), weight) if weight else loss

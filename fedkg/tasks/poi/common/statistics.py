@@ -1,6 +1,6 @@
-"""Counts over users: how popular each place is, and when and how faithfully each category is visited.
+"""Counts over users: each place's popularity, and each category's visiting hours and revisit rate.
 
-A user adds one vector of length at most 1, so the same counts serve as a release and inside a silo.
+A user adds one vector of norm at most 1, so the same counts serve as a release and inside a silo.
 """
 
 import math
@@ -14,11 +14,11 @@ from fedkg.tasks.poi.common.history import Array, History
 from fedkg.tasks.poi.common.places import Places
 
 DAYPARTS = 6
-# Per category: visits in each part of the day, places tried, and places returned to.
+# A category's columns: visits in each part of the day, places tried, and places returned to.
 TRIED, RETURNED, COLUMNS = DAYPARTS, DAYPARTS + 1, DAYPARTS + 2
-CATEGORY_SHARE = 0.3
-# The variance that chance alone gives one cell of a category's row, for each unit of its popularity.
-CHANCE_PER_POPULARITY = 0.01
+CATEGORY_SHARE = 0.3  # Of a user's squared norm. Tuned.
+# Tuned: the sampling variance of one cell in a category's row, per unit of the category's popularity.
+SAMPLING_VARIANCE = 0.01
 
 
 def size(places: Places) -> int:
@@ -26,30 +26,30 @@ def size(places: Places) -> int:
 
 
 def dayparts(clock: Array) -> Array:
-    """[times, DAYPARTS]: each time is shared between the two nearest parts of the day."""
+    """Linear interpolation of each time between the two nearest parts of the day. [times, DAYPARTS]"""
     ahead = (clock[:, None] * DAYPARTS / 24 - np.arange(DAYPARTS) + 1) % DAYPARTS - 1
     shares: Array = np.maximum(1 - np.abs(ahead), 0).astype(np.float32)
     return shares
 
 
-def manners(history: History) -> Array:
-    """For each distinct place, the user's row in the table of its category."""
+def visit_patterns(history: History) -> Array:
+    """Per visited place: share of visits by part of the day, a constant, and the revisit rate. [places, 8]"""
     visits = np.bincount(history.visit)
-    manner = np.zeros((len(visits), COLUMNS), np.float32)
-    np.add.at(manner[:, :DAYPARTS], history.visit, dayparts(history.clock) / visits[history.visit, None])
-    manner[:, TRIED] = 0.5
-    manner[:, RETURNED] = 0.5 * (1 - 1 / visits)
-    return manner
+    pattern = np.zeros((len(visits), COLUMNS), np.float32)
+    np.add.at(pattern[:, :DAYPARTS], history.visit, dayparts(history.clock) / visits[history.visit, None])
+    pattern[:, TRIED] = 0.5
+    pattern[:, RETURNED] = 0.5 * (1 - 1 / visits)
+    return pattern
 
 
-def contribution(place: Array, manner: Array, places: Places) -> tuple[Array, Array]:
-    """One user's (index, value), with the indices rising."""
+def contribution(place: Array, pattern: Array, places: Places) -> tuple[Array, Array]:
+    """One user's sparse vector as (index, value), with the indices rising."""
     listed = place >= 0
-    place, manner = place[listed], manner[listed]
+    place, pattern = place[listed], pattern[listed]
     classified = places.category[place] >= 0
     category, row = np.unique(places.category[place[classified]], return_inverse=True)
     table = np.zeros((len(category), COLUMNS))
-    np.add.at(table, row, manner[classified])
+    np.add.at(table, row, pattern[classified])
     place = np.unique(place)
     share = CATEGORY_SHARE if len(category) else 0
     index = np.concatenate([place, len(places) + (category[:, None] * COLUMNS + np.arange(COLUMNS)).ravel()])
@@ -57,19 +57,19 @@ def contribution(place: Array, manner: Array, places: Places) -> tuple[Array, Ar
     return index, value.astype(np.float32)
 
 
-def _scaled(values: Array, square: float) -> Array:
-    return values * math.sqrt(square / max(np.square(values).sum(), 1e-12))
+def _scaled(values: Array, squared_norm: float) -> Array:
+    return values * math.sqrt(squared_norm / max(np.square(values).sum(), 1e-12))
 
 
 def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None = None) -> Array:
-    """The expected popularity of each place, given its noisy count and those of places like it.
+    """Empirical Bayes: each place's posterior mean popularity, under a prior fitted to similar places.
 
-    Places are alike if they share a cell, a category or, within a factor of two, a `hint`.
+    Places are similar if they share a grid cell, a category or, within a factor of two, a `hint`.
     """
     if not deviation:
         return np.maximum(noisy, 0)
     expected = np.full(len(noisy), max(noisy.mean(), deviation / np.sqrt(len(noisy))))
-    # Very popular places speak for themselves, and say little about their neighbours.
+    # A few very popular places would otherwise dominate their neighbours' prior.
     capped = np.minimum(noisy, 4 * deviation)
     groups: list[Array] = [*reversed(places.grids), places.category + 1]
     if hint is not None:
@@ -86,34 +86,34 @@ def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None =
 
 
 def discounted(table: Array, deviation: float, popularity: Array, places: Places) -> Array:
-    """Noisy category rows, scaled down to as many exact counts as would be equally reliable.
+    """Shrinks noisy category rows to the size of exact counts that would be equally reliable.
 
-    `popularity` tells how large each row is much better than the row itself does.
+    A row's true size is estimated from `popularity`, which is far less noisy than the row.
     """
     rows = table.reshape(-1, COLUMNS)
     mass = np.bincount(places.category[: len(popularity)] + 1, popularity, len(rows) + 1)[1 : len(rows) + 1]
-    chance = CHANCE_PER_POPULARITY * mass
-    scaled: Array = rows * (chance / (chance + deviation**2 + 1e-9))[:, None]
+    variance = SAMPLING_VARIANCE * mass
+    scaled: Array = rows * (variance / (variance + deviation**2 + 1e-9))[:, None]
     return scaled.ravel()
 
 
 def _posterior_mean(noisy: Array, deviation: float, expected: Array) -> Array:
-    """Under a log-normal prior with this mean, since popularity has a long tail."""
-    spread = 1.1
+    """By quadrature, under a log-normal prior with mean `expected`, since popularity has a long tail."""
+    spread = 1.1  # Tuned.
     weight, total = np.zeros_like(expected), np.zeros_like(expected)
     for z in np.linspace(-2, 6, 25):
         value = expected * np.exp(spread * z - spread**2 / 2)
         likelihood = np.exp(-0.5 * (z * z + np.square((noisy - value) / deviation)))
         weight += likelihood
         total += likelihood * value
-    # Far above the noise the grid is coarse, and the count needs no help.
+    # Far above the noise the quadrature is too coarse, and the count itself is accurate.
     clear = np.clip(noisy / deviation - 4, 0, 1)
     return clear * (noisy - deviation / 2) + (1 - clear) * (total + 1e-30 * expected) / (weight + 1e-30)
 
 
 @dataclass(frozen=True)
-class Profile:
-    """The best estimate of the counts that one side has."""
+class PlaceCounts:
+    """The best estimate of the counts that a track has."""
 
     popularity: Array
     categories: Array
@@ -145,7 +145,7 @@ class Profile:
 
 
 def lifts(rows: Array, average: Array, smoothing: float, clock: Array) -> tuple[Array, Array]:
-    """How much more than average each row is visited at these times [times, rows], and returned to."""
+    """Each row's lift over the average: in visits at these times [times, rows], and in revisits [rows]."""
     rows = rows + np.float32(smoothing) * average
     rows = rows / rows[:, :DAYPARTS].sum(1, keepdims=True) / average
     return dayparts(clock) @ rows[:, :DAYPARTS].T, rows[:, RETURNED]

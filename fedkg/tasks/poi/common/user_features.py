@@ -1,155 +1,156 @@
-"""What a user's own check-ins say about each place that they know, and about the moment."""
+"""Features from one user's own check-ins: of each place that they have visited, and of each query.
+
+The tables at the end map each feature's name to its function. Saved weights depend on their order.
+The constants are tuned. Offsets and scales keep each feature near 0 and of order 1.
+"""
+
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from fedkg.tasks.poi.common.history import Array, History, Queries
 
-F = np.float32
-KERNELS = (
-    "usual",
-    "this season",
-    "daypart",
-    "minute",
-    "hour lately",
-    "day type",
-    "hour and day type",
-    "weekday",
-    "hour and weekday",
-    "like gap",
-    "follows",
-)
-TIMINGS = ("once", "last", "back", "minutes ago", "hours ago", "days ago", "due", "span")
-HABITS = KERNELS + TIMINGS
-CONTEXT = (
-    "gap",
-    "within hours",
-    "within minutes",
-    "length",
-    "novelty",
-    "novelty at this hour",
-    "visits to last",
-    "repeats",
-    "midnight",
-    "morning",
-    "weekend",
-)
-DAY_STARTS = 4
+F32 = np.float32
+DAY_START_HOUR = 4
 SATURDAY = 5
 
 
-class UserHistoryStats:
-    """Counts past visits to each distinct place, weighted by how like the moment they were."""
+class UserFeatures:
+    """Kernel-weighted counts of one user's visits to each of their places, before each query."""
 
-    def __init__(self, history: History, moments: Queries) -> None:
-        self.history, self.moments = history, moments
-        rows, places = len(history.visit), len(history.place)
-        self.known = history.first < moments.cut[:, None]
-        self.last = history.visit[moments.cut - 1]
-        self.gap = (moments.hours - history.hours[moments.cut - 1]).astype(F)
-        # Two further columns: a first visit to any place, which has habits too, and any visit.
-        self._visits = np.zeros((rows, places + 2), F)
-        self._visits[np.arange(rows), history.visit] = 1
-        self._visits[history.first[1:], -2] = 1
-        self._visits[:, -1] = 1
-        self.counts = np.cumsum(self._visits[:, :places], axis=0)[moments.cut - 1]
-        sums = (self._kernels().reshape(-1, rows) @ self._visits).reshape(len(KERNELS), len(moments), -1)
-        self.usual = sums[0, :, :places]
-        self.at_this_hour = sums[KERNELS.index("hour and day type"), :, :places]
-        # The first score is a place's usual share. The others are lifts over it, which are smoothed
-        # so that a kernel with little under it says little.
+    def __init__(self, history: History, queries: Queries) -> None:
+        self.history, self.queries = history, queries
+        rows, places, before = len(history.visit), len(history.place), queries.cut - 1
+        self.known = history.first < queries.cut[:, None]
+        self.last = history.visit[before]
+        self.gap = (queries.hours - history.hours[before]).astype(F32)
+        self.hour, self.weekday = _on_circle(queries.clock), _weekday(queries.clock)
+        self.repeats = np.cumsum(np.diff(history.visit, prepend=-1) == 0)[before]
+        # One-hot visits, with two more columns: a first visit to any place, and any visit.
+        self.visits = np.zeros((rows, places + 2), F32)
+        self.visits[np.arange(rows), history.visit] = 1
+        self.visits[history.first[1:], -2] = 1
+        self.visits[:, -1] = 1
+        self.counts = np.cumsum(self.visits[:, :places], axis=0)[before]
+        kernels = evaluate(KERNELS, _Pairs(self)).reshape(-1, rows)
+        sums = self._sums = (kernels @ self.visits).reshape(len(KERNELS), len(queries), -1)
+        # Additive smoothing keeps a lift near 1 where a kernel covers few check-ins.
         share = (sums[0, :, :-1] + 0.02) / (sums[0, :, -1:] + 0.04)
         self._scores = np.log((sums[..., :-1] / share + 1) / (sums[..., -1:] + 1))
         self._scores[0] = 0.7 * np.log(share) + 1.7
 
-    def _kernels(self) -> Array:
-        """[KERNELS, moments, check-ins]"""
-        history, moments = self.history, self.moments
-        back = moments.cut.astype(F)[:, None] - np.arange(len(history.visit), dtype=F)
-        past = (back > 0).astype(F)
-        usual = past / np.sqrt(1 + np.abs(back) / 8)
-        age = (moments.hours - history.hours[0]).astype(F)[:, None] - (
-            history.hours - history.hours[0]
-        ).astype(F)
-        apart = _dial(moments.clock) @ _dial(history.clock).T - 1
-        daypart = np.exp(2.5 * apart)
-        hour = np.square(np.square(daypart))
-        today, then = _weekday(moments.clock)[:, None], _weekday(history.clock)
-        weekday = past * (today == then)
-        day_type = usual * ((today >= SATURDAY) == (then >= SATURDAY))
-        gaps = np.log(np.diff(history.hours, prepend=-1e6) + 0.1).astype(F)
-        like_gap = np.exp(-np.minimum(np.square(np.log(self.gap + 0.1)[:, None] - gaps), 20))
-        follows = np.concatenate([[-1], history.visit[:-1]]) == self.last[:, None]
-        return np.array(
-            [
-                usual,
-                past / (1 + np.square(age / 1000)),
-                usual * daypart,
-                usual * np.exp(70 * np.maximum(apart, -0.4)),
-                past * hour / (1 + np.square(back / 12)),
-                day_type,
-                day_type * hour,
-                weekday * usual,
-                weekday * hour,
-                usual * like_gap,
-                past * follows * like_gap,
-            ]
-        )
+    def weighted_visits(self, kernel: str) -> Array:
+        """[queries, known places]"""
+        return self._sums[_KERNEL_ROW[kernel], :, :-2]
 
-    def of_places(self, rows: Array, columns: Array) -> Array:
-        """[HABITS, rows, candidates] for the distinct places in `columns`, [rows, candidates]."""
-        history, cut = self.history, self.moments.cut[rows, None]
-        seen = self._visits[:, :-2].astype(np.int32) * np.arange(len(history.visit), dtype=np.int32)[:, None]
+    def exploration(self, kernel: str) -> Array:
+        """The kernel's feature for first visits, as if they all went to one place. [queries]"""
+        return self._scores[_KERNEL_ROW[kernel], :, -1]
+
+    def features(self, rows: Array, columns: Array) -> Array:
+        """[USER_FEATURES, rows, candidates] for the known places in `columns`, [rows, candidates]."""
+        cells = rows[:, None] * self._scores.shape[2] + columns
+        scores = self._scores.reshape(len(KERNELS), -1).take(cells, 1)
+        return np.concatenate([scores, evaluate(RECENCY_FEATURES, _LastVisits(self, rows, columns))])
+
+
+class _Pairs:
+    """Compares each query with each check-in. `lag` counts check-ins, and `age` hours."""
+
+    def __init__(self, user: UserFeatures) -> None:
+        history, queries, start = user.history, user.queries, user.history.hours[0]
+        self.lag = queries.cut.astype(F32)[:, None] - np.arange(len(history.visit), dtype=F32)
+        self.age = (queries.hours - start).astype(F32)[:, None] - (history.hours - start).astype(F32)
+        self.past = (self.lag > 0).astype(F32)
+        self.recency = self.past / np.sqrt(1 + np.abs(self.lag) / 8)
+        # Von Mises kernels on the time of day.
+        self.clock_cosine = user.hour @ _on_circle(history.clock).T - 1
+        self.daypart = np.exp(2.5 * self.clock_cosine)
+        self.hour = np.square(np.square(self.daypart))
+        today, then = user.weekday[:, None], _weekday(history.clock)
+        self.weekday = self.past * (today == then)
+        self.day_type = self.recency * ((today >= SATURDAY) == (then >= SATURDAY))
+        log_gaps = np.log(np.diff(history.hours, prepend=-1e6) + 0.1).astype(F32)
+        self.similar_gap = np.exp(-np.minimum(np.square(np.log(user.gap + 0.1)[:, None] - log_gaps), 20))
+        self.follows = np.concatenate([[-1], history.visit[:-1]]) == user.last[:, None]
+
+
+class _LastVisits:
+    """The last visit to each candidate: its `lag` and `age`, and the `span` of hours since the first."""
+
+    def __init__(self, user: UserFeatures, rows: Array, columns: Array) -> None:
+        hours, cut = user.history.hours, user.queries.cut[rows, None]
+        seen = user.visits[:, :-2].astype(np.int32) * np.arange(len(hours), dtype=np.int32)[:, None]
         latest = np.maximum.accumulate(seen)[cut - 1, columns]
-        count = self.counts[rows[:, None], columns]
-        age = np.maximum(self.moments.hours[rows, None] - history.hours[latest], 0).astype(F)
-        span = np.maximum(history.hours[latest] - history.hours[history.first][columns], 0).astype(F)
-        back = (cut - latest).astype(F)
-        overdue = np.log((age + 1) * np.maximum(count, 1) / (span + 100))
-        timings = [
-            (count == 1) - F(0.5),
-            2 * (back == 1).astype(F),
-            np.log(back) - 2,
-            2 * near(age, 0.25),
-            2 * near(age, 10),
-            2 * near(age, 100) - 0.5,
-            2 * near(overdue, 1) - 1,
-            np.log1p(span / 24) / 2 - 0.6,
-        ]
-        scores = self._scores.reshape(len(KERNELS), -1).take(
-            rows[:, None] * self._scores.shape[2] + columns, 1
-        )
-        return np.concatenate([scores, timings])
+        self.count = user.counts[rows[:, None], columns]
+        self.lag = (cut - latest).astype(F32)
+        self.age = np.maximum(user.queries.hours[rows, None] - hours[latest], 0).astype(F32)
+        self.span = np.maximum(hours[latest] - hours[user.history.first][columns], 0).astype(F32)
 
-    def context(self) -> Array:
-        """[CONTEXT, moments]"""
-        moments = self.moments
-        repeats = np.cumsum(np.diff(self.history.visit, prepend=-1) == 0)[moments.cut - 1]
-        features = [
-            np.log(self.gap + 0.1) / 2.5 - 1,
-            2 * near(self.gap, 4) - 0.6,
-            2 * near(self.gap, 0.25) - 0.2,
-            np.log(moments.cut) - 3,
-            2 * self._scores[0, :, -1] - 2.2,
-            2 * self._scores[KERNELS.index("hour and day type"), :, -1],
-            np.log(self.counts[np.arange(len(moments)), self.last]) - 1,
-            np.log((repeats + 0.3) / (moments.cut + 2)) + 2.5,
-            *_dial(moments.clock).T,
-            2 * (_weekday(moments.clock) >= SATURDAY) - 0.6,
-        ]
-        return np.array(features, F)
+
+def evaluate(features: Mapping[str, Callable[..., Array]], *inputs: object) -> Array:
+    """Every feature of a table, stacked along a new first axis."""
+    return np.array([feature(*inputs) for feature in features.values()], F32)
 
 
 def near(distance: Array, width: float) -> Array:
-    """1 at no distance, a half at `width`, and falling slowly beyond."""
+    """A Cauchy kernel: 1 at distance 0, and a half at `width`."""
     closeness: Array = 1 / (1 + np.square(distance * (1 / width)))
     return closeness
 
 
-def _dial(clock: Array) -> Array:
-    angle = (clock % 24 * (np.pi / 12)).astype(F)
+def _on_circle(clock: Array) -> Array:
+    angle = (clock % 24 * (np.pi / 12)).astype(F32)
     return np.array([np.cos(angle), np.sin(angle)]).T
 
 
 def _weekday(clock: Array) -> Array:
-    weekday: Array = ((clock - DAY_STARTS) // 24 % 7).astype(np.int8)
+    weekday: Array = ((clock - DAY_START_HOUR) // 24 % 7).astype(np.int8)
     return weekday
+
+
+# Kernels weigh each earlier check-in by its similarity to a query. [queries, check-ins]
+# The first gives the feature "log share of the user's visits". Each of the others gives a log lift: the
+# place's share under that kernel, over its share under the first.
+KERNELS: Mapping[str, Callable[[_Pairs], Array]] = {
+    "visit_share": lambda p: p.recency,
+    "recent_weeks": lambda p: p.past / (1 + np.square(p.age / 1000)),
+    "same_daypart": lambda p: p.recency * p.daypart,
+    "same_half_hour": lambda p: p.recency * np.exp(70 * np.maximum(p.clock_cosine, -0.4)),
+    "same_hour_recently": lambda p: p.past * p.hour / (1 + np.square(p.lag / 12)),
+    "same_day_type": lambda p: p.day_type,  # Both on workdays, or both at the weekend.
+    "same_hour_and_day_type": lambda p: p.day_type * p.hour,
+    "same_weekday": lambda p: p.weekday * p.recency,
+    "same_hour_and_weekday": lambda p: p.weekday * p.hour,
+    "similar_gap": lambda p: p.recency * p.similar_gap,  # After a like pause since the check-in before.
+    "follows_last_place": lambda p: p.past * p.follows * p.similar_gap,
+}
+# When a place was visited. [queries, candidates]
+RECENCY_FEATURES: Mapping[str, Callable[[_LastVisits], Array]] = {
+    "visited_once": lambda v: (v.count == 1) - F32(0.5),
+    "is_last_place": lambda v: 2 * (v.lag == 1).astype(F32),
+    "log_check_ins_since": lambda v: np.log(v.lag) - 2,
+    "visited_minutes_ago": lambda v: 2 * near(v.age, 0.25),
+    "visited_hours_ago": lambda v: 2 * near(v.age, 10),
+    "visited_days_ago": lambda v: 2 * near(v.age, 100) - 0.5,
+    # Highest when the time since the last visit equals the mean interval between visits.
+    "visit_is_due": lambda v: 2 * near(np.log((v.age + 1) * np.maximum(v.count, 1) / (v.span + 100)), 1) - 1,
+    "log_days_first_to_last": lambda v: np.log1p(v.span / 24) / 2 - 0.6,
+}
+USER_FEATURES = (*KERNELS, *RECENCY_FEATURES)
+# The context of a query, which all its candidates share. [queries]
+QUERY_FEATURES: Mapping[str, Callable[[UserFeatures], Array]] = {
+    "log_gap": lambda u: np.log(u.gap + 0.1) / 2.5 - 1,
+    "gap_of_hours": lambda u: 2 * near(u.gap, 4) - 0.6,
+    "gap_of_minutes": lambda u: 2 * near(u.gap, 0.25) - 0.2,
+    "log_history_length": lambda u: np.log(u.queries.cut) - 3,
+    # How often the user goes somewhere new: at any time, and its lift at this hour.
+    "exploration_rate": lambda u: 2 * u.exploration("visit_share") - 2.2,
+    "exploration_at_this_hour": lambda u: 2 * u.exploration("same_hour_and_day_type"),
+    "log_visits_to_last_place": lambda u: np.log(u.counts[np.arange(len(u.last)), u.last]) - 1,
+    "log_repeat_rate": lambda u: np.log((u.repeats + 0.3) / (u.queries.cut + 2)) + 2.5,
+    "hour_cosine": lambda u: u.hour[:, 0],
+    "hour_sine": lambda u: u.hour[:, 1],
+    "is_weekend": lambda u: 2 * (u.weekday >= SATURDAY) - 0.6,
+}
+_KERNEL_ROW = {name: row for row, name in enumerate(KERNELS)}

@@ -1,4 +1,4 @@
-"""Remembers each place's neighbours. Users fill this cache, so only the personal track may have it."""
+"""Caches each place's neighbours. Users fill this cache, so only the personal track may have it."""
 
 from functools import cached_property
 
@@ -30,4 +30,4 @@ class _CachingRetriever(Retriever):
 class CachingPlaceIndex(PlaceIndex):
     @cached_property
     def retriever(self) -> Retriever:
-        return _CachingRetriever.of(self.places, self.profile.popularity)
+        return _CachingRetriever.of(self.places, self.counts.popularity)

@@ -1,35 +1,29 @@
-"""What a silo's other users did. It belongs to the personal track, and always leaves the scored user out."""
+"""Collaborative features: what a silo's other users did. The scored user is always left out.
 
-from collections.abc import Iterable
+They read the whole silo, so only the personal scorer has them. Their tables are at the end.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from fedkg.tasks.poi.common.candidate_set import CandidateSet
-from fedkg.tasks.poi.common.history import Array, History
-from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, lifts, manners
+from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
+from fedkg.tasks.poi.common.history import Array, History, Queries
+from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, contribution, lifts, visit_patterns
+from fedkg.tasks.poi.common.user_features import F32, evaluate
 
-F = np.float32
-FEATURES = (
-    "visitors",
-    "unvisited",
-    "keeps visitors",
-    "busy at this hour",
-    "comes next",
-    "kindred",
-    "kindred now",
-)
-# A request looks at no more than this many visitors of one place, and moves from it.
-VISITORS = 32
-MOVES = 256
+# A query reads at most this many visitors of one place, and moves from it.
+MAX_VISITORS = 32
+MAX_MOVES = 256
 _NONE = np.zeros(0, np.int32)
-_NO_ROWS = (_NONE, _NONE, np.zeros((0, COLUMNS), F), _NONE, _NONE, _NONE, np.zeros(0, F))
+_NO_ROWS = (_NONE, _NONE, np.zeros((0, COLUMNS), F32), _NONE, _NONE, _NONE, np.zeros(0, F32))
 
 
 @dataclass(frozen=True)
-class Lists:
+class InvertedIndex:
     """Row numbers grouped by a key. The key -1 finds none."""
 
     starts: Array
@@ -58,11 +52,11 @@ class Visits:
 
     user: Array
     place: Array
-    manner: Array
+    pattern: Array
     mover: Array
     origin: Array
     destination: Array
-    promptness: Array
+    move_weight: Array
 
     @classmethod
     def of(cls, histories: Iterable[History]) -> Self:
@@ -71,99 +65,123 @@ class Visits:
 
 
 def _visits(user: int, history: History) -> tuple[Array, ...]:
-    return np.full(len(history.place), user, np.int32), history.place.astype(np.int32), manners(history)
+    place = history.place.astype(np.int32)
+    return np.full_like(place, user), place, visit_patterns(history)
 
 
 def _moves(user: int, history: History) -> tuple[Array, ...]:
     known = len(history.place)
     before, after = history.visit[:-1], history.visit[1:]
-    promptness = 0.1 + 1 / (1 + np.square(np.diff(history.hours) / 6))
-    pair, which = np.unique(
-        np.concatenate([before * known + after, after * known + before]), return_inverse=True
-    )
-    weight = np.sqrt(np.bincount(which, np.concatenate([promptness, promptness / 2]))).astype(F)
+    move_weight = 0.1 + 1 / (1 + np.square(np.diff(history.hours) / 6))
+    both_ways = np.concatenate([before * known + after, after * known + before])
+    pair, which = np.unique(both_ways, return_inverse=True)
+    weight = np.sqrt(np.bincount(which, np.concatenate([move_weight, move_weight / 2]))).astype(F32)
     origin, destination = history.place[np.stack(np.divmod(pair, known))].astype(np.int32)
     return np.full(len(pair), user, np.int32), origin, destination, weight
 
 
-class Crowd:
-    """Visits, indexed by user and by place. The user -1 is someone outside the crowd."""
+class VisitIndex:
+    """Visits, indexed by user and by place. The user -1 is someone whom it does not hold."""
 
     def __init__(self, visits: Visits, places: int) -> None:
         self.visits, self.places = visits, places
-        self.by_user = Lists.of(visits.user, int(visits.user.max(initial=0)) + 1)
-        self.by_place = Lists.of(visits.place, places, VISITORS)
-        self.by_origin = Lists.of(visits.origin, places, MOVES)
-        self.manners = np.zeros((places + 1, COLUMNS), F)
-        np.add.at(self.manners, visits.place, visits.manner)
-        self.breadth = np.bincount(visits.user).astype(F) ** 0.25
+        self.by_user = InvertedIndex.of(visits.user, int(visits.user.max(initial=0)) + 1)
+        self.by_place = InvertedIndex.of(visits.place, places, MAX_VISITORS)
+        self.by_origin = InvertedIndex.of(visits.origin, places, MAX_MOVES)
+        self.patterns = np.zeros((places + 1, COLUMNS), F32)
+        np.add.at(self.patterns, visits.place, visits.pattern)
+        self.user_norm = np.bincount(visits.user).astype(F32) ** 0.25
 
     def of_user(self, user: int) -> tuple[Array, Array]:
-        """The user's places, and their manner at each."""
+        """The user's places, and their `visit_patterns`."""
         rows = self.by_user.find(np.array([user]))[1]
-        return self.visits.place[rows], self.visits.manner[rows]
+        return self.visits.place[rows], self.visits.pattern[rows]
 
 
-class CrowdFeatures:
-    """The crowd's view of one scene's candidates."""
+class CollaborativeSet(CandidateSet):
+    """A candidate set whose features end with the collaborative ones."""
 
-    def __init__(self, crowd: Crowd, scene: CandidateSet, user: int) -> None:
-        self._crowd, self._scene, self._user = crowd, scene, user
+    def __init__(
+        self,
+        index: VisitIndex,
+        user: int,
+        history: History,
+        queries: Queries,
+        place_index: PlaceIndex,
+        here: Array | None,
+        also: Array | None,
+    ) -> None:
+        place, own = index.of_user(user)
+        counted = contribution(place, own, place_index.places)
+        super().__init__(history, queries, place_index, own=counted, here=here, also=also)
+        self._index, self._user_number = index, user
         # A known place may be in the pool too, so each distinct place gets one slot. Slot 0 takes the rest.
-        distinct, slot = np.unique(scene.place, return_inverse=True)
+        distinct, slot = np.unique(self.place, return_inverse=True)
         self._slot, self._slots = slot + 1, len(distinct) + 1
-        self._slot_of = np.zeros(crowd.places + 1, np.int32)
+        self._slot_of = np.zeros(index.places + 1, np.int32)
         self._slot_of[distinct] = np.arange(1, self._slots)
-        manner = crowd.manners[np.concatenate([[-1], distinct])]
-        place, own = crowd.of_user(user)
-        manner[self._slot_of[place]] -= own
-        self._manner = np.maximum(manner, 0)
-        self._visitors = 2 * self._manner[:, TRIED]
+        patterns = index.patterns[np.concatenate([[-1], distinct])]
+        patterns[self._slot_of[place]] -= own
+        patterns, average = np.maximum(patterns, 0), self.place_index.counts.average
+        self.visitors = 2 * patterns[:, TRIED]
+        self.hourly_lift, self.revisit_lift = lifts(patterns, average, 2, self.queries.clock)
 
-    def _moves(self) -> Array:
-        """[known places, slots]"""
-        visits, known = self._crowd.visits, self._scene.known
-        origin, rows = self._crowd.by_origin.find(self._scene.history.place)
-        weight = visits.promptness[rows] * (visits.mover[rows] != self._user)
+    def moves_from_last_place(self) -> Array:
+        """First-order transition counts, in which quick moves weigh more. [queries, slots]"""
+        visits, known = self._index.visits, self.known
+        origin, rows = self._index.by_origin.find(self.history.place)
+        weight = visits.move_weight[rows] * (visits.mover[rows] != self._user_number)
         cell = origin * self._slots + self._slot_of[visits.destination[rows]]
-        return np.bincount(cell, weight, known * self._slots).reshape(known, -1).astype(F)
-
-    def _kindred(self) -> Array:
-        """[2, moments, slots]: visits by users who share places with this one, and with their last few."""
-        crowd, scene = self._crowd, self._scene
-        shared, rows = crowd.by_place.find(scene.history.place)
-        others, other = np.unique(crowd.visits.user[rows], return_inverse=True)
-        overlap = np.zeros((scene.known, len(others)), F)
-        overlap[shared, other] = 2 / np.sqrt(self._visitors[self._slot[shared]] + 3)
-        overlap *= (others != self._user) / crowd.breadth[others]
-        other, rows = crowd.by_user.find(others)
-        haunts = np.zeros((len(others), self._slots), F)
-        haunts[other, self._slot_of[crowd.visits.place[rows]]] = 1
-        lately = np.zeros_like(scene.spread)
-        for back, weight in ((3, 1.0), (2, 1.5), (1, 2.5)):
-            lately[np.arange(len(lately)), scene.history.visit[np.maximum(scene.moments.cut - back, 0)]] = (
-                weight
-            )
-        likeness = np.square(np.concatenate([1.4 * scene.habits.known.astype(F), lately]) @ overlap)
-        kindred: Array = (likeness @ haunts).reshape(2, len(lately), -1)
-        return kindred
+        moves = np.bincount(cell, weight, known * self._slots).reshape(known, -1).astype(F32)
+        counts: Array = np.take(moves, self.user.last, 0)
+        return counts
 
     @cached_property
-    def _tables(self) -> tuple[Array, Array]:
-        scene = self._scene
-        hourly, loyalty = lifts(self._manner, scene.world.profile.average, 2, scene.moments.clock)
-        of_place = np.array(
-            [np.log1p(self._visitors) - 1.5, 2 * (self._visitors < 0.5) - 0.4, 2 * np.log(loyalty)], F
-        )
-        of_moment = np.concatenate(
-            [[np.square(hourly), 1 + 2 * self._moves()[scene.habits.last]], 1 + self._kindred()]
-        )
-        return of_place, of_moment.reshape(len(of_moment), -1)
+    def neighbour_visits(self) -> Array:
+        """User-based collaborative filtering, on all known places and on the last 3. [2, queries, slots]"""
+        index, history = self._index, self.history
+        shared, rows = index.by_place.find(history.place)
+        others, other = np.unique(index.visits.user[rows], return_inverse=True)
+        overlap = np.zeros((self.known, len(others)), F32)
+        overlap[shared, other] = 2 / np.sqrt(self.visitors[self._slot[shared]] + 3)
+        overlap *= (others != self._user_number) / index.user_norm[others]
+        other, rows = index.by_user.find(others)
+        visited = np.zeros((len(others), self._slots), F32)
+        visited[other, self._slot_of[index.visits.place[rows]]] = 1
+        recent = np.zeros_like(self.visit_share)
+        for lag, weight in ((3, 1.0), (2, 1.5), (1, 2.5)):
+            recent[np.arange(len(recent)), history.visit[np.maximum(self.queries.cut - lag, 0)]] = weight
+        similarity = np.square(np.concatenate([1.4 * self.user.known.astype(F32), recent]) @ overlap)
+        visits: Array = (similarity @ visited).reshape(2, len(recent), -1)
+        return visits
 
-    def __call__(self, rows: Array, columns: Array) -> Array:
-        """[FEATURES, rows, candidates]"""
-        of_place, of_moment = self._tables
+    @cached_property
+    def _collaborative_tables(self) -> tuple[Array, Array]:
+        of_query = np.array([feature(self) for feature, _ in NEIGHBOUR_FEATURES.values()], F32)
+        return evaluate(VISITOR_FEATURES, self), of_query.reshape(len(of_query), -1)
+
+    def features(self, rows: Array, columns: Array) -> Array:
+        """[CANDIDATE_FEATURES + COLLABORATIVE_FEATURES, rows, candidates]"""
+        of_place, of_query = self._collaborative_tables
         slots = self._slot[columns]
-        timed = np.log(of_moment.take(rows[:, None] * self._slots + slots, 1))
-        timed[2:] -= 1
-        return np.concatenate([of_place.take(slots, 1), timed])
+        neighbours = np.log(of_query.take(rows[:, None] * self._slots + slots, 1)) - _CENTRES
+        return np.concatenate([super().features(rows, columns), of_place.take(slots, 1), neighbours])
+
+
+Feature = Callable[[CollaborativeSet], Array]
+
+# Other users' visits to the place. [slots]
+VISITOR_FEATURES: Mapping[str, Feature] = {
+    "log_visitors": lambda c: np.log1p(c.visitors) - 1.5,
+    "no_visitors": lambda c: 2 * (c.visitors < 0.5) - 0.4,
+    "revisit_rate": lambda c: 2 * np.log(c.revisit_lift),
+}
+# Other users' visits that resemble the query: (x, centre) gives log(x) - centre. [queries, slots]
+NEIGHBOUR_FEATURES: Mapping[str, tuple[Feature, float]] = {
+    "busy_at_this_hour": (lambda c: np.square(c.hourly_lift), 0.0),
+    "moves_from_last_place": (lambda c: 1 + 2 * c.moves_from_last_place(), 0.0),
+    "similar_users": (lambda c: 1 + c.neighbour_visits[0], 1.0),
+    "recently_similar_users": (lambda c: 1 + c.neighbour_visits[1], 1.0),
+}
+COLLABORATIVE_FEATURES = (*VISITOR_FEATURES, *NEIGHBOUR_FEATURES)
+_CENTRES = np.array([centre for _, centre in NEIGHBOUR_FEATURES.values()], F32)[:, None, None]

@@ -1,31 +1,40 @@
-"""All that a silo knows about places: its own users' visits, with the released counts folded in."""
+"""A silo's inputs to the features: its own users' visits, combined with the released counts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from fedkg.task.stage import State
 from fedkg.tasks.poi.common import state_keys, statistics
-from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
+from fedkg.tasks.poi.common.candidate_set import PlaceIndex
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array, History, latest
 from fedkg.tasks.poi.common.places import Places
-from fedkg.tasks.poi.common.statistics import Profile
+from fedkg.tasks.poi.common.statistics import PlaceCounts
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.cached_retrieval import CachingPlaceIndex
-from fedkg.tasks.poi.personal.collaborative_features import Crowd, CrowdFeatures, Visits
+from fedkg.tasks.poi.personal.collaborative_features import CollaborativeSet, VisitIndex, Visits
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 
-LARGEST_CROWD = 50_000
+MAX_USERS = 50_000
+
+
+class UserRequest(NamedTuple):
+    """One user's rows, and the times to rank for. Every time has a row before it."""
+
+    user_id: str
+    rows: Mapping[str, Array]
+    time: Array
+    utc_offset: Array
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureStore:
     own_places: OwnPlaces
-    profile: Profile
+    counts: PlaceCounts
     visits: Visits
     users: Sequence[str]
     """The ids of the users in `visits`, so that each can be left out of their own features."""
@@ -34,47 +43,36 @@ class FeatureStore:
     def of(cls, table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> Self:
         own_places = OwnPlaces.of(table, catalog)
         places = own_places.places
-        chosen = np.random.default_rng(seed).permutation(table.users)[:LARGEST_CROWD].tolist()
+        chosen = np.random.default_rng(seed).permutation(table.users)[:MAX_USERS].tolist()
         visits = Visits.of(History.of(latest(own_places.rows_of(table, user)), places) for user in chosen)
         counts = np.zeros(statistics.size(places))
         starts = np.searchsorted(visits.user, np.arange(1, len(chosen)))
-        for place, manner in zip(
-            np.split(visits.place, starts), np.split(visits.manner, starts), strict=True
-        ):
-            index, value = statistics.contribution(place, manner, places)
+        for rows in np.split(np.arange(len(visits.user)), starts):
+            index, value = statistics.contribution(visits.place[rows], visits.pattern[rows], places)
             counts[index] += value
         if state is not None:
             counts += _other_silos(counts, state, places, len(catalog))
-        return cls(own_places, Profile.of(counts, places), visits, chosen)
+        return cls(own_places, PlaceCounts.of(counts, places), visits, chosen)
 
     @cached_property
-    def world(self) -> PlaceIndex:
-        return CachingPlaceIndex(self.own_places.places, self.profile)
+    def place_index(self) -> PlaceIndex:
+        return CachingPlaceIndex(self.own_places.places, self.counts)
 
     @cached_property
-    def _crowd(self) -> Crowd:
-        return Crowd(self.visits, len(self.own_places.places))
+    def _visit_index(self) -> VisitIndex:
+        return VisitIndex(self.visits, len(self.own_places.places))
 
     @cached_property
     def _number_of(self) -> dict[str, int]:
         return {user: number for number, user in enumerate(self.users)}
 
-    def scene(
-        self,
-        user_id: str,
-        rows: Mapping[str, Array],
-        time: Array,
-        utc_offset: Array,
-        here: Array | None = None,
-        also: Array | None = None,
-    ) -> tuple[CandidateSet, CrowdFeatures]:
-        user = self._number_of.get(user_id, -1)
-        history = History.of(rows, self.world.places)
-        own = statistics.contribution(*self._crowd.of_user(user), self.world.places)
-        scene = CandidateSet(
-            history, history.moments(time, utc_offset), self.world, own=own, here=here, also=also
-        )
-        return scene, CrowdFeatures(self._crowd, scene, user)
+    def candidates(
+        self, request: UserRequest, here: Array | None = None, also: Array | None = None
+    ) -> CollaborativeSet:
+        user = self._number_of.get(request.user_id, -1)
+        history = History.of(request.rows, self.own_places.places)
+        queries = history.queries(request.time, request.utc_offset)
+        return CollaborativeSet(self._visit_index, user, history, queries, self.place_index, here, also)
 
 
 def _other_silos(own: Array, state: State, places: Places, listed: int) -> Array:

@@ -1,8 +1,10 @@
-"""The personal track. It reads the whole silo, so nothing here may ever feed a release."""
+"""Fits and validates a silo's personal model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedkg.task.context import Context
 from fedkg.task.model import Comparison, Fit
@@ -17,61 +19,49 @@ from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 
 SYNTHETIC_USERS = 40
-ENOUGH_TO_JUDGE = 100
+MIN_HELD_OUT = 100
 """With fewer held-out check-ins, validation could not tell whether synthetic ones help."""
 
 
 def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceModel | None) -> Fit:
-    rng = np.random.default_rng(context.seed)
-    knowledge = FeatureStore.of(table, context.public, state, context.seed)
-    prepared = data_splits.prepare(table, knowledge, rng)
+    settings, seed, rng = context.settings, context.seed, np.random.default_rng(context.seed)
+    store = FeatureStore.of(table, context.public, state, seed)
+    splits = data_splits.prepare(table, store, rng)
 
     synthetic = None
-    if context.settings.stgan and context.settings.pkd and len(prepared.held_out or ()) >= ENOUGH_TO_JUDGE:
-        made = local_stgan.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, context.seed)
-        synthetic = data_splits.synthetic_examples(made, knowledge, rng)
+    if settings.stgan and settings.pkd and len(splits.held_out or ()) >= MIN_HELD_OUT:
+        check_ins = local_stgan.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, seed)
+        synthetic = data_splits.prepare(check_ins, store, rng, share=0).training
 
     shared = None if state is None else state[state_keys.WEIGHTS]
     teacher = previous.ranker if previous and isinstance(previous.ranker, PersonalRanker) else None
-    ranker, readings = pkd.train(
-        prepared, shared, teacher, synthetic, distil=context.settings.pkd, seed=context.seed
-    )
+    ranker, metrics = pkd.train(splits, shared, teacher, synthetic, distil=settings.pkd, seed=seed)
 
-    exams = prepared.exams
-    ranks = {"most visited": _joined([exam.most_visited_rank for exam in exams])}
+    def over_cases(values: Callable[[ValidationCase], ArrayLike]) -> Array:
+        return np.concatenate([np.zeros(0), *map(values, splits.cases)])
+
+    ranks = {"most visited": over_cases(lambda case: case.most_visited_rank)}
     if shared is not None:
-        as_released = PersonalRanker(shared=shared)
-        ranks["shared"] = _joined([exam.ranks(as_released) for exam in exams])
-    ranks["personal"] = _joined([exam.ranks(ranker) for exam in exams])
-    new = _joined([exam.new for exam in exams])
+        released = PersonalRanker(shared=shared)
+        ranks["shared"] = over_cases(lambda case: case.ranks(released))
+    ranks["personal"] = over_cases(lambda case: case.ranks(ranker))
+    new = over_cases(lambda case: case.new)
     validation = {name: evaluation.score(rank, new) for name, rank in ranks.items()}
-    generator = synthesis.generator_state(state) if state and context.settings.stgan else {}
-    return Fit(
-        model=PlaceModel(knowledge, ranker, generator, validation),
-        metric="Acc@1",
-        scores={name: parts["all"].acc1 if exams else np.nan for name, parts in validation.items()},
-        comparison=_compare(ranks["personal"], _ranks_of(previous, table, exams)) if previous else None,
-        metrics=readings,
-    )
+    comparison = None
+    if previous and splits.cases:
+        comparison = _compare(ranks["personal"], over_cases(partial(_ranks_of, previous, table)))
+    generator = synthesis.generator_state(state) if state and settings.stgan else {}
+    model, scores = PlaceModel(store, ranker, generator, validation), evaluation.acc1_scores(validation)
+    return Fit(model=model, metric="Acc@1", scores=scores, comparison=comparison, metrics=metrics)
 
 
-def _joined(parts: Sequence[Array]) -> Array:
-    return np.concatenate([np.zeros(0), *parts])
+def _ranks_of(model: PlaceModel, table: CheckIns, case: ValidationCase) -> list[float]:
+    answers = model.suggest(table, case.request.user_id, case.request.time, case.request.utc_offset, 10)
+    return list(map(evaluation.rank_of, case.poi_id, ([place.poi_id for place in each] for each in answers)))
 
 
-def _ranks_of(model: PlaceModel, table: CheckIns, exams: Sequence[ValidationCase]) -> Array:
-    ranks = []
-    for exam in exams:
-        answers = model.suggest(table, exam.user_id, exam.time, exam.utc_offset, 10)
-        for truth, answer in zip(exam.poi_id, answers, strict=True):
-            ranks.append(next((i + 1 for i, place in enumerate(answer) if place.poi_id == truth), np.inf))
-    return np.array(ranks, float)
-
-
-def _compare(ranks: Array, previous: Array) -> Comparison | None:
+def _compare(ranks: Array, previous: Array) -> Comparison:
     """By NDCG@10, within one standard error: otherwise chance would refuse every other refresh."""
-    if not len(ranks):
-        return None
     new, old = evaluation.gains(ranks), evaluation.gains(previous)
     margin = float((new - old).std() / np.sqrt(len(new)))
     return Comparison(

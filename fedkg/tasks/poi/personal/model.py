@@ -11,28 +11,23 @@ from torch import Tensor
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
 from fedkg.task.model import Model
+from fedkg.task.result import Result
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array, windows
-from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns, Requests
 from fedkg.tasks.poi.data.reading import read_requests
+from fedkg.tasks.poi.data.tables import read
 from fedkg.tasks.poi.personal import storage
-from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, Pick, search
-from fedkg.tasks.poi.personal.feature_store import FeatureStore
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, RankedPlace, search
+from fedkg.tasks.poi.personal.evaluation import Validation
+from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
 
 
 class Ranker(Protocol):
     def rank(
-        self,
-        knowledge: FeatureStore,
-        user_id: str,
-        rows: Mapping[str, Array],
-        time: Array,
-        utc_offset: Array,
-        k: int,
-        wish: CandidateFilter | None,
-    ) -> list[list[Pick]]:
-        """Up to `k` distinct places for each time, best first. Every time has a row before it."""
+        self, store: FeatureStore, request: UserRequest, k: int, filters: CandidateFilter | None
+    ) -> list[list[RankedPlace]]:
+        """Up to `k` distinct places for each of the request's times, best first."""
 
     def save(self, folder: Path) -> None: ...
 
@@ -45,50 +40,70 @@ class Suggestion(NamedTuple):
     """Whether the place is missing from the part of the user's history that was read."""
 
 
-@dataclass(frozen=True)
-class Recommendations:
+@dataclass(frozen=True, repr=False)
+class Recommendations(Result):
+    """One row for each request and rank. `to_pandas`, `to_polars` and `to_csv` always include `reason`."""
+
     requests: Requests
     places: Sequence[Sequence[Suggestion]]
     """For each request, best first."""
 
     def columns(self, reasons: bool = False) -> dict[str, list[Any]]:
-        """One row for each request and rank, as `pandas.DataFrame` and `polars.DataFrame` take them."""
-        counts = [len(each) for each in self.places]
+        """`user_id`, `timestamp` as it was given, `rank`, `poi_id` and `score`, as lists.
+
+        Args:
+            reasons: Add the column `reason`.
+        """
+        return {name: array.tolist() for name, array in self._table().items() if reasons or name != "reason"}
+
+    def dates(self) -> dict[str, Array]:
+        return {"timestamp": self._per_row(self.requests.time).astype("datetime64[s]")}
+
+    def _table(self) -> dict[str, Array]:
         flat = [place for each in self.places for place in each]
-        columns = {
-            "user_id": np.repeat(self.requests.user_id, counts).tolist(),
-            "timestamp": np.repeat(self.requests.timestamp, counts).tolist(),
-            "rank": [rank + 1 for count in counts for rank in range(count)],
-            "poi_id": [place.poi_id for place in flat],
-            "score": [round(place.score, 6) for place in flat],
+        return {
+            "user_id": self._per_row(self.requests.user_id),
+            "timestamp": self._per_row(self.requests.timestamp),
+            "rank": np.array([rank + 1 for each in self.places for rank in range(len(each))], int),
+            "poi_id": np.array([place.poi_id for place in flat], object),
+            "score": np.array([round(place.score, 6) for place in flat], float),
+            "reason": np.array([place.reason for place in flat], object),
         }
-        return columns | {"reason": [place.reason for place in flat]} if reasons else columns
+
+    def _per_row(self, per_request: Array) -> Array:
+        return np.repeat(per_request, np.array([len(each) for each in self.places], int))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PlaceModel(Model):
-    knowledge: FeatureStore
+    """A silo's personal next-place model, from `fedkg.simulate` or `fedkg.load`."""
+
+    feature_store: FeatureStore
     ranker: Ranker
     generator: Mapping[str, Tensor] = field(default_factory=dict)
     """The last shared generator, if there was one."""
-    validation: storage.Validation = field(default_factory=dict)
-    """By recommender, `evaluation.score` on the silo's latest check-ins."""
+    validation: Validation = field(default_factory=dict)
+    """Each recommender's accuracy on the silo's latest check-ins."""
 
     @property
     def catalog(self) -> Catalog:
-        return self.knowledge.own_places.catalog
+        return self.feature_store.own_places.catalog
 
     def recommend(
         self, history: Any, requests: Any, k: int = 10, options: ReadOptions | None = None
     ) -> Recommendations:
-        """`k` distinct places for each request (user_id, timestamp), from that user's earlier check-ins.
+        """Rank the next places for each request, from that user's check-ins strictly before its time.
 
-        Both tables are files, or pandas or Polars frames.
+        Args:
+            history: Check-ins, as a file's path or a pandas or Polars frame.
+            requests: `user_id` and `timestamp`, in any of the same forms.
+            k: How many distinct places each request gets.
+            options: How to read both tables, where their columns or formats need it.
         """
-        places = len(self.knowledge.own_places.places)
+        places = len(self.feature_store.own_places.places)
         if not 1 <= k <= places:
             raise InputError(f"k must lie between 1 and the model's {places:,} places, not {k}")
-        table = history if isinstance(history, CheckIns) else data.read(history, options)
+        table = history if isinstance(history, CheckIns) else read(history, options)
         asked = requests if isinstance(requests, Requests) else read_requests(requests, options)
         by_user: dict[str, list[int]] = {}
         for request, user_id in enumerate(asked.user_id):
@@ -106,39 +121,50 @@ class PlaceModel(Model):
         time: Array,
         utc_offset: Array,
         k: int,
-        wish: CandidateFilter | None = None,
+        filters: CandidateFilter | None = None,
     ) -> list[list[Suggestion]]:
-        """One user's answers. They have fewer than `k` places only if no more fit the wish."""
-        picks: list[list[Pick]] = [[] for _ in time]
-        for rows, some in windows(self.knowledge.own_places.rows_of(table, user_id), time):
-            ranked = self.ranker.rank(self.knowledge, user_id, rows, time[some], utc_offset[some], k, wish)
-            for request, found in zip(some, ranked, strict=True):
-                picks[request] = found
-        names = self.knowledge.own_places.names
+        """One user's answers from a table that is already read. `recommend` and the HTTP route call this.
+
+        Args:
+            table: Check-ins, among which are the user's.
+            user_id: Whose places to rank.
+            time: The times to rank for, in seconds since 1970 in UTC.
+            utc_offset: Each time's local offset in seconds, or NaN for that of the last check-in.
+            k: Places for each time. There are fewer only if no more pass the filters.
+            filters: Limits on the places' distance, category or novelty.
+        """
+        store, names = self.feature_store, self.feature_store.own_places.names
+        ranked: dict[int, list[RankedPlace]] = {}
+        for rows, some in windows(store.own_places.rows_of(table, user_id), time):
+            request = UserRequest(user_id, rows, time[some], utc_offset[some])
+            ranked.update(zip(some, self.ranker.rank(store, request, k, filters), strict=True))
         return [
             [
                 Suggestion(names[place] if own < 0 else table.place_ids[own], score, reason, own < 0)
-                for place, own, score, reason in self._filled(found, k, wish or CandidateFilter())
+                for place, own, score, reason in self._padded(ranked.get(query, []), k, filters)
             ]
-            for found in picks
+            for query in range(len(time))
         ]
 
-    def _filled(self, picks: list[Pick], k: int, wish: CandidateFilter) -> list[Pick]:
-        """Popular places make up the number, and are all that a user with no history gets."""
-        if len(picks) == k:
-            return picks
-        taken = {pick.place for pick in picks}
-        reason = "popular" if wish.here is None else "popular nearby"
-        places, shares = search(self.knowledge.world, wish, k + len(picks))
-        more = zip(places.tolist(), (shares * (not picks)).tolist(), strict=True)
-        return [*picks, *(Pick(place, -1, share, reason) for place, share in more if place not in taken)][:k]
+    def _padded(
+        self, ranked: list[RankedPlace], k: int, filters: CandidateFilter | None
+    ) -> list[RankedPlace]:
+        """Pads to `k` with popular places. They are all that a user with no history gets."""
+        if len(ranked) == k:
+            return ranked
+        taken, filters = {each.place for each in ranked}, filters or CandidateFilter()
+        reason = "popular" if filters.here is None else "popular nearby"
+        places, scores = search(self.feature_store.place_index, filters, k + len(ranked))
+        more = zip(places.tolist(), (scores * (not ranked)).tolist(), strict=True)
+        padding = (RankedPlace(place, -1, score, reason) for place, score in more if place not in taken)
+        return [*ranked, *padding][:k]
 
     def write(self, folder: Path) -> None:
-        storage.write_knowledge(folder, self.knowledge, self.validation)
+        storage.write_store(folder, self.feature_store, self.validation)
         storage.write_tensors(folder / storage.GENERATOR, self.generator)
         self.ranker.save(folder)
 
     @classmethod
     def load(cls, folder: Path, ranker: Ranker) -> Self:
-        knowledge, validation = storage.read_knowledge(folder)
-        return cls(knowledge, ranker, storage.read_tensors(folder / storage.GENERATOR), validation)
+        store, validation = storage.read_store(folder)
+        return cls(store, ranker, storage.read_tensors(folder / storage.GENERATOR), validation)

@@ -18,7 +18,7 @@ from fedkg.tasks.poi.data.check_ins import CheckIns
 class OwnPlaces:
     catalog: Catalog
     ids: Sequence[str]
-    """With the next three: one entry for each of the silo's places."""
+    """This and the next three have one entry for each of the silo's places."""
     index: Array
     """Its place in the catalogue, or beyond the catalogue's end. No two are the same."""
     position: Array
@@ -27,15 +27,14 @@ class OwnPlaces:
 
     @classmethod
     def of(cls, table: CheckIns, catalog: Catalog) -> Self:
-        rows = _describing_rows(table)
+        rows = _representative_rows(table)
         ids = table.place_ids[table.place[rows]]
         position = position_km(table.latitude[rows], table.longitude[rows])
         by_id = catalog.find(ids) >= 0
         index = catalog.match(ids, table.latitude[rows], table.longitude[rows])
-        apart = np.linalg.norm(
-            position - position_km(catalog.latitude[index], catalog.longitude[index]), axis=1
-        )
-        claims = np.lexsort((apart, ~by_id, index))
+        offset = position - position_km(catalog.latitude[index], catalog.longitude[index])
+        # Where several places match one entry, a match by id keeps it, or else the nearest.
+        claims = np.lexsort((np.linalg.norm(offset, axis=1), ~by_id, index))
         index[claims[1:][np.diff(index[claims]) == 0]] = -1
         index[index < 0] = len(catalog) + np.arange(np.count_nonzero(index < 0))
 
@@ -50,14 +49,13 @@ class OwnPlaces:
 
     @cached_property
     def places(self) -> Places:
-        """The catalogue's word counts where it has one."""
+        """The catalogue's position and category take precedence over the silo's."""
         listed = Places.of(self.catalog)
         further = self.index >= len(listed)
         category = np.concatenate([listed.category, self.category[further]])
         category[self.index] = np.where(category[self.index] < 0, self.category, category[self.index])
-        return Places(
-            np.concatenate([listed.position, self.position[further]]), category, len(self.categories)
-        )
+        position = np.concatenate([listed.position, self.position[further]])
+        return Places(position, category, len(self.categories))
 
     @cached_property
     def names(self) -> Array:
@@ -79,9 +77,9 @@ class OwnPlaces:
         ids = table.place_ids[table.place[rows]]
         latitude, longitude = table.latitude[rows], table.longitude[rows]
         place = np.array([self._index_of.get(each, -1) for each in ids], np.int32)
-        strange = place < 0
-        if strange.any():
-            place[strange] = self.catalog.match(ids[strange], latitude[strange], longitude[strange])
+        unknown = place < 0
+        if unknown.any():
+            place[unknown] = self.catalog.match(ids[unknown], latitude[unknown], longitude[unknown])
         return {
             "time": table.time[rows],
             "utc_offset": table.utc_offset[rows],
@@ -92,10 +90,10 @@ class OwnPlaces:
         }
 
 
-def _describing_rows(table: CheckIns) -> Array:
+def _representative_rows(table: CheckIns) -> Array:
     """For each place that has rows, its latest one with coordinates, or else its latest."""
-    merit = table.time - (1 << 40) * np.isnan(table.latitude)
-    best = np.full(len(table.place_ids), merit.min(initial=0))
-    np.maximum.at(best, table.place, merit)
-    rows = np.flatnonzero(merit == best[table.place])[::-1]
+    priority = table.time - (1 << 40) * np.isnan(table.latitude)
+    best = np.full(len(table.place_ids), priority.min(initial=0))
+    np.maximum.at(best, table.place, priority)
+    rows = np.flatnonzero(priority == best[table.place])[::-1]
     return rows[np.unique(table.place[rows], return_index=True)[1]]

@@ -1,4 +1,4 @@
-"""Trains a silo's own scorers, and lets validation choose how much to distil, to mix in and to trust."""
+"""Personalised knowledge distillation (PKD). Validation chooses the loss and the ensemble's weights."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,51 +7,52 @@ import torch
 from torch import Tensor
 
 from fedkg.tasks.poi.common.candidate_sampling import Examples
-from fedkg.tasks.poi.common.scorer import SHARED, distillation_loss, prior_logits, surprise
+from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, distillation_loss, prior_logits
 from fedkg.tasks.poi.personal.data_splits import DataSplits
 from fedkg.tasks.poi.personal.ranker import PERSONAL, PersonalRanker
 
+# All of these are tuned.
 LOCAL_EPOCHS = 9
 STUDENT_EPOCHS = 4
 PKD_EPOCHS = 1
-MAX_STEPS_AN_EPOCH = 600
+MAX_STEPS_PER_EPOCH = 600
 RATE = 0.05
 DECAY = 0.35
-"""The part of each weight that an epoch at the full rate takes away."""
-# With so many examples of its own, a silo is expected to know as much as the shared scorer does.
-SHARED_WORTH = 3_000
-# How far validation is expected to move the blend. It keeps a few held-out check-ins from deciding alone.
+"""Weight decay: the share of each weight that an epoch at the full rate removes."""
+# With this many examples, a silo is expected to know as much as the shared scorer does.
+SHARED_EQUIVALENT = 3_000
+# The deviation of the Gaussian prior on the blend, so that a few held-out check-ins cannot decide alone.
 BLEND_DEVIATION = 0.15
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LossWeights:
     distillation: float = 0.0
     """The KL term's weight in the loss."""
     synthetic: float = 0.0
     """The synthetic examples' weight in the loss."""
 
 
-RECIPES = (Recipe(), Recipe(distillation=0.5), Recipe(distillation=0.5, synthetic=0.15))
+LOSSES = (LossWeights(), LossWeights(distillation=0.5), LossWeights(distillation=0.5, synthetic=0.15))
 
 
 class DistillationDataset:
-    """Examples with their first guesses and a teacher's logits."""
+    """Examples with their prior logits and a teacher's logits."""
 
     def __init__(self, examples: Examples, teacher: PersonalRanker | None = None) -> None:
         self.examples = examples
         parts = [examples[start : start + 2048] for start in range(0, len(examples), 2048)]
-        self._guess = torch.cat([prior_logits(part) for part in parts])
-        self._taught = self._guess if teacher is None else torch.cat([teacher(part) for part in parts])
+        self._prior = torch.cat([prior_logits(part) for part in parts])
+        self._teacher = self._prior if teacher is None else torch.cat([teacher(part) for part in parts])
 
     def loss(self, weights: Tensor, rows: Tensor, distillation: float) -> Tensor:
         batch = self.examples[rows]
-        logits = self._guess[rows] + PERSONAL(weights, batch)
-        return distillation_loss(self._taught[rows], logits, batch.label, distillation).mean()
+        logits = self._prior[rows] + PERSONAL(weights, batch)
+        return distillation_loss(self._teacher[rows], logits, batch.label, distillation).mean()
 
 
 def train(
-    lessons: DataSplits,
+    splits: DataSplits,
     shared: Tensor | None,
     previous: PersonalRanker | None,
     synthetic: Examples | None,
@@ -59,65 +60,65 @@ def train(
     distil: bool,
     seed: int,
 ) -> tuple[PersonalRanker, dict[str, float]]:
-    """The ranker, and what validation chose."""
+    """The ranker, and the metrics that say what validation chose."""
     ranker = PersonalRanker() if shared is None else PersonalRanker(shared=shared)
-    if lessons.training is None:
+    if splits.training is None:
         return ranker, {}
-    count = len(lessons.training)
-    trust = 0.0 if shared is None else SHARED_WORTH / (SHARED_WORTH + count)
-    expected = torch.tensor([trust, (1 - trust) / 2, (1 - trust) / 2, trust - trust**3])
+    count = len(splits.training)
+    share = 0.0 if shared is None else SHARED_EQUIVALENT / (SHARED_EQUIVALENT + count)
+    expected = torch.tensor([share, (1 - share) / 2, (1 - share) / 2, share - share**3])
 
-    real = DistillationDataset(lessons.training)
-    local, _ = _descend(PERSONAL.start(seed), real, seed, LOCAL_EPOCHS, (1, 0))
+    real = DistillationDataset(splits.training)
+    local, _ = _optimise(PERSONAL.start(seed), real, seed, LOCAL_EPOCHS, (1, 0))
     start = PERSONAL.start(seed + 1) if shared is None else PERSONAL.widened(SHARED, shared, seed + 1)
-    trunk, _ = _descend(start, real, seed + 1, STUDENT_EPOCHS, (0.7, 0.35))
-    ranker = replace(ranker, local=local, blend=torch.tensor([trust, 1 - trust, 0, 0]))
+    pretrained, _ = _optimise(start, real, seed + 1, STUDENT_EPOCHS, (0.7, 0.35))
+    ranker = replace(ranker, local=local, blend=torch.tensor([share, 1 - share, 0, 0]))
 
     teacher = previous or ranker
-    real = DistillationDataset(lessons.training, teacher) if distil else real
-    made_up = None if synthetic is None else DistillationDataset(synthetic, teacher)
+    real = DistillationDataset(splits.training, teacher) if distil else real
+    generated = None if synthetic is None else DistillationDataset(synthetic, teacher)
     outcomes = []
-    for recipe in RECIPES if distil else RECIPES[:1]:
-        if recipe.synthetic and made_up is None:
+    for choice in LOSSES if distil else LOSSES[:1]:
+        if choice.synthetic and generated is None:
             continue
-        student, loss = _descend(trunk, real, seed + 2, PKD_EPOCHS, (0.35, 0), recipe, made_up)
-        error, blend = _blend(replace(ranker, student=student), lessons.held_out, expected)
-        outcomes.append((error, replace(ranker, student=student, blend=blend), recipe, loss))
-    _, ranker, recipe, loss = min(outcomes, key=lambda outcome: outcome[0])
+        student, loss = _optimise(pretrained, real, seed + 2, PKD_EPOCHS, (0.35, 0), choice, generated)
+        error, blend = _fit_blend(replace(ranker, student=student), splits.held_out, expected)
+        outcomes.append((error, replace(ranker, student=student, blend=blend), choice, loss))
+    _, ranker, choice, loss = min(outcomes, key=lambda outcome: outcome[0])
     return ranker, {
         "pkd_loss": loss,
-        "distillation_weight": recipe.distillation,
-        "synthetic_weight": recipe.synthetic,
+        "distillation_weight": choice.distillation,
+        "synthetic_weight": choice.synthetic,
         "shared_weight": float(ranker.blend[0]),
     }
 
 
-def _descend(
+def _optimise(
     start: Tensor,
     real: DistillationDataset,
     seed: int,
     epochs: int,
     rates: tuple[float, float],
-    recipe: Recipe = RECIPES[0],
+    choice: LossWeights = LOSSES[0],
     synthetic: DistillationDataset | None = None,
 ) -> tuple[Tensor, float]:
-    """The weights and the last epoch's loss. The rate falls between the two given parts of `RATE`."""
-    draws = torch.Generator().manual_seed(seed)
+    """AdamW. Returns the weights and the last epoch's loss. The rate falls linearly over `rates` x `RATE`."""
+    rng = torch.Generator().manual_seed(seed)
     count = len(real.examples)
     size = min(max(count // 16, 32), 256)
-    per_epoch = min(math.ceil(count / size), MAX_STEPS_AN_EPOCH)
+    per_epoch = min(math.ceil(count / size), MAX_STEPS_PER_EPOCH)
     batches = [
-        rows for _ in range(epochs) for rows in torch.randperm(count, generator=draws).split(size)[:per_epoch]
+        rows for _ in range(epochs) for rows in torch.randperm(count, generator=rng).split(size)[:per_epoch]
     ]
     rate = RATE * math.sqrt(size / 256)
     weights = start.clone().requires_grad_()
     optimiser = torch.optim.AdamW([weights], weight_decay=DECAY / per_epoch / rate, fused=True)
     losses = []
     for rows, part in zip(batches, torch.linspace(*rates, len(batches) + 1).tolist(), strict=False):
-        loss = real.loss(weights, rows, recipe.distillation)
-        if recipe.synthetic and synthetic is not None:
-            some = torch.randint(len(synthetic.examples), (size // 4,), generator=draws)
-            loss = loss.lerp(synthetic.loss(weights, some, 1.0), recipe.synthetic)
+        loss = real.loss(weights, rows, choice.distillation)
+        if choice.synthetic and synthetic is not None:
+            some = torch.randint(len(synthetic.examples), (size // 4,), generator=rng)
+            loss = loss.lerp(synthetic.loss(weights, some, 1.0), choice.synthetic)
         (weights.grad,) = torch.autograd.grad(loss * len(rows) / size, weights)
         optimiser.param_groups[0]["lr"] = rate * part
         optimiser.step()
@@ -125,30 +126,27 @@ def _descend(
     return weights.detach(), sum(losses[-per_epoch:]) / per_epoch
 
 
-def _blend(ranker: PersonalRanker, held_out: Examples | None, expected: Tensor) -> tuple[float, Tensor]:
-    """The blend that best explains the held-out check-ins, by Newton's method, and its error."""
+def _fit_blend(ranker: PersonalRanker, held_out: Examples | None, expected: Tensor) -> tuple[float, Tensor]:
+    """The MAP blend on the held-out check-ins, by projected Newton steps. Returns its loss and the blend."""
     if held_out is None:
         return 0.0, expected
-    guess = prior_logits(held_out)
-    opinions = ranker.opinions(held_out, guess)
-    visited = opinions[torch.arange(len(held_out)), held_out.label].sum(0)
+    prior = prior_logits(held_out)
+    logits = ranker.ensemble_logits(held_out, prior)
+    visited = logits[torch.arange(len(held_out)), held_out.label].sum(0)
     precision = BLEND_DEVIATION**-2
 
     def error(blend: Tensor) -> float:
-        doubt = precision * (blend - expected).square().sum() / 2
-        return float(surprise(guess + opinions @ blend, held_out.label).sum() + doubt)
+        penalty = precision * (blend - expected).square().sum() / 2
+        return float(cross_entropy(prior + logits @ blend, held_out.label).sum() + penalty)
 
-    # From a spoilt shared scorer's saturated logits, Newton's method would find no way out.
+    # Newton's method would not recover from the saturated logits of a corrupted shared scorer.
     blend = min(expected, torch.tensor([0.0, 1.0, 0.0, 0.0]), key=error)
     for _ in range(5):
-        weighted = (guess + opinions @ blend).softmax(-1)[..., None] * opinions
+        weighted = (prior + logits @ blend).softmax(-1)[..., None] * logits
         means = weighted.sum(1)
         gradient = means.sum(0) - visited + precision * (blend - expected)
-        curvature = (
-            weighted.flatten(0, 1).T @ opinions.flatten(0, 1)
-            - means.T @ means
-            + precision * torch.eye(len(blend))
-        )
-        move = torch.linalg.solve(curvature, gradient)
-        blend = min(((blend - part * move).clamp(min=0) for part in (0, 0.25, 1)), key=error)
+        covariance = weighted.flatten(0, 1).T @ logits.flatten(0, 1) - means.T @ means
+        hessian = covariance + precision * torch.eye(len(blend))
+        step = torch.linalg.solve(hessian, gradient)
+        blend = min(((blend - part * step).clamp(min=0) for part in (0, 0.25, 1)), key=error)
     return error(blend), blend

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 from typing import Literal
 
@@ -14,9 +13,9 @@ from torch import Tensor
 from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.common.statistics import Profile
+from fedkg.tasks.poi.common.statistics import PlaceCounts
 from fedkg.tasks.poi.personal.collaborative_features import Visits
-from fedkg.tasks.poi.personal.evaluation import Accuracy
+from fedkg.tasks.poi.personal.evaluation import Validation
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 
@@ -24,8 +23,8 @@ _CATALOG = "catalog.bin"
 _TEXTS = "places.json"
 _ARRAYS = "places.safetensors"
 GENERATOR = "generator.safetensors"
-
-Validation = Mapping[str, Mapping[str, Accuracy]]
+# The stored names of the fields of `Visits`, in order.
+_VISITS = ("user", "place", "manner", "mover", "origin", "destination", "promptness")
 
 
 class _Texts(Settings):
@@ -55,41 +54,35 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         return safetensors.torch.load(path.read_bytes())
 
 
-def write_knowledge(folder: Path, knowledge: FeatureStore, validation: Validation) -> None:
-    own, profile = knowledge.own_places, knowledge.profile
+def write_store(folder: Path, store: FeatureStore, validation: Validation) -> None:
+    own, counts = store.own_places, store.counts
     texts = _Texts(
         place_ids=list(own.ids),
         further_categories=list(own.further_categories),
-        users=list(knowledge.users),
+        users=list(store.users),
         validation=validation,
     )
     arrays = {
         "index": own.index,
         "position": own.position,
         "category": own.category,
-        "popularity": profile.popularity,
-        "categories": profile.categories,
-    } | vars(knowledge.visits)
+        "popularity": counts.popularity,
+        "categories": counts.categories,
+    } | dict(zip(_VISITS, vars(store.visits).values(), strict=True))
     (folder / _CATALOG).write_bytes(own.catalog.pack())
     (folder / _TEXTS).write_text(texts.model_dump_json(), encoding="utf-8")
     (folder / _ARRAYS).write_bytes(safetensors.numpy.save(arrays))
 
 
-def read_knowledge(folder: Path) -> tuple[FeatureStore, Validation]:
+def read_store(folder: Path) -> tuple[FeatureStore, Validation]:
     with reading(folder / _ARRAYS):
         texts = _Texts.parse((folder / _TEXTS).read_bytes(), folder / _TEXTS)
         catalog = Catalog.unpack((folder / _CATALOG).read_bytes())
         arrays = safetensors.numpy.load((folder / _ARRAYS).read_bytes())
-        own = OwnPlaces(
-            catalog,
-            texts.place_ids,
-            arrays["index"],
-            arrays["position"],
-            arrays["category"],
-            texts.further_categories,
-        )
-        profile = Profile(arrays["popularity"], arrays["categories"])
-        visits = Visits(*(arrays[field.name] for field in fields(Visits)))
-    if len(own.ids) != len(own.index) or len(own.places) != len(profile.popularity):
+        columns = arrays["index"], arrays["position"], arrays["category"]
+        own = OwnPlaces(catalog, texts.place_ids, *columns, texts.further_categories)
+        counts = PlaceCounts(arrays["popularity"], arrays["categories"])
+        visits = Visits(*(arrays[name] for name in _VISITS))
+    if len(own.ids) != len(own.index) or len(own.places) != len(counts.popularity):
         raise InputError(f"the files in {folder} do not belong to one model")
-    return FeatureStore(own, profile, visits, texts.users), texts.validation
+    return FeatureStore(own, counts, visits, texts.users), texts.validation

@@ -1,12 +1,13 @@
-"""How like real check-ins synthetic ones are, by five distributions common in mobility research."""
+"""The fidelity of synthetic check-ins, by five distributions that are common in mobility research."""
 
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.spatial.distance import jensenshannon
 
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.stgan.spatial_index import Array
+from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.stgan.trajectories import Trajectories
 
 _KILOMETRES = np.geomspace(0.01, 10_000, 25)
@@ -19,20 +20,20 @@ EDGES: Mapping[str, Array] = {
 """Kilometres, hours, kilometres, and the share of a user's moves."""
 
 
-def profile(units: list[Unit], catalog: Catalog) -> dict[str, Array]:
+def distributions(units: list[Unit], catalog: Catalog) -> dict[str, Array]:
     """A histogram for each of `EDGES`, and `popularity`: the check-ins at each of the catalogue's places."""
-    trails = Trajectories.of_units(units, catalog)
-    moves = trails.moves()
-    user = np.cumsum(trails.position == 0) - 1
+    paths = Trajectories.of_units(units, catalog)
+    moves = paths.moves()
+    user = np.cumsum(paths.position == 0) - 1
     length = np.bincount(user)
-    centre = np.stack([np.bincount(user, axis) / length for axis in trails.point])
-    spread = np.bincount(user, np.square(trails.point - centre[:, user]).sum(0)) / length
+    centre = np.stack([np.bincount(user, axis) / length for axis in paths.point])
+    spread = np.bincount(user, np.square(paths.point - centre[:, user]).sum(0)) / length
     moving = length > 1
     values = {
-        "distance": trails.distances(moves) / 1000,
-        "time gap": trails.gaps(moves) / 3600,
+        "distance": paths.distances(moves) / 1000,
+        "time gap": paths.gaps(moves) / 3600,
         "radius of gyration": np.sqrt(spread[moving]) / 1000,
-        "revisit rate": np.bincount(user, trails.visits > 0)[moving] / (length[moving] - 1),
+        "revisit rate": np.bincount(user, paths.visits > 0)[moving] / (length[moving] - 1),
     }
     histograms = {name: np.histogram(values[name].clip(e[0], e[-1]), e)[0] for name, e in EDGES.items()}
     place = np.concatenate([unit.rows["place"] for unit in units])
@@ -40,10 +41,8 @@ def profile(units: list[Unit], catalog: Catalog) -> dict[str, Array]:
 
 
 def jensen_shannon(one: Array, other: Array) -> float:
-    """The divergence between two histograms in bits: 0 if they are in proportion, 1 if disjoint."""
-    shares = np.stack([one / max(one.sum(), 1), other / max(other.sum(), 1)])
-    ratio = np.divide(shares, shares.mean(0), out=np.ones_like(shares), where=shares > 0)
-    return float((shares * np.log2(ratio)).sum() / 2)
+    """The divergence between two histograms in bits: 0 if they are in proportion, 1 if disjoint or empty."""
+    return float(jensenshannon(one, other, base=2) ** 2) if one.any() and other.any() else 1.0
 
 
 def divergences(real: Mapping[str, Array], synthetic: Mapping[str, Array]) -> dict[str, float]:

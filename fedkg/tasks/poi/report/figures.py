@@ -1,4 +1,4 @@
-"""The pictures in the next-place report."""
+"""The figures in the next-place report."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal.storage import Validation
+from fedkg.tasks.poi.personal.evaluation import Validation
 from fedkg.tasks.poi.report import fidelity
 
 _WIDTH = 10
@@ -43,7 +43,7 @@ def _places(axes: Axes, catalog: Catalog) -> None:
     axes.plot(catalog.longitude[some], catalog.latitude[some], ".", color=_GREY, markersize=2.5)
 
 
-def _weights(axes: Axes, catalog: Catalog, weights: Array, colour: str) -> None:
+def _bubbles(axes: Axes, catalog: Catalog, weights: Array, colour: str) -> None:
     heaviest = np.argsort(-weights)[:_MAX_DOTS]
     areas = weights[heaviest] * (6_000 / max(weights[heaviest].sum(), 1e-9))
     axes.scatter(
@@ -73,17 +73,17 @@ def accuracy_bars(validation: Mapping[str, Validation]) -> Figure:
     height = 1 + 0.35 * len(validation)
     figure = Figure(figsize=(_WIDTH, height))
     figure.subplots_adjust(0.13, 0.3 / height, 0.84, 1 - 0.35 / height, wspace=0.08)
-    shown = [who for who in _RECOMMENDERS if who in next(iter(validation.values()))]
+    shown = [recommender for recommender in _RECOMMENDERS if recommender in next(iter(validation.values()))]
     left, right = figure.subplots(1, 2, sharey=True)
     for axes, part, metric, title in [
         (left, "revisits", "acc1", "Revisits, Acc@1"),
         (right, "new", "acc10", "New places, Acc@10"),
     ]:
-        for number, who in enumerate(shown):
-            values = [getattr(silo[who][part], metric) for silo in validation.values()]
+        for number, recommender in enumerate(shown):
+            values = [getattr(silo[recommender][part], metric) for silo in validation.values()]
             thickness = 0.8 / len(shown)
             at = np.arange(len(values)) - 0.4 + (number + 0.5) * thickness
-            axes.barh(at, values, thickness, color=_RECOMMENDERS[who], label=who)
+            axes.barh(at, values, thickness, color=_RECOMMENDERS[recommender], label=recommender)
         axes.set(title=title, xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
     left.set_yticks(range(len(validation)), [name[:16] for name in validation])
@@ -92,21 +92,18 @@ def accuracy_bars(validation: Mapping[str, Validation]) -> Figure:
     return figure
 
 
-def real_beside_synthetic(
-    catalog: Catalog, real: Mapping[str, Array], synthetic: Mapping[str, Array]
-) -> Figure:
+def real_and_synthetic(catalog: Catalog, real: Mapping[str, Array], synthetic: Mapping[str, Array]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 5.8))
-    apart = fidelity.divergences(real, synthetic)
-    for left, profile, colour, title in [
+    divergence = fidelity.divergences(real, synthetic)
+    for left, histograms, colour, title in [
         (0.02, real, _BLUE, "The silos' check-ins"),
-        (0.51, synthetic, _ORANGE, f"Synthetic check-ins, JS {apart['popularity']:.3f}"),
+        (0.51, synthetic, _ORANGE, f"Synthetic check-ins, JS {divergence['popularity']:.3f}"),
     ]:
-        _weights(
-            _map(figure, (left, 0.42, 0.47, 0.52), catalog, title), catalog, profile["popularity"], colour
-        )
+        axes = _map(figure, (left, 0.42, 0.47, 0.52), catalog, title)
+        _bubbles(axes, catalog, histograms["popularity"], colour)
     for number, (name, edges) in enumerate(fidelity.EDGES.items()):
         axes = figure.add_axes((0.02 + 0.245 * number, 0.09, 0.225, 0.25), yticks=[])
-        axes.set_title(f"JS {apart[name]:.3f}", fontsize=10)
+        axes.set_title(f"JS {divergence[name]:.3f}", fontsize=10)
         axes.set_xlabel(_AXIS_LABELS[name], fontsize=9)
         # Evenly spaced bins with a few labels cost far less to draw than a logarithmic axis.
         axes.stairs(real[name] / max(real[name].sum(), 1), fill=True, color=_BLUE, alpha=0.45)
@@ -122,12 +119,11 @@ def real_beside_synthetic(
 def released_map(catalog: Catalog, popularity: Array, paths: Sequence[Unit]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 4))
     popular = _map(figure, (0.02, 0.02, 0.47 if paths else 0.96, 0.89), catalog, "Popularity")
-    _weights(popular, catalog, popularity, _BLUE)
+    _bubbles(popular, catalog, popularity, _BLUE)
     if paths:
         axes = _map(figure, (0.51, 0.02, 0.47, 0.89), catalog, "Synthetic users")
         _places(axes, catalog)
         for unit in paths:
-            axes.plot(
-                *(unit.rows[axis][:_MOVES_DRAWN] for axis in ("longitude", "latitude")), ".-", linewidth=0.8
-            )
+            rows = unit.rows
+            axes.plot(rows["longitude"][:_MOVES_DRAWN], rows["latitude"][:_MOVES_DRAWN], ".-", linewidth=0.8)
     return figure

@@ -10,8 +10,8 @@ from fedkg.task.context import Context
 from fedkg.task.stage import State
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.state_keys import POPULARITY
-from fedkg.tasks.poi.data import tables as data
 from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.data.tables import units
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.synthesis import generator_state
 from fedkg.tasks.poi.report import fidelity, figures
@@ -26,7 +26,7 @@ _PATHS_SHOWN = 6
 
 def silo_sections(context: Context, silos: Silos) -> list[Section]:
     tables = {name: table for name, (table, _) in silos.items()}
-    return [_map(context, tables), _accuracy(silos), *_real_beside_synthetic(context, silos), _samples(silos)]
+    return [_map(context, tables), _accuracy(silos), *_real_and_synthetic(context, silos), _samples(silos)]
 
 
 def _map(context: Context, tables: Mapping[str, CheckIns]) -> Section:
@@ -39,8 +39,8 @@ def _accuracy(silos: Silos) -> Section:
     rows: list[list[str | int | float]] = []
     for name, by_recommender in validation.items():
         revisits, new = (by_recommender["personal"][part] for part in ("revisits", "new"))
-        rows.append([name, revisits.requests, *_if(revisits.requests, revisits.acc1, revisits.acc10)])
-        rows[-1] += [new.requests, *_if(new.requests, new.acc1, new.acc10)]
+        rows.append([name, revisits.requests, *_or_dashes(revisits.requests, revisits.acc1, revisits.acc10)])
+        rows[-1] += [new.requests, *_or_dashes(new.requests, new.acc1, new.acc10)]
     return Section(
         title="Revisits and new places",
         figure=figures.accuracy_bars(validation),
@@ -55,11 +55,11 @@ def _accuracy(silos: Silos) -> Section:
     )
 
 
-def _if(requests: int, *shares: float) -> list[str | int | float]:
+def _or_dashes(requests: int, *shares: float) -> list[str | int | float]:
     return [share if requests else "-" for share in shares]
 
 
-def _real_beside_synthetic(context: Context, silos: Silos) -> list[Section]:
+def _real_and_synthetic(context: Context, silos: Silos) -> list[Section]:
     generator = next(iter(silos.values()))[1].generator
     real = _some_users(context, [table for table, _ in silos.values()])
     if not generator or not real:
@@ -70,8 +70,8 @@ def _real_beside_synthetic(context: Context, silos: Silos) -> list[Section]:
         "(orange). JS is the Jensen-Shannon divergence: 0 for equal distributions, 1 for disjoint ones. "
         "Even two samples of real users differ, above all in the popularity of single places."
     )
-    profiles = (fidelity.profile(units, context.public) for units in (real, synthetic))
-    figure = figures.real_beside_synthetic(context.public, *profiles)
+    histograms = (fidelity.distributions(users, context.public) for users in (real, synthetic))
+    figure = figures.real_and_synthetic(context.public, *histograms)
     return [Section(title="Real beside synthetic", figure=figure, paragraphs=[text])]
 
 
@@ -81,7 +81,7 @@ def _some_users(context: Context, tables: list[CheckIns]) -> list[Unit]:
     return [
         unit
         for table, chosen in zip(tables, np.split(drawn, np.cumsum(sizes)[:-1]), strict=True)
-        for unit in data.units(table.select(chosen[table.user]), context)
+        for unit in units(table.select(chosen[table.user]), context)
     ]
 
 
@@ -102,13 +102,11 @@ def sample(table: CheckIns, model: PlaceModel) -> Section:
         return Section(title=title, columns=columns, paragraphs=["This silo has no check-ins."])
     user = np.argsort(np.diff(table.starts), kind="stable")[len(table.users) // 2]
     last = table.starts[[user + 1]] - 1
-    (found,) = model.suggest(
-        table, table.users[user], table.time[last], table.utc_offset[last], _PLACES_SHOWN
-    )
-    own = model.knowledge.own_places
-    category = dict(
-        zip(own.names, np.array([*own.categories, "-"], object)[own.places.category], strict=True)
-    )
+    user_id, visited = table.users[user], table.place_ids[table.place[last[0]]]
+    (found,) = model.suggest(table, user_id, table.time[last], table.utc_offset[last], _PLACES_SHOWN)
+    own = model.feature_store.own_places
+    labels = np.array([*own.categories, "-"], object)[own.places.category]
+    category = dict(zip(own.names, labels, strict=True))
     when = np.datetime_as_string(table.time[last[0]].astype("datetime64[s]"), "m", timezone="UTC")
     return Section(
         title=title,
@@ -117,9 +115,7 @@ def sample(table: CheckIns, model: PlaceModel) -> Section:
             [rank, place.poi_id, category.get(place.poi_id, "-"), place.score, place.reason]
             for rank, place in enumerate(found, 1)
         ],
-        paragraphs=[
-            f"For user {table.users[user]} at {when}, who went to {table.place_ids[table.place[last[0]]]}."
-        ],
+        paragraphs=[f"For user {user_id} at {when}, who went to {visited}."],
     )
 
 

@@ -8,48 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkg.task import stage
 from fedkg.task.context import Context
 from fedkg.task.padding import bucket_length, padded
-from fedkg.task.stage import (
-    COORDINATOR_ONLY,
-    METRIC,
-    Batch,
-    Gradient,
-    Inputs,
-    Stage,
-    State,
-    Statistic,
-    Step,
-    Total,
-)
+from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.common import candidate_sampling, statistics
+from fedkg.tasks.poi.common import candidate_sampling, state_keys, statistics
 from fedkg.tasks.poi.common.candidate_sampling import Examples
-from fedkg.tasks.poi.common.candidate_set import CONTEXT, PlaceIndex
+from fedkg.tasks.poi.common.candidate_set import CONTEXT_FEATURES, PlaceIndex
 from fedkg.tasks.poi.common.history import History, latest
 from fedkg.tasks.poi.common.places import Places, places_of
-from fedkg.tasks.poi.common.scorer import SHARED, prior_logits, surprise
-from fedkg.tasks.poi.common.state_keys import (
-    COUNTS,
-    DEVIATION,
-    ENOUGH_USERS,
-    POPULARITY,
-    UNITS,
-    WEIGHTS,
-    sample_rate,
-)
-from fedkg.tasks.poi.config import Settings
+from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
+from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY, UNITS, WEIGHTS
+from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.shared import gkd, natural_gradient
-from fedkg.tasks.poi.stgan import homes
-from fedkg.tasks.poi.stgan import stages as stgan
+from fedkg.tasks.poi.stgan import homes, training
 
-_RELEASES = f"{COORDINATOR_ONLY}counts.heard"
-_AVERAGE = f"{COORDINATOR_ONLY}recommender.average"
-_TEACHER = f"{COORDINATOR_ONLY}recommender.teacher"
+_RELEASES = f"{stage.COORDINATOR_ONLY}counts.heard"
+_AVERAGE = f"{stage.COORDINATOR_ONLY}recommender.average"
+_TEACHER = f"{stage.COORDINATOR_ONLY}recommender.teacher"
 
-# The more targets a user has, the less of their clipped gradient is chance. That matters most, and costs
-# least, when users are few.
-TARGETS_IN_ALL = 50_000
+# Tuned. More targets per user reduce the sampling variance of a clipped gradient. That matters most, and
+# costs least, when users are few.
+TOTAL_TARGETS = 50_000
 
 _MAX_COUNT = 1e10
 STATE_BOUNDS = {
@@ -62,11 +43,11 @@ STATE_BOUNDS = {
 }
 
 
-def stages(settings: Settings) -> list[Stage]:
+def stages(settings: PlaceSettings) -> list[Stage]:
     """The budget's split is tuned: 30% for counts, 10% for ST-GAN and 60% for the scorer."""
     return [
         Counts(name="statistics", rounds=1, steps=7, weight=0.3),
-        *(stgan.stages(settings.rounds, 0.1, last=_AdversarialThenBasis) if settings.stgan else ()),
+        *(training.stages(settings.rounds, 0.1, last=_AdversarialThenBasis) if settings.stgan else ()),
         Recommender(
             name="recommender",
             rounds=settings.rounds,
@@ -88,11 +69,11 @@ def initial_state(context: Context, earlier: State | None) -> State:
         DEVIATION: torch.tensor(0.0),
         UNITS: torch.tensor(0.0),
     }
-    return {**state, **stgan.initial_state(earlier)} if context.settings.stgan else state
+    return {**state, **training.initial_state(earlier)} if context.settings.stgan else state
 
 
 class Counts(Stage[Places]):
-    """Each place's visitors and each category's hours. Every step releases the same counts."""
+    """Each place's visitors and each category's hours. Every step releases the same counts again."""
 
     def prepare(self, context: Context, state: State) -> Places:
         return places_of(context.public)
@@ -100,7 +81,7 @@ class Counts(Stage[Places]):
     @staticmethod
     def encode(places: Places, unit: Unit, rng: np.random.Generator) -> Inputs | None:
         history = History.of(latest(unit.rows), places)
-        index, value = statistics.contribution(history.place, statistics.manners(history), places)
+        index, value = statistics.contribution(history.place, statistics.visit_patterns(history), places)
         return {"index": index, "value": value} if len(index) else None
 
     def query(self, context: Context, state: State) -> Statistic:
@@ -127,7 +108,7 @@ def _running_mean(state: State, total: Total) -> State:
     }
 
 
-class _AdversarialThenBasis(stgan.Discrimination):
+class _AdversarialThenBasis(training.Adversarial):
     """ST-GAN's last stage. The finished generator gives the scorer its first natural gradient basis."""
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
@@ -138,7 +119,7 @@ class _AdversarialThenBasis(stgan.Discrimination):
 
 @dataclass(frozen=True)
 class _Sampling:
-    world: PlaceIndex
+    place_index: PlaceIndex
     targets: int
     """How many of each user's check-ins to learn from."""
 
@@ -147,25 +128,25 @@ class Recommender(Stage[_Sampling]):
     """The shared scorer: natural gradient steps, GKD after each round, and iterate averaging."""
 
     def prepare(self, context: Context, state: State) -> _Sampling:
-        targets = max(TARGETS_IN_ALL // max(int(state[UNITS]), 1), 3)
-        return _Sampling(_world_in(context, state), min(targets, candidate_sampling.MAX_TARGETS))
+        targets = max(TOTAL_TARGETS // max(int(state[UNITS]), 1), 3)
+        return _Sampling(_place_index(context, state), min(targets, candidate_sampling.MAX_TARGETS))
 
     def sample_rate(self, context: Context, state: State) -> float:
-        return sample_rate(state)
+        return state_keys.sample_rate(state)
 
     @staticmethod
     def encode(sampling: _Sampling, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        found = candidate_sampling.of_unit(unit.rows, sampling.world, sampling.targets, rng)
+        found = candidate_sampling.of_unit(unit.rows, sampling.place_index, sampling.targets, rng)
         if found is None:
             return None
-        # A target with little history before it teaches little, so it weighs less in the user's loss.
-        weight = found.context[:, CONTEXT.index("length")].add(0.7).sigmoid()
+        # A target with a short history is less informative, so it weighs less in the user's loss.
+        weight = found.context[:, CONTEXT_FEATURES.index("log_history_length")].add(0.7).sigmoid()
         inputs = found.tensors() | {"prior": prior_logits(found), "sample_weight": weight / weight.sum()}
         length = bucket_length(len(found), sampling.targets)
         return {name: padded(tensor.numpy(), length) for name, tensor in inputs.items()}
 
     def query(self, context: Context, state: State) -> Gradient:
-        return Gradient(natural_gradient.Probe(state), _loss, max_loss=6.0)
+        return Gradient(natural_gradient.BasisProjection(state), _loss, max_loss=6.0)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if step.position == 0:
@@ -175,20 +156,20 @@ class Recommender(Stage[_Sampling]):
         synthetic = _synthetic_examples(context, state)
         if synthetic is not None and step.ends_round and context.settings.gkd:
             weights, loss = gkd.distil(state, state[_TEACHER], synthetic, step.progress)
-            state = {**state, WEIGHTS: weights, f"{METRIC}gkd_loss": loss}
-        # The mean over the second half holds far less noise than any one step's weights.
+            state = {**state, WEIGHTS: weights, f"{stage.METRIC}gkd_loss": loss}
+        # Polyak averaging over the second half removes most of the noise in any one step's weights.
         newest = 1 / max(step.in_stage - self.total_steps // 2 + 1, 1)
         state = {**state, _AVERAGE: state.get(_AVERAGE, state[WEIGHTS]).lerp(state[WEIGHTS], newest)}
         if step.ends_stage:
             return {**state, WEIGHTS: state[_AVERAGE]}
-        if synthetic is None or (step.in_stage + 1) % natural_gradient.STEPS_A_BASIS:
+        if synthetic is None or (step.in_stage + 1) % natural_gradient.STEPS_PER_BASIS:
             return state
         return natural_gradient.with_basis(state, synthetic, step.index)
 
     def _direction(self, state: State, total: Total) -> Tensor:
         """The mean clipped gradient in units of the clip, shrunk where noise would swamp it."""
         noise = total.deviation * math.sqrt(len(total.vector))
-        signal = min(max(float(state[UNITS]), 1), ENOUGH_USERS) * self.clip
+        signal = min(max(float(state[UNITS]), 1), state_keys.ENOUGH_USERS) * self.clip
         # Scaling alone would take full steps on pure noise, and so would a count that noise has inflated.
         length = math.hypot(signal, noise)
         direction = total.vector / length * (signal / length) ** 2
@@ -196,20 +177,20 @@ class Recommender(Stage[_Sampling]):
         return direction / max(float(direction.norm()), 1)
 
 
-def _loss(probe: natural_gradient.Probe, batch: Batch) -> Tensor:
+def _loss(projection: natural_gradient.BasisProjection, batch: Batch) -> Tensor:
     targets = Examples(**{field.name: batch[field.name] for field in fields(Examples)})
-    logits = batch["prior"] + SHARED(probe(len(batch)), targets)
-    return (surprise(logits, targets.label) * batch["sample_weight"]).sum(1)
+    logits = batch["prior"] + SHARED(projection(len(batch)), targets)
+    return (cross_entropy(logits, targets.label) * batch["sample_weight"]).sum(1)
 
 
-def _world_in(context: Context, state: State) -> PlaceIndex:
+def _place_index(context: Context, state: State) -> PlaceIndex:
     places = places_of(context.public)
     popularity, table = state[POPULARITY].numpy(), state[COUNTS][len(places) :].numpy()
     table = statistics.discounted(table, float(state[DEVIATION]), popularity, places)
-    return PlaceIndex(places, statistics.Profile.of(np.concatenate([popularity, table]), places))
+    return PlaceIndex(places, statistics.PlaceCounts.of(np.concatenate([popularity, table]), places))
 
 
-# At the coordinator only: by job, the fakes that stand for a generator, and what was sampled from it.
+# A cache at the coordinator only. By job: the fakes that identify a generator, and its examples.
 _sampled: WeakKeyDictionary[Context, tuple[Tensor, Examples | None]] = WeakKeyDictionary()
 
 
@@ -217,7 +198,7 @@ def _synthetic_examples(context: Context, state: State) -> Examples | None:
     """The global synthetic data. The generator no longer changes, so they are sampled once."""
     if not context.settings.stgan:
         return None
-    if context not in _sampled or _sampled[context][0] is not state[stgan.FAKES]:
-        found = gkd.synthetic_examples(state, context.public, _world_in(context, state), context.seed)
-        _sampled[context] = state[stgan.FAKES], found
+    if context not in _sampled or _sampled[context][0] is not state[training.FAKES]:
+        found = gkd.synthetic_examples(state, context.public, _place_index(context, state), context.seed)
+        _sampled[context] = state[training.FAKES], found
     return _sampled[context][1]

@@ -1,11 +1,11 @@
-"""The discriminator: scores each move of a history's opening, and judges the opening by their mean."""
+"""The discriminator: scores each of a history's first moves, and classifies the history by their mean."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedkg.tasks.poi.stgan.spatial_index import Array
+from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.stgan.trajectories import Trajectories, distance, scaled_distance
 
 NAME = "discriminator"
@@ -20,9 +20,9 @@ class Discriminator(nn.Module):
         super().__init__()
         self.hidden = nn.Linear(FEATURES - 1, _WIDTH)
         self.score = nn.Linear(_WIDTH + FEATURES - 1, 1, bias=False)
-        draws = torch.Generator().manual_seed(0)
-        nn.init.normal_(self.hidden.weight, std=0.5, generator=draws)
-        nn.init.normal_(self.hidden.bias, std=0.5, generator=draws)
+        rng = torch.Generator().manual_seed(0)
+        nn.init.normal_(self.hidden.weight, std=0.5, generator=rng)
+        nn.init.normal_(self.hidden.bias, std=0.5, generator=rng)
         nn.init.zeros_(self.score.weight)
 
     def forward(self, sequences: Tensor) -> Tensor:
@@ -32,31 +32,31 @@ class Discriminator(nn.Module):
         return scores * sequences[..., 0]
 
 
-def opening(trails: Trajectories) -> Array:
+def first_moves(paths: Trajectories) -> Array:
     """The rows that the sequences are made of."""
-    return np.flatnonzero((trails.position > 0) & (trails.position <= MOVES))
+    return np.flatnonzero((paths.position > 0) & (paths.position <= MOVES))
 
 
-def slots(trails: Trajectories, rows: Array) -> tuple[Array, Array]:
-    """For the rows of `opening`: their sequence, and their place in it."""
-    step = trails.position[rows] - 1
+def slots(paths: Trajectories, rows: Array) -> tuple[Array, Array]:
+    """For the rows of `first_moves`: their sequence, and their position in it."""
+    step = paths.position[rows] - 1
     return np.cumsum(step == 0) - 1, step
 
 
-def sequences_of(trails: Trajectories) -> Array:
+def sequences_of(paths: Trajectories) -> Array:
     """[users with a move, MOVES, FEATURES]. The first feature is 1 for a move and 0 for padding."""
-    rows = opening(trails)
-    first = rows - trails.position[rows]
+    rows = first_moves(paths)
+    first = rows - paths.position[rows]
     features = [
-        np.ones(len(rows)),
-        *trails.move[:, rows],
-        np.where(trails.place[rows] == trails.place[rows - 1], 2.0, 0.0),
-        np.log1p(trails.visits[rows]) - 0.5,
-        scaled_distance(distance(trails.point[:, rows], trails.point[:, first])),
-        np.cos(trails.angle[rows]),
-        np.sin(trails.angle[rows]),
+        np.ones(len(rows)),  # The mask.
+        *paths.move[:, rows],  # Gap, distance, and whether it is a return.
+        2.0 * (paths.place[rows] == paths.place[rows - 1]),  # Stays at the same place.
+        np.log1p(paths.visits[rows]) - 0.5,
+        scaled_distance(distance(paths.point[:, rows], paths.point[:, first])),  # From home.
+        np.cos(paths.angle[rows]),
+        np.sin(paths.angle[rows]),
     ]
-    sequence, step = slots(trails, rows)
+    sequence, step = slots(paths, rows)
     sequences = np.zeros((np.count_nonzero(step == 0), MOVES, FEATURES), np.float32)
     sequences[sequence, step] = np.stack(features, axis=1)
     return sequences
@@ -66,4 +66,5 @@ def pair_loss(model: nn.Module, real: Tensor, fake: Tensor) -> Tensor:
     """[pairs] the binary cross-entropy of one real and one generated sequence."""
     pairs = torch.stack([real, fake], dim=1)
     logits = model(pairs).sum(-1) / pairs[..., 0].sum(-1).clamp(min=1)
-    return functional.softplus(-logits[:, 0]) + functional.softplus(logits[:, 1])
+    labels = logits.new_tensor([1, 0]).expand_as(logits)
+    return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(1)

@@ -6,14 +6,15 @@ from torch import Tensor
 
 from fedkg.task.stage import State
 from fedkg.task.units import Unit
+from fedkg.tasks.poi.common.history import Array
+from fedkg.tasks.poi.common.state_keys import POPULARITY
 from fedkg.tasks.poi.stgan.generator import bin_of, draw_within
-from fedkg.tasks.poi.stgan.spatial_index import CELLS, Array, SpatialIndex
-from fedkg.tasks.poi.stgan.trajectories import LONGEST
+from fedkg.tasks.poi.stgan.spatial_index import CELLS, SpatialIndex
+from fedkg.tasks.poi.stgan.trajectories import MAX_LENGTH
 
-POPULARITY = "popularity.places"
 CELL_SHARES = "homes.cells"
 LENGTH_SHARES = "homes.lengths"
-LENGTH_EDGES = np.array([1, 2, 4, 8, 12, 20, 32, 52, 84, 140, LONGEST + 1])
+LENGTH_EDGES = np.array([1, 2, 4, 8, 12, 20, 32, 52, 84, 140, MAX_LENGTH + 1])
 SIZE = CELLS + len(LENGTH_EDGES) - 1
 VALUES = np.array([0.8, 0.599], np.float32)
 """What a user adds to their cell and to their length's bin: a vector just inside the clip."""
@@ -27,30 +28,29 @@ def start() -> dict[str, Tensor]:
 def popularity_in(state: State, places: int) -> Array:
     """A positive weight for every place. Noise may have made a released count zero or negative."""
     counts = np.maximum(state[POPULARITY].double().numpy(), 0) if POPULARITY in state else np.zeros(places)
-    weights: Array = counts + (counts.mean() / 10 or 1)
-    return weights
+    return counts + (counts.mean() / 10 or 1)
 
 
-def entries(unit: Unit, atlas: SpatialIndex) -> Array | None:
-    """The two places in the histograms to which a user adds. Home is the median cell along the curve."""
+def entries(unit: Unit, index: SpatialIndex) -> Array | None:
+    """The two histogram entries to which a user adds. Home is their median cell along the curve."""
     place = unit.rows["place"]
-    cells = np.sort(atlas.cell[place[place >= 0]])
+    cells = np.sort(index.cell[place[place >= 0]])
     if not len(cells):
         return None
     return np.array([cells[len(cells) // 2], CELLS + bin_of(LENGTH_EDGES, np.array(len(place)))])
 
 
-def estimate(total: Array, deviation: float, state: State, atlas: SpatialIndex) -> dict[str, Tensor]:
-    """Shares from noised counts. Cells lean on their places' popularity as far as the noise requires."""
+def estimate(total: Array, deviation: float, state: State, index: SpatialIndex) -> dict[str, Tensor]:
+    """Shares from noised counts. Cells are shrunk towards their places' popularity (James-Stein)."""
     cells, lengths = total[:CELLS] / VALUES[0], total[CELLS:] / VALUES[1]
     users = max(float(lengths.sum()), 1.0)
-    expected = np.bincount(atlas.cell, popularity_in(state, len(atlas.cell)), CELLS)
+    expected = np.bincount(index.cell, popularity_in(state, len(index.cell)), CELLS)
     expected *= users / expected.sum()
     # From regions down to cells: a region's count stands out of the noise sooner than its cells' do.
     for run in (16, 4, 1):
-        surplus, noise = (cells - expected).reshape(-1, run).mean(1), (deviation / VALUES[0]) ** 2 / run
-        trust = 1 - noise / max(float(np.square(surplus).mean()), noise, 1e-9)
-        expected += trust * np.repeat(surplus, run)
+        residual, noise = (cells - expected).reshape(-1, run).mean(1), (deviation / VALUES[0]) ** 2 / run
+        weight = 1 - noise / max(float(np.square(residual).mean()), noise, 1e-9)
+        expected += weight * np.repeat(residual, run)
     shares = {CELL_SHARES: expected, LENGTH_SHARES: lengths - deviation / VALUES[1]}
     return {
         name: torch.from_numpy(counts.clip(0) / counts.clip(0).sum()).float()
@@ -60,11 +60,11 @@ def estimate(total: Array, deviation: float, state: State, atlas: SpatialIndex) 
 
 
 def draw(
-    state: State, atlas: SpatialIndex, popularity: Array, users: int, rng: np.random.Generator
+    state: State, index: SpatialIndex, popularity: Array, users: int, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Each synthetic user's first place, and their history's length, longest first."""
-    within = popularity / np.bincount(atlas.cell, popularity)[atlas.cell]
-    places = _choose(state[CELL_SHARES].numpy()[atlas.cell] * within, users, rng)
+    within = popularity / np.bincount(index.cell, popularity)[index.cell]
+    places = _choose(state[CELL_SHARES].numpy()[index.cell] * within, users, rng)
     lengths = draw_within(LENGTH_EDGES, _choose(state[LENGTH_SHARES].numpy(), users, rng), rng)
     return places, np.sort(lengths.astype(np.int64))[::-1]
 

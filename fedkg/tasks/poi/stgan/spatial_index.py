@@ -1,19 +1,16 @@
-"""The catalogue laid along a Hilbert curve, so that places near each other are found by position.
+"""A spatial index: the catalogue sorted along a Hilbert curve, so that nearby places have nearby ranks.
 
-Equal runs of the curve are the home cells. They follow the catalogue's density, so one definition suits a
+Home cells are runs of equally many places. They follow the catalogue's density, so one definition suits a
 town and a continent.
 """
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
-
-Array: TypeAlias = NDArray[Any]
+from fedkg.tasks.poi.common.history import Array
 
 CELLS = 128
 _BITS = 22  # About ten metres.
@@ -39,15 +36,15 @@ class SpatialIndex:
     longitude: Array
     category: Array
     category_share: Array
-    """Each category's part of all places."""
+    """Each category's share of all places."""
     point: Array
     rank: Array
     """Each place's position along the curve."""
     cell: Array
     places: Array
-    """The curve twice over: with every place, then category by category."""
+    """The curve twice: first with every place, then category by category."""
     keys: Array
-    """Rising, one for each entry of `places`."""
+    """Sorted search keys, one for each entry of `places`."""
 
 
 @lru_cache(maxsize=2)
@@ -75,24 +72,24 @@ def spatial_index_of(catalog: Catalog) -> SpatialIndex:
     )
 
 
-class Neighbourhoods:
+class NeighbourSampler:
     """Draws places in proportion to their popularity, at every scale of distance from a given place."""
 
-    def __init__(self, atlas: SpatialIndex, popularity: Array) -> None:
-        self._atlas = atlas
-        self._mass = np.concatenate([[0.0], np.cumsum((popularity / popularity.mean())[atlas.places])])
+    def __init__(self, index: SpatialIndex, popularity: Array) -> None:
+        self._index = index
+        self._mass = np.concatenate([[0.0], np.cumsum((popularity / popularity.mean())[index.places])])
 
     def around(self, place: Array, category: Array | None, count: int, rng: np.random.Generator) -> Array:
         """[len(place), count] places, of the given categories if any, at log-uniform offsets on the curve."""
-        atlas, size = self._atlas, len(self._atlas.rank)
+        index, size = self._index, len(self._index.rank)
         group = np.full(len(place), _ANY_CATEGORY) if category is None else category.astype(np.int64)
         keys = group * size + np.array([[0], [size], [0], [1]])
-        keys[2:] += atlas.rank[place]
-        low, high, before, after = self._mass[np.searchsorted(atlas.keys, keys)][..., None]
+        keys[2:] += index.rank[place]
+        low, high, before, after = self._mass[np.searchsorted(index.keys, keys)][..., None]
         span = high - low
         scale = (np.arange(count) + rng.random((len(place), count))) / count
-        reach = ((span + 1) ** scale - 1) / 2
-        spot = np.where(rng.random(reach.shape) < 0.5, before - reach, after + reach)
-        found = np.searchsorted(self._mass, low + (spot - low) % span, "right") - 1
-        places: Array = atlas.places[np.minimum(found, 2 * size - 1)]
+        offset = ((span + 1) ** scale - 1) / 2
+        target = np.where(rng.random(offset.shape) < 0.5, before - offset, after + offset)
+        found = np.searchsorted(self._mass, low + (target - low) % span, "right") - 1
+        places: Array = index.places[np.minimum(found, 2 * size - 1)]
         return places

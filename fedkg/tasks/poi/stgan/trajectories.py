@@ -3,6 +3,7 @@
 Whatever is computed for a row reads only that user's rows.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,14 +11,13 @@ import numpy as np
 
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
-from fedkg.tasks.poi.stgan.spatial_index import Array, SpatialIndex
+from fedkg.tasks.poi.common.history import Array
+from fedkg.tasks.poi.common.user_features import evaluate
+from fedkg.tasks.poi.stgan.spatial_index import SpatialIndex
 
-LONGEST = 256
+MAX_LENGTH = 256
 """A longer history is cut to its latest check-ins."""
 DAY = 86_400
-CONTEXT_FEATURES = 8
-POSITION_FEATURE = 6
-RETURN_FEATURES = 7
 
 
 def scaled_gap(seconds: Array) -> Array:
@@ -44,7 +44,7 @@ def sun_angle(time: Array, longitude: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Trajectories:
-    """Histories end to end, with one entry for each check-in on every array's last axis."""
+    """Concatenated histories, with one entry for each check-in on every array's last axis."""
 
     position: Array
     """How many of the user's check-ins came before."""
@@ -60,13 +60,13 @@ class Trajectories:
     """How often the user had been at this place before."""
     move: Array
     """How the user came here: the gap, the distance, and whether it was a return. Zero for the first."""
-    moved: Array
+    move_sum: Array
     """The sum of the user's moves so far."""
 
     @classmethod
-    def blank(cls, lengths: Array, longest: int = LONGEST) -> Self:
-        """Room for the first `longest` check-ins of histories of these lengths."""
-        kept = np.minimum(lengths, longest)
+    def blank(cls, lengths: Array, max_length: int = MAX_LENGTH) -> Self:
+        """Room for the first `max_length` check-ins of histories of these lengths."""
+        kept = np.minimum(lengths, max_length)
         size = int(kept.sum())
         return cls(
             position=np.arange(size) - np.repeat(np.cumsum(kept) - kept, kept),
@@ -78,7 +78,7 @@ class Trajectories:
             category=np.zeros(size, np.int32),
             visits=np.zeros(size, np.float32),
             move=np.zeros((3, size), np.float32),
-            moved=np.zeros((3, size), np.float32),
+            move_sum=np.zeros((3, size), np.float32),
         )
 
     @classmethod
@@ -89,26 +89,26 @@ class Trajectories:
             for u in units
         ]
         listed, own_place, time, latitude, longitude = (
-            np.concatenate([u.rows[name][rows[-LONGEST:]] for u, rows in zip(units, usable, strict=True)])
+            np.concatenate([u.rows[name][rows[-MAX_LENGTH:]] for u, rows in zip(units, usable, strict=True)])
             for name in ("place", "own_place", "time", "latitude", "longitude")
         )
         latitude = np.where(listed >= 0, catalog.latitude[listed], latitude)
         longitude = np.where(listed >= 0, catalog.longitude[listed], longitude)
 
-        trails = cls.blank(np.minimum([len(rows) for rows in usable], LONGEST))
-        trails.time[:], trails.place[:] = time, own_place
-        trails.angle[:] = sun_angle(time, longitude)
-        trails.point[:] = on_sphere(latitude, longitude).T
-        trails.category[:] = np.where(listed >= 0, catalog.category[listed], -1)
+        paths = cls.blank(np.minimum([len(rows) for rows in usable], MAX_LENGTH))
+        paths.time[:], paths.place[:] = time, own_place
+        paths.angle[:] = sun_angle(time, longitude)
+        paths.point[:] = on_sphere(latitude, longitude).T
+        paths.category[:] = np.where(listed >= 0, catalog.category[listed], -1)
         rows = np.arange(len(time))
-        first = rows - trails.position
+        first = rows - paths.position
         key = (first << 32) + own_place
         order = np.argsort(key, kind="stable")
-        trails.visits[order] = rows - np.searchsorted(key[order], key[order])
-        trails.note_moves(trails.moves())
-        running = np.cumsum(trails.move, axis=1, dtype=np.float64)
-        trails.moved[:] = running - running[:, first]
-        return trails
+        paths.visits[order] = rows - np.searchsorted(key[order], key[order])
+        paths.record_moves(paths.moves())
+        running = np.cumsum(paths.move, axis=1, dtype=np.float64)
+        paths.move_sum[:] = running - running[:, first]
+        return paths
 
     def moves(self) -> Array:
         """The rows that follow another of the same user."""
@@ -121,40 +121,58 @@ class Trajectories:
     def distances(self, rows: Array) -> Array:
         return distance(self.point[:, rows], self.point[:, rows - 1])
 
-    def note_moves(self, rows: Array) -> None:
+    def record_moves(self, rows: Array) -> None:
         self.move[0, rows] = scaled_gap(self.gaps(rows))
         self.move[1, rows] = scaled_distance(self.distances(rows))
         self.move[2, rows] = np.where(self.visits[rows] > 0, 1, -1)
 
     def earlier(self, rows: Array) -> tuple[Array, Array]:
-        """[rows, most] each row's earlier rows, latest first, and which of them are not padding."""
+        """Each row's earlier rows, latest first, and which of them are not padding. [rows, earlier]"""
         position = self.position[rows, None]
         back = np.arange(1, position.max(initial=1) + 1)
         return rows[:, None] - np.minimum(back, position), back <= position
 
     def context(self, rows: Array) -> Array:
-        """[rows, CONTEXT_FEATURES] the last move and the user's habits, before each row."""
-        position = self.position[rows]
-        features = np.empty((CONTEXT_FEATURES, len(rows)), np.float32)
-        features[:3] = self.move[:, rows - 1] / 2
-        features[3:6] = self.moved[:, rows - 1] / (position + 2) * 1.5
-        features[POSITION_FEATURE] = np.log(position / 16) / 2
-        features[7] = np.log(self.length[rows] / 48) / 2
-        return features.T
+        """[rows, MOVE_CONTEXT]"""
+        return evaluate(MOVE_CONTEXT, self, rows).T
 
-    def return_options(self, rows: Array, earlier: Array, time: Array) -> Array:
-        """[rows, RETURN_FEATURES, most] what speaks for going back, at `time`, to each earlier check-in."""
+    def return_features(self, rows: Array, earlier: Array, time: Array) -> Array:
+        """The features of returning to each earlier check-in at `time`. [rows, RETURN_PRIOR, earlier]"""
         last = rows[:, None] - 1
         was_last = self.place[earlier] == self.place[last]
         angle = (self.angle[last] + (time[:, None] - self.time[last]) % DAY * (2 * np.pi / DAY)).astype("f4")
-        features = np.zeros((len(rows), RETURN_FEATURES, earlier.shape[1]), np.float32)
-        features[:, 0] = scaled_gap((time[:, None] - self.time[earlier]).astype(np.float32)) * 2
-        features[:, 1] = scaled_distance(distance(self.point.take(earlier, 1), self.point[:, last])) * 1.5
-        features[:, 2] = np.cos(angle - self.angle[earlier]) * 1.5
-        features[:, 3] = np.log1p(self.visits[earlier])
-        features[:, 4] = was_last * np.float32(3)
-        # A check-in that followed the last place. Padding repeats the first row, which followed nothing.
-        features[:, 5, :-1] = (was_last[:, 1:] & (earlier[:, 1:] < earlier[:, :-1])) * np.float32(2)
-        # There and back: the check-in before the last.
-        features[:, 6, 1:2] = 3
+        features = np.zeros((len(rows), len(RETURN_PRIOR), earlier.shape[1]), np.float32)
+        view = dict(zip(RETURN_PRIOR, features.swapaxes(0, 1), strict=True))
+        view["age"][:] = scaled_gap((time[:, None] - self.time[earlier]).astype(np.float32)) * 2
+        metres = distance(self.point.take(earlier, 1), self.point[:, last])
+        view["distance"][:] = scaled_distance(metres) * 1.5
+        view["same_hour"][:] = np.cos(angle - self.angle[earlier]) * 1.5
+        view["log_visits"][:] = np.log1p(self.visits[earlier])
+        view["is_last_place"][:] = was_last * np.float32(3)
+        # Padding repeats the first row, which followed nothing.
+        view["followed_last_place"][:, :-1] = (was_last[:, 1:] & (earlier[:, 1:] < earlier[:, :-1])) * 2
+        view["is_second_last"][:, 1:2] = 3
         return features
+
+
+# What the generator knows before a move. Scales are tuned. [rows]
+MOVE_CONTEXT: Mapping[str, Callable[[Trajectories, Array], Array]] = {
+    "last_gap": lambda t, rows: t.move[0, rows - 1] / 2,
+    "last_distance": lambda t, rows: t.move[1, rows - 1] / 2,
+    "last_was_return": lambda t, rows: t.move[2, rows - 1] / 2,
+    "mean_gap": lambda t, rows: t.move_sum[0, rows - 1] / (t.position[rows] + 2) * 1.5,
+    "mean_distance": lambda t, rows: t.move_sum[1, rows - 1] / (t.position[rows] + 2) * 1.5,
+    "return_rate": lambda t, rows: t.move_sum[2, rows - 1] / (t.position[rows] + 2) * 1.5,
+    "log_position": lambda t, rows: np.log(t.position[rows] / 16) / 2,
+    "log_length": lambda t, rows: np.log(t.length[rows] / 48) / 2,
+}
+# The rows of `return_features`, each with its tuned weight in the generator's prior.
+RETURN_PRIOR = {
+    "age": -0.3,
+    "distance": -0.3,
+    "same_hour": 0.3,
+    "log_visits": 0.0,
+    "is_last_place": -0.5,
+    "followed_last_place": 0.3,
+    "is_second_last": 0.0,
+}
