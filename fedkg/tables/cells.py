@@ -59,6 +59,7 @@ class Cells:
     def encoded(self, name: str) -> tuple[pa.Array, NDArray[np.int32]]:
         if not isinstance(self.columns[name], tuple):
             self.columns[name] = encode(self.text(name).chunks)
+            pa.default_memory_pool().release_unused()
         values, codes = self.columns[name]
         return values, codes
 
