@@ -156,9 +156,9 @@ def run(name, methods, folder, **options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", options=CASES)
+    parser.add_argument("case", choices=CASES)
     parser.add_argument(
-        "--methods", nargs="+", options=[*REFERENCES, *_METHODS], default=[*REFERENCES, *_METHODS]
+        "--methods", nargs="+", choices=[*REFERENCES, *_METHODS], default=[*REFERENCES, *_METHODS]
     )
     parser.add_argument("--epsilon", type=float, default=4.0)
     parser.add_argument("--seed", type=int, default=0)

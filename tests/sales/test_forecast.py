@@ -229,6 +229,6 @@ def test_an_empty_forecast_keeps_its_columns_and_their_types(sales_run, model, n
     table = sales_run.tables["north"]
     empty, full = model.forecast_tables(table, table.only("unknown")), model.forecast(*north)
     assert empty.to_csv() == "series_id,date,forecast,lower,upper\n"
-    assert empty.to_polars().columns == full.to_polars().columns
+    assert empty.to_polars().schema == full.to_polars().schema
     assert empty.to_pandas().dtypes[1:].equals(full.to_pandas().dtypes[1:])
     assert "0 rows" in repr(empty)
