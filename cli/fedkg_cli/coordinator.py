@@ -8,6 +8,7 @@ import typer
 from fedkg_cli.display import next_step, note
 from fedkg_cli.failure import then_exit_at_once
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, MetricsAddress, command
+from fedkg_cli.passphrase import PassphraseFile, for_backup, for_restore, note_backup
 
 app = typer.Typer(help="Set up and run the coordinator.", no_args_is_help=True)
 
@@ -57,22 +58,25 @@ def run(metrics: MetricsAddress = "127.0.0.1:9464", home: HomeFolder = DEFAULT_H
 
 
 @app.command()
-def backup(file: Path, home: HomeFolder = DEFAULT_HOME) -> None:
-    """Write everything, the authority's key included, to one file. Safe while running."""
+def backup(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
+    """Write everything, the authority's key included, to one encrypted file. Safe while running."""
     from fedkg_coordinator.backup import back_up
     from fedkg_coordinator.home import Home
 
-    back_up(Home(home / "coordinator"), file)
-    note(f"Wrote {file}. It holds the authority's key: keep it secret.")
-    next_step(f"fedkg coordinator restore {file}", "To use it, on an empty machine")
+    state, passphrase = Home(home / "coordinator"), for_backup(passphrase_file, home)
+    back_up(state, file, passphrase)
+    note_backup(file, passphrase)
+    next_step(f"fedkg coordinator restore {file} --passphrase-file FILE", "To use it, on an empty machine")
 
 
 @app.command()
-def restore(file: Path, home: HomeFolder = DEFAULT_HOME) -> None:
+def restore(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
     """Rebuild a coordinator from a backup, with its jobs paused and its members unconfirmed."""
+    from fedkg.storage.archive import is_encrypted
     from fedkg_coordinator import backup
 
-    backup.restore(file, home / "coordinator")
+    passphrase = for_restore(passphrase_file, file, home) if is_encrypted(file) else None
+    backup.restore(file, home / "coordinator", passphrase)
     next_step(command(home, "coordinator run"))
     next_step(command(home, "admin approve NAME..."), "Then, for those who still belong")
     next_step(command(home, "admin resume JOB"), "Then")

@@ -1,12 +1,14 @@
 """SQLite for state that must survive a crash: WAL mode, a flush at every commit, and a format version."""
 
+import os
 import sqlite3
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fedkg.errors import StateError
 from fedkg.storage.files import replacing
@@ -38,6 +40,7 @@ class Database:
 
     def __init__(self, path: Path, form: Format) -> None:
         self.description = f"the {form.name} {path}"
+        self._folder = path.parent
         if not path.is_file():
             raise StateError(f"{self.description} is missing")
         self.lock = threading.RLock()
@@ -109,10 +112,17 @@ class Database:
         if (finding := self.value("PRAGMA quick_check(1)")) != "ok":
             raise StateError(f"{self.description} is damaged: {finding}")
 
-    def copy_to(self, path: Path) -> None:
-        """A consistent copy, even while another process writes."""
-        with self._guarded(), closing(sqlite3.connect(path)) as copy:
-            self._connection.backup(copy)
+    @contextmanager
+    def snapshot(self) -> Iterator[IO[bytes]]:
+        """A consistent copy, even while another process writes. It has no name, so a kill leaves nothing."""
+        descriptor, name = tempfile.mkstemp(prefix=".snapshot-", dir=self._folder)
+        with os.fdopen(descriptor, "rb") as file:
+            with self._guarded(), closing(sqlite3.connect(name)) as copy:
+                # SQLite writes to a deleted file only if it needs no journal beside it.
+                copy.execute("PRAGMA journal_mode = OFF")
+                Path(name).unlink()
+                self._connection.backup(copy)
+            yield file
 
     def close(self) -> None:
         with self._guarded():

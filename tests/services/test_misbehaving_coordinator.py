@@ -266,7 +266,8 @@ def test_a_missing_or_damaged_ledger_stops_the_silo(hub, tmp_path, damage):
     if damage in ("empty", "junk"):
         ledger.write_bytes(b"junk" * 2000 if damage == "junk" else b"")
     elif damage != "missing":
-        hub.homes["a"].database.copy_to(ledger)
+        with hub.homes["a"].database.snapshot() as snapshot:
+            ledger.write_bytes(snapshot.read())
         home = Home(copy)
         entry = next(entry for entry in home.journal.entries() if entry.event == "release")
         statement = {
