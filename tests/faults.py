@@ -9,6 +9,7 @@ import torch
 from fedkg.privacy.population import Population
 from fedkg_coordinator import cohort, mailbox, runner
 from fedkg_silo.responder import Responder
+from fedkg_silo.worker import Worker
 
 
 def slow(factor, extra_s):
@@ -49,6 +50,11 @@ def die(kind, from_step=0):
 
 def run_out_of_memory():
     Population._inputs_of = lambda *_: torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def skip_refits():
+    """Personal models would take most of a test's time."""
+    Worker.refit = lambda *_: None
 
 
 def impatient(work_limit_deadlines):

@@ -43,12 +43,13 @@ class CohortManager:
         mailboxes: Mailboxes,
         metrics: CoordinatorMetrics,
         sharing: Sharing,
+        former_members: Iterable[str],
     ) -> None:
         self._sharing = sharing
         self._job, self._roster, self._mailboxes, self._metrics = job, roster, mailboxes, metrics
         self._phase = Phase.DISSOLVED
         self._members: Members = {}
-        self._sessions: dict[str, bytes] = {}
+        self._sessions = dict.fromkeys(former_members, b"")
         """Of every silo that was ever proposed as a member. A new session has lost the cohort's keys."""
         self._absences: dict[str, Absence] = {}
         self._backoff = Backoff()

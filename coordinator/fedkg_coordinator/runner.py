@@ -78,8 +78,9 @@ class Runner:
     async def _try(self, job: JobRecord) -> bool:
         """False if the job must wait."""
         if job.number not in self._cohorts:
+            former = [silo for silo, steps, _ in self._jobs.attendance(job.number) if steps]
             self._cohorts[job.number] = CohortManager(
-                job, self._roster, self._mailboxes, self._metrics, self._sharing
+                job, self._roster, self._mailboxes, self._metrics, self._sharing, former
             )
         self._current, cohort = job.number, self._cohorts[job.number]
         if job.state == JobState.QUEUED:

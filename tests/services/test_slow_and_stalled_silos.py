@@ -21,6 +21,7 @@ JOB = ("--deadline", DEADLINE_S, "--least-cohort=4", "--rounds=2", "--set=steps=
 def shared_federation(tmp_path_factory):
     with Federation(tmp_path_factory.mktemp("slow")) as federation:
         federation.faults[COORDINATOR] = partial(faults.impatient, 3)
+        federation.faults |= dict.fromkeys("abd", faults.skip_refits)
         yield federation.set_up("abcd")
 
 
@@ -93,6 +94,16 @@ def test_a_dead_or_stalled_silo_costs_at_most_a_step_before_the_job_pauses_and_n
     assert silos.finish(number).steps_lost == lost
 
 
+def test_a_dead_member_pauses_the_job_even_if_the_coordinator_restarts_meanwhile(silos):
+    restart_c(silos, partial(faults.die, "step", 2))
+    number = silos.submit(*JOB)
+    silos.services.pop("c").wait()
+    silos.stop(COORDINATOR, signal.SIGKILL)
+    silos.start(COORDINATOR)
+    silos.admin("jobs")
+    assert "c: it is not connected" in until(silos, number, paused).why
+
+
 def test_the_others_go_on_without_a_stalled_silo_and_wait_for_it_only_once(silos):
     restart_c(silos, partial(faults.stall, "prepare"))
     for deadline in DEADLINE_S, 3600:
@@ -106,6 +117,9 @@ def test_a_long_wait_is_shown_and_ends_promptly_on_pause_cancel_or_sigterm(silos
     number = silos.submit(*JOB, "--deadline=3600")
     until(silos, number, lambda job: job.waits)
     assert "for c, which is working" in silos.admin("jobs")
+    watch = silos.spawn(COORDINATOR, ["admin", "watch", number])
+    assert any("for c, which is working" in line for line in watch.stderr)
+    watch.kill()
     silos.admin("pause", number)
     until(silos, number, lambda job: not job.waits)
     assert silos.stop("c") == 0
