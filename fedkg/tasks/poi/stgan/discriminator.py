@@ -52,7 +52,7 @@ def sequences_of(paths: Trajectories) -> Array:
         *paths.move[:, rows],  # Gap, distance, and whether it is a return.
         2.0 * (paths.place[rows] == paths.place[rows - 1]),  # Stays at the same place.
         np.log1p(paths.visits[rows]) - 0.5,
-        scaled_distance(distance(paths.point[:, rows], paths.point[:, first])),  # From home.
+        scaled_distance(distance(paths.point[:, rows], paths.point[:, first])),  # From the start.
         np.cos(paths.angle[rows]),
         np.sin(paths.angle[rows]),
     ]
