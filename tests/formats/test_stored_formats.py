@@ -71,6 +71,25 @@ def test_a_next_place_model_recommends(stored, name):
     assert len(set(said["poi_id"])) == 10
 
 
+def test_a_next_place_model_scores_as_it_did_when_it_was_saved(stored):
+    """Saved weights depend on the features' order and scales."""
+    requests = pd.DataFrame({"user_id": ["a-user-1"], "timestamp": ["2025-03-01T09:00:00Z"]})
+    result = fedkg.load(stored / "poi-private").recommend(stored / "poi-data/silos/a.csv", requests)
+    expected = [
+        0.208407,
+        0.144718,
+        0.094465,
+        0.086626,
+        0.057337,
+        0.037911,
+        0.021973,
+        0.020982,
+        0.019363,
+        0.0187,
+    ]
+    assert result.columns()["score"] == pytest.approx(expected, rel=0.01, abs=1e-5)
+
+
 def test_a_sales_model_forecasts(stored):
     model = fedkg.load(stored / "sales-private")
     columns = {name: 0 if kind == "number" else "a" for name, kind in model.kinds.items()}
