@@ -6,6 +6,7 @@ from typing import Any
 
 from fedkg.engine.bounds import Bounds
 from fedkg.engine.history import StepRecord
+from fedkg.engine.periods import Period
 from fedkg.engine.snapshot import Snapshot
 from fedkg.engine.spec import JobSpec
 from fedkg.errors import RefusedError
@@ -47,7 +48,14 @@ class Job:
         )
 
     def units(self, table: Any) -> Units:
-        return self.task.units(table, self.context)
+        return self.task.units(self.rows_read(table), self.context)
+
+    def rows_read(self, table: Any) -> Any:
+        """The table, cut to the job's period if it names one."""
+        if self.spec.period is None:
+            return table
+        period = Period.parse(self.spec.period)
+        return self.task.within(table, period.start, period.end)
 
     def population(self, units: Units, *, secret: bytes, **options: Any) -> Population:
         """`secret` keys every unit's draws. `options` are those of `Population`."""

@@ -3,11 +3,13 @@
 import math
 import os
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
+from fedkg.engine.periods import PERIOD, Period
 from fedkg.engine.plan import lay_out
 from fedkg.errors import InputError, RefusedError
 from fedkg.service.names import NAME
@@ -50,6 +52,16 @@ class JobRequest(_Choices):
     colluders: int | None = Field(default=None, ge=1, le=MAX_SILOS)
     least_cohort: int | None = Field(default=None, ge=2, le=MAX_SILOS)
     start_from: Annotated[int, Field(ge=0)] | Literal["latest"] | None = None
+    period: str | None = None
+    """The job reads only rows from this period. `last-month` and the like count from the job's creation."""
+
+    def at(self, moment: datetime) -> Self:
+        """The request with its period named outright, for a job that starts at this local time."""
+        if self.period is None:
+            return self
+        if not get_task(self.task).has_dates:
+            raise InputError(f"the task {self.task} has no dates, so a job cannot name a period")
+        return self.model_copy(update={"period": str(Period.parse(self.period, moment))})
 
     def fix(self, *, number: int, cost: float, public: bytes, roster_size: int, floor: int = 1) -> "JobSpec":
         """The job as silos are shown it. Unless the request names a c, that is at least `floor`."""
@@ -60,7 +72,7 @@ class JobRequest(_Choices):
         if not cohort_is_safe(least_cohort, colluders, pairs=True):
             raise InputError(f"with c = {colluders} the least cohort must be at least {colluders + 2}")
         return JobSpec.parse(
-            self.model_dump(exclude={"start_from"})
+            self.at(datetime.now(UTC)).model_dump(exclude={"start_from"})
             | {
                 "protocol": PROTOCOL,
                 "task_version": get_task(self.task).version,
@@ -95,6 +107,8 @@ class JobSpec(_Choices):
     least_cohort: int = Field(ge=2, le=MAX_SILOS)
     public: str = Field(pattern="^[0-9a-f]{64}$")
     """The SHA-256 of the catalogue."""
+    period: str | None = Field(default=None, pattern=f"^{PERIOD}$")
+    """The job reads no row outside it. None means the whole history."""
 
     @classmethod
     def from_bytes(cls, text: bytes) -> Self:

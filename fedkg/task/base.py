@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from fedkg.task.card import ModelCard
     from fedkg.task.model import Fit, Model
     from fedkg.task.stage import Stage, State
-    from fedkg.task.units import Units
+    from fedkg.task.units import Units, UnitSpans
 
 
 class Table(Protocol):
@@ -89,6 +89,31 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     @abstractmethod
     def without(self, table: TableT, forgotten: Callable[[str], bool]) -> TableT:
         """The table less the units for whose id `forgotten` is true."""
+
+    def unit_identity(self, columns: Mapping[str, str]) -> tuple[str | None, str | None]:
+        """What the units are, as in "user", and the table's own name for the column of their ids.
+
+        `columns` is `ReadOptions.columns`, as registration settled it. A silo keeps the budgets of two
+        data sets apart only if both state a kind and the kinds differ. Without a column, ids are not
+        trusted to last, and every job is charged to every unit.
+        """
+        return None, columns.get("unit_id")
+
+    def unit_spans(self, table: TableT) -> UnitSpans:
+        """Each unit's id, as in `units`, and the times of its first and last row. The default has none."""
+        from fedkg.task.units import UnitSpans
+
+        ids: dict[str, None] = {}
+        self.without(table, lambda unit: bool(ids.setdefault(unit)))
+        return UnitSpans.undated(list(ids))
+
+    def within(self, table: TableT, start: float, end: float) -> TableT:
+        """The rows from `start` up to `end`, in seconds since 1970. Jobs that name a period need it."""
+        raise self._lacks("dates, so a job cannot name a period")
+
+    @property
+    def has_dates(self) -> bool:
+        return type(self).within is not Task.within
 
     def describe(self, table: TableT, public: PublicT | None = None) -> dict[str, Any]:
         """What `data check` prints, as JSON values. `last` is the newest row's time in ISO 8601."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Rows: TypeAlias = Mapping[str, NDArray[Any]]
@@ -15,6 +16,20 @@ class Unit:
 
     id: str
     rows: Rows
+
+
+@dataclass(frozen=True)
+class UnitSpans:
+    """Each unit's id, and the times of its first and last row in seconds since 1970."""
+
+    ids: Sequence[str]
+    first: NDArray[np.float64]
+    last: NDArray[np.float64]
+
+    @classmethod
+    def undated(cls, ids: Sequence[str]) -> "UnitSpans":
+        """Rows with no date could be of any age."""
+        return cls(ids, np.full(len(ids), -np.inf), np.full(len(ids), np.inf))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,10 @@ _WORDS = {
     wire.TOO_MANY_GROUPS: "its policy allows fewer groups",
     wire.TOO_MANY_JOBS: "it has had as many jobs in the last day as its policy allows",
     wire.TOO_MANY_STEPS: "its policy allows fewer steps",
+    wire.NEEDS_PERIOD: "it keeps its budget by period, and the job's --period is missing or too long",
+    wire.PERIOD_CLOSED: "the period has not begun, or a job on the whole history has read it",
+    wire.RECORD_BEHIND: "it was restored or copied, and has just been charged what it forgot",
+    wire.SECOND_COPY: "a second copy of it is running",
 }
 
 

@@ -47,6 +47,10 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     TOO_MANY_GROUPS: _Reason.ValueType  # 17
     TOO_MANY_JOBS: _Reason.ValueType  # 18
     TOO_MANY_STEPS: _Reason.ValueType  # 19
+    NEEDS_PERIOD: _Reason.ValueType  # 30
+    PERIOD_CLOSED: _Reason.ValueType  # 31
+    RECORD_BEHIND: _Reason.ValueType  # 32
+    SECOND_COPY: _Reason.ValueType  # 33
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
 
@@ -70,6 +74,10 @@ BAD_MODEL: Reason.ValueType  # 16
 TOO_MANY_GROUPS: Reason.ValueType  # 17
 TOO_MANY_JOBS: Reason.ValueType  # 18
 TOO_MANY_STEPS: Reason.ValueType  # 19
+NEEDS_PERIOD: Reason.ValueType  # 30
+PERIOD_CLOSED: Reason.ValueType  # 31
+RECORD_BEHIND: Reason.ValueType  # 32
+SECOND_COPY: Reason.ValueType  # 33
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 @_typing.final
@@ -481,28 +489,77 @@ Global___SiloStatus: _TypeAlias = SiloStatus  # noqa: Y015
 
 @_typing.final
 class Dataset(_message.Message):
+    """From the silo's policy and its public record of jobs. No user's balance is in it."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     TASK_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     COST_LEFT_FIELD_NUMBER: _builtins.int
+    COST_PER_YEAR_FIELD_NUMBER: _builtins.int
+    COST_CAP_FIELD_NUMBER: _builtins.int
+    EXPIRIES_FIELD_NUMBER: _builtins.int
+    PERIOD_FIELD_NUMBER: _builtins.int
+    COST_PER_JOB_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     name: _builtins.str
     cost_left: _builtins.float
+    """What the yearly limit allows now."""
+    cost_per_year: _builtins.float
+    """The limit over any 365 days."""
+    cost_cap: _builtins.float
+    """What one user or series can pay in its life, or in one period."""
+    period: _builtins.str
+    """month, quarter or year, if jobs must name a period."""
+    cost_per_job: _builtins.float
+    """The limit for one job."""
+    @_builtins.property
+    def expiries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Expiry]:
+        """Soonest first. Open jobs have none yet."""
+
     def __init__(
         self,
         *,
         task: _builtins.str = ...,
         name: _builtins.str = ...,
         cost_left: _builtins.float = ...,
+        cost_per_year: _builtins.float = ...,
+        cost_cap: _builtins.float = ...,
+        expiries: _abc.Iterable[Global___Expiry] | None = ...,
+        period: _builtins.str = ...,
+        cost_per_job: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_left", b"cost_left", "name", b"name", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_cap", b"cost_cap", "cost_left", b"cost_left", "cost_per_job", b"cost_per_job", "cost_per_year", b"cost_per_year", "expiries", b"expiries", "name", b"name", "period", b"period", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Dataset: _TypeAlias = Dataset  # noqa: Y015
+
+@_typing.final
+class Expiry(_message.Message):
+    """Spent budget that stops counting against the yearly limit at this time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    cost: _builtins.float
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+        cost: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Expiry: _TypeAlias = Expiry  # noqa: Y015
 
 @_typing.final
 class Accepted(_message.Message):

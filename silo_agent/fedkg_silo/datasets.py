@@ -60,6 +60,6 @@ def read(home: Home, dataset: Dataset, *, strict: bool) -> Any:
 
 
 def without_forgotten(home: Home, dataset: Dataset, table: Any) -> Any:
-    if not dataset.forgotten:
+    if not (forgotten := home.forgotten.hashes(dataset)):
         return table
-    return get_task(dataset.task).without(table, lambda unit: home.unit_hash(unit) in dataset.forgotten)
+    return get_task(dataset.task).without(table, lambda unit: home.unit_hash(unit) in forgotten)

@@ -11,9 +11,11 @@ from fedkg.storage.files import replacing, write_private
 from fedkg.transport.credentials import Credentials
 from fedkg_crypto.hashing import keyed_hash
 from fedkg_crypto.identity import IdentityKey
+from fedkg_silo.forgotten import Forgotten
+from fedkg_silo.id_space import IdSpace
 from fedkg_silo.ledger import Ledger
 from fedkg_silo.policy import Policy
-from fedkg_silo.registry import Registry
+from fedkg_silo.registry import Dataset, Registry
 
 LEDGER_FORMAT = Format(
     name="ledger",
@@ -42,6 +44,7 @@ class Home:
         self.journal = journal.Journal(self.database)
         self.ledger = Ledger(self.journal)
         self.registry = Registry(self.journal)
+        self.forgotten = Forgotten(self.journal, self.registry, self.unit_hash, self.id_space)
         self._policy: tuple[bytes, Policy] | None = None
 
     @staticmethod
@@ -91,6 +94,10 @@ class Home:
 
     def unit_hash(self, unit: str) -> str:
         return keyed_hash(self._secret, f"unit {unit}").hex()
+
+    def id_space(self, dataset: Dataset) -> IdSpace:
+        declared = (self.policy.unit_kinds or {}).get(dataset.name)
+        return IdSpace.of(dataset.name, dataset.task, dataset.options, declared)
 
     def dataset_folder(self, name: str) -> Path:
         folder = self.folder / "datasets" / name

@@ -44,6 +44,7 @@ class Participation:
         self.job = open_job(spec, fetch)
         self.snapshot = self.job.start().for_silos
         self._dataset = home.registry.now().dataset(spec.dataset)
+        self._forgotten = home.forgotten.hashes(self._dataset)
         self.table = datasets.read(home, self._dataset, strict=False)
         units = self.job.units(self.table)
         self._ids = units.ids
@@ -115,10 +116,8 @@ class Participation:
         return prepared or make_release(request, self._population, self._masks)
 
     def _drop_forgotten(self) -> None:
-        dataset = self._home.registry.now().dataset(self._dataset.name)
-        if dataset.forgotten != self._dataset.forgotten:
-            self._dataset, self.table = dataset, datasets.without_forgotten(self._home, dataset, self.table)
-            self._prepared = {}
-            self._population.drop(
-                {unit for unit in self._ids if self._home.unit_hash(unit) in dataset.forgotten}
-            )
+        forgotten = self._home.forgotten.hashes(self._dataset)
+        if forgotten != self._forgotten:
+            self.table = datasets.without_forgotten(self._home, self._dataset, self.table)
+            self._forgotten, self._prepared = forgotten, {}
+            self._population.drop({unit for unit in self._ids if self._home.unit_hash(unit) in forgotten})

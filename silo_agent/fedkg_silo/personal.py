@@ -47,7 +47,7 @@ def forget(home: Home, name: str | None, units: Sequence[str], *, absent: bool =
     """Leave these units out from now on, purge every model that may know them, and fit a new one."""
     dataset = home.registry.now().dataset(name)
     table = datasets.read(home, dataset, strict=False)
-    unknown = {unit for unit in units if home.unit_hash(unit) not in dataset.forgotten}
+    unknown = {unit for unit in units if not home.forgotten.contains(dataset, unit)}
 
     def note_present(unit: str) -> bool:
         unknown.discard(unit)
@@ -60,7 +60,7 @@ def forget(home: Home, name: str | None, units: Sequence[str], *, absent: bool =
         )
     versions = Versions(home, dataset.name)
     with versions.changing():
-        home.journal.append("forget", dataset=dataset.name, units=[home.unit_hash(unit) for unit in units])
+        home.forgotten.add(dataset, units)
         versions.prune()
     return (
         refit(home, SharedModel.stored(home, dataset.name), table) if stored_job(home, dataset.name) else None

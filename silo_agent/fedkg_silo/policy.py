@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BeforeValidator, Field
 
+from fedkg.engine.periods import Length
 from fedkg.engine.spec import MAX_SILOS, Delta, Epsilon, Name
 from fedkg.service.names import find_zone
 from fedkg.service.settings import Settings
@@ -28,9 +29,12 @@ class Policy(Settings):
     format: Literal[1] = 1
     epsilon_per_job: Epsilon = Field(default=4.0, description="The most that one job may cost.")
     epsilon_total: Epsilon = Field(
-        default=8.0, description="The most that all jobs on a data set may cost, ever. It never renews."
+        default=8.0, description="The most that all jobs may cost one user or series, in its whole life."
     )
-    delta: Delta = Field(default=1e-6, description="Both caps are at this delta, whatever a job says.")
+    epsilon_per_year: Epsilon | None = Field(
+        default=None, description="The most that jobs may cost in any 365 days. Unset: as epsilon_total."
+    )
+    delta: Delta = Field(default=1e-6, description="All caps are at this delta, whatever a job says.")
     least_cohort: int = Field(
         default=3,
         ge=2,
@@ -49,6 +53,14 @@ class Policy(Settings):
     )
     tasks: list[Name] | None = Field(default=None, description='Tasks on offer, as in ["poi"]. Unset: all.')
     datasets: list[Name] | None = Field(default=None, description="Data sets on offer. Unset: all.")
+    periods: dict[Name, Length] | None = Field(
+        default=None,
+        description='Data sets whose epsilon_total holds for each period, as in {sales = "quarter"}.',
+    )
+    unit_kinds: dict[Name, Name] | None = Field(
+        default=None,
+        description='What ids stand for, by data set, as in {parts = "machine"}. Unset: as the task says.',
+    )
     approve_jobs: bool = Field(default=False, description="Whether each job waits for `fedkg silo approve`.")
     hours: list[Hours] | None = Field(
         default=None, description='When to train, as in ["22:00-06:00"]. Unset: always.'
@@ -57,6 +69,13 @@ class Policy(Settings):
     proxy: Proxy | None = Field(
         default=None, description='An HTTP CONNECT proxy, as in "http://proxy:3128". Read at start-up.'
     )
+
+    @property
+    def yearly_epsilon(self) -> float:
+        return self.epsilon_per_year or self.epsilon_total
+
+    def period_length(self, dataset: str) -> Length | None:
+        return (self.periods or {}).get(dataset)
 
     def offers(self, task: str, dataset: str) -> bool:
         return (self.tasks is None or task in self.tasks) and (

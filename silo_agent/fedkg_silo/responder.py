@@ -39,7 +39,14 @@ class Responder:
         return wire.SiloStatus(
             trusted=decisions.trusted,
             datasets=[
-                wire.Dataset(task=dataset.task, name=name, cost_left=cap - ledger.committed(name))
+                wire.Dataset(
+                    task=dataset.task,
+                    name=name,
+                    cost_left=cap - ledger.committed(name),
+                    cost_per_year=cost_of(policy.yearly_epsilon, policy.delta),
+                    cost_cap=cap,
+                    cost_per_job=cost_of(policy.epsilon_per_job, policy.delta),
+                )
                 for name, dataset in decisions.datasets.items()
                 if policy.offers(dataset.task, name)
             ],

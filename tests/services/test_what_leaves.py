@@ -134,7 +134,9 @@ def test_a_silo_has_no_field_for_an_error_text_a_count_or_a_score():
     assert set(leaves) == {
         *(f"Report.{name}" for name in ("session", "leaving", "at_once", "ticket")),
         *(f"SiloStatus.{name}" for name in ("trusted", "open_jobs", "available", "least_colluders")),
-        *(f"Dataset.{name}" for name in ("task", "name", "cost_left")),
+        *(f"Dataset.{name}" for name in ("task", "name", "period")),
+        *(f"Dataset.cost_{name}" for name in ("left", "per_year", "cap", "per_job")),
+        *(f"Expiry.{name}" for name in ("time", "cost")),
         *(f"Offer.{name}" for name in ("identity", "key", "signature")),
         *(f"Piece.{name}" for name in ("offset", "whole_length", "data", "data_digest")),
         "Accepted.next_step",

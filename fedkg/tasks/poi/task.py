@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fedkg.task.context import Context
     from fedkg.task.model import Fit
     from fedkg.task.stage import Stage, State
-    from fedkg.task.units import Units
+    from fedkg.task.units import Units, UnitSpans
     from fedkg.tasks.poi.common.catalog import Catalog
     from fedkg.tasks.poi.data.check_ins import CheckIns
     from fedkg.tasks.poi.personal.model import PlaceModel
@@ -48,6 +48,19 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
         from fedkg.tasks.poi.data.tables import without
 
         return without(table, forgotten)
+
+    def unit_identity(self, columns: Mapping[str, str]) -> tuple[str | None, str | None]:
+        return "user", columns.get("user_id")
+
+    def unit_spans(self, table: CheckIns) -> UnitSpans:
+        from fedkg.tasks.poi.data.tables import unit_spans
+
+        return unit_spans(table)
+
+    def within(self, table: CheckIns, start: float, end: float) -> CheckIns:
+        from fedkg.tasks.poi.data.tables import within
+
+        return within(table, start, end)
 
     def describe(self, table: CheckIns, public: Catalog | None = None) -> dict[str, Any]:
         from fedkg.tasks.poi.data.tables import describe

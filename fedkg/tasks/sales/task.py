@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fedkg.task.context import Context
     from fedkg.task.model import Fit
     from fedkg.task.stage import Stage, State
-    from fedkg.task.units import Units
+    from fedkg.task.units import Units, UnitSpans
     from fedkg.tasks.sales.data.table import SalesTable
     from fedkg.tasks.sales.personal.model import SalesModel
 
@@ -50,6 +50,20 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         from fedkg.tasks.sales.data.tables import without
 
         return without(table, forgotten)
+
+    def unit_identity(self, columns: Mapping[str, str]) -> tuple[str | None, str | None]:
+        # A coarser unit could be a store, a supplier or a customer.
+        return (None, columns["unit"]) if "unit" in columns else ("series", columns.get("series_id"))
+
+    def unit_spans(self, table: SalesTable) -> UnitSpans:
+        from fedkg.tasks.sales.data.tables import unit_spans
+
+        return unit_spans(table)
+
+    def within(self, table: SalesTable, start: float, end: float) -> SalesTable:
+        from fedkg.tasks.sales.data.tables import within
+
+        return within(table, start, end)
 
     def describe(self, table: SalesTable, public: None = None) -> dict[str, Any]:
         from fedkg.tasks.sales.data.tables import describe

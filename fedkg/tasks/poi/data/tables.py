@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
 from fedkg.task.context import Context
-from fedkg.task.units import Rows, Units
+from fedkg.task.units import Rows, Units, UnitSpans
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.data import reading
 from fedkg.tasks.poi.data.check_ins import CheckIns
@@ -69,6 +69,15 @@ def _matching(table: CheckIns, catalog: Catalog) -> dict[str, Any]:
 def without(table: CheckIns, forgotten: Callable[[str], bool]) -> CheckIns:
     gone = np.fromiter(map(forgotten, table.users), bool, len(table.users))
     return table.select(~gone[table.user]).compact() if gone.any() else table
+
+
+def within(table: CheckIns, start: float, end: float) -> CheckIns:
+    return table.select((start <= table.time) & (table.time < end)).compact()
+
+
+def unit_spans(table: CheckIns) -> UnitSpans:
+    first, last = table.time[table.starts[:-1]], table.time[table.starts[1:] - 1]
+    return UnitSpans(table.users.tolist(), first.astype(np.float64), last.astype(np.float64))
 
 
 def pack_public(source: Any, options: ReadOptions | None = None) -> bytes:

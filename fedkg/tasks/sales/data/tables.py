@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from fedkg.errors import InputError
+from fedkg.tables.arrays import number_texts
 from fedkg.tables.names import key
 from fedkg.tables.options import ReadOptions
 from fedkg.task.context import Context
-from fedkg.task.units import Rows, Units
+from fedkg.task.units import Rows, Units, UnitSpans
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.data import reading
 from fedkg.tasks.sales.data.table import SalesTable
+
+_DAY_S = 86_400.0
 
 
 def read(source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> SalesTable:
@@ -50,6 +53,18 @@ def _spelt_alike(labels: Iterable[str]) -> int:
 def without(table: SalesTable, forgotten: Callable[[str], bool]) -> SalesTable:
     gone = np.fromiter(map(forgotten, table.unit_ids), bool, len(table.series))
     return table.select(~gone[table.owner]) if gone.any() else table
+
+
+def within(table: SalesTable, start: float, end: float) -> SalesTable:
+    return table.select((start / _DAY_S <= table.day) & (table.day < end / _DAY_S))
+
+
+def unit_spans(table: SalesTable) -> UnitSpans:
+    ids, unit = number_texts(table.unit_ids)
+    first, last = np.full(len(ids), np.inf), np.full(len(ids), -np.inf)
+    np.minimum.at(first, unit, table.day[table.starts[:-1]] * _DAY_S)
+    np.maximum.at(last, unit, table.day[table.starts[1:] - 1] * _DAY_S)
+    return UnitSpans(ids.tolist(), first, last)
 
 
 def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> dict[str, Any]:
