@@ -46,14 +46,13 @@ def init(
 @app.command()
 def run(metrics: MetricsAddress = "127.0.0.1:9464", home: HomeFolder = DEFAULT_HOME) -> None:
     """Serve silos and admins, and run the jobs."""
-    from fedkg.service.logs import start_logging
+    from fedkg.service.logs import service_log
     from fedkg_coordinator.home import Home
 
-    with then_exit_at_once():
+    with then_exit_at_once(), service_log():
         state = Home(home / "coordinator")
         from fedkg_coordinator import server
 
-        start_logging()
         server.run(state, metrics)
 
 

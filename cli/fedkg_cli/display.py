@@ -111,7 +111,9 @@ def print_audit(entries: Iterable["Entry"], heads: Sequence[str], as_json: bool)
     last = BEGINNING
     for last in verified(entries, earlier_heads=heads):
         if as_json:
-            print(json.dumps({"number": last.number, "event": last.event, **last.fields, "chain": last.hash}))
+            # Where an entry has a field `number`, it is a job's.
+            fields = {"job_number" if name == "number" else name: each for name, each in last.fields.items()}
+            print(json.dumps({"number": last.number, "event": last.event, **fields, "chain": last.hash}))
     if not as_json:
         print(last.hash)
     note(f"All {last.number} entries are sound. Keep the head elsewhere, and check it later with --expect.")

@@ -34,7 +34,12 @@ def join(folder: Path, invitation: Credentials, policy: Mapping[str, Any]) -> Ho
 
 
 def change_trust(home: Home, entries: Sequence[str], *, remove: bool) -> None:
-    """Each entry is a fingerprint, or `name=fingerprint`. One bad entry changes nothing."""
+    """Each entry is a fingerprint or `name=fingerprint`, or to `remove`, a name.
+
+    One bad entry changes nothing.
+    """
+    if remove:
+        entries = [each for entry in entries for each in _trusted_as(home, entry)]
     named = (entry.rpartition("=") for entry in entries)
     try:
         names = {parse_fingerprint(fingerprint): name.strip() for name, _, fingerprint in named}
@@ -46,3 +51,17 @@ def change_trust(home: Home, entries: Sequence[str], *, remove: bool) -> None:
             raise InputError(f"{min(unknown)} is not among the trusted fingerprints")
         for fingerprint, name in names.items():
             home.journal.append("distrust" if remove else "trust", fingerprint=fingerprint, name=name)
+
+
+def _trusted_as(home: Home, entry: str) -> list[str]:
+    """Every key that has this name, since a silo that lost its key has two. Else the entry, as it is."""
+    trusted = home.registry.now().trusted
+    if found := [f"{name}={key}" for key, name in trusted.items() if name and name == entry.strip()]:
+        return found
+    try:
+        parse_fingerprint(entry.rpartition("=")[2])
+    except SecurityError:
+        raise InputError(
+            f"{entry!r:.80} is not a fingerprint, nor a name that `fedkg silo trust` lists"
+        ) from None
+    return [entry]

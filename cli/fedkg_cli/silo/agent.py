@@ -67,7 +67,9 @@ def join(
 @app.command()
 def trust(
     entries: Annotated[list[str] | None, typer.Argument(metavar="[NAME=]FINGERPRINT...")] = None,
-    remove: Annotated[bool, typer.Option("--remove", help="Withdraw trust, from the next step on.")] = False,
+    remove: Annotated[
+        bool, typer.Option("--remove", help="Withdraw trust, from the next step on. A name is enough.")
+    ] = False,
     as_json: AsJson = False,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
@@ -86,13 +88,12 @@ def trust(
 @app.command()
 def run(metrics: MetricsAddress = "127.0.0.1:9465", home: HomeFolder = DEFAULT_HOME) -> None:
     """Run the agent, alone or under torchrun. It only dials out."""
-    from fedkg.service.logs import start_logging
+    from fedkg.service.logs import service_log
     from fedkg_silo.home import Home
 
-    with then_exit_at_once():
+    with then_exit_at_once(), service_log():
         from fedkg_silo import agent, ranks
 
-        start_logging()
         with ranks.joined() as rank:
             if rank:
                 ranks.follow()

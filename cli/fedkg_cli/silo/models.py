@@ -116,9 +116,10 @@ def serve(
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
     """Answer over HTTP with the model in use, and swap in each new one."""
-    from fedkg.service.logs import start_logging
-    from fedkg_silo import serving
-    from fedkg_silo.home import Home
+    from fedkg.service.logs import service_log
 
-    start_logging()
-    serving.run(Home(home / "silo"), dataset, listen, token_file)
+    with service_log():
+        from fedkg_silo import serving
+        from fedkg_silo.home import Home
+
+        serving.run(Home(home / "silo"), dataset, listen, token_file)
