@@ -1,5 +1,6 @@
 """Finds the installed tasks by their entry points, and opens a saved model with the task that made it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
@@ -30,17 +31,33 @@ def get_task(name: str) -> Task:
     """The name may come from the network, so it only ever selects among the installed entry points."""
     if name not in _installed().names:
         raise InputError(f"unknown task {name!r}; choose from {', '.join(task_names())}")
-    task_class = _installed()[name].load()
+    entry = _installed()[name]
+    try:
+        task_class = entry.load()
+    except Exception as error:
+        raise InputError(
+            f"the task {name} cannot be imported from {entry.value}: {type(error).__name__}: {error}"
+        ) from error
     if not (isinstance(task_class, type) and issubclass(task_class, Task)):
         raise InputError(f"the entry point {name} in {GROUP} does not name a subclass of fedkg.Task")
     return task_class(name)
 
 
 @cache
+def usable_tasks() -> tuple[Task, ...]:
+    """The installed tasks that can be imported. A broken package fails only the commands that name it."""
+    tasks = []
+    for name in task_names():
+        with suppress(InputError):
+            tasks.append(get_task(name))
+    return tuple(tasks)
+
+
+@cache
 def task_options(group: Literal["read_options", "setting_options"]) -> dict[str, Option]:
     """The options that the installed tasks declare, by name. Choices under one name are merged."""
     options: dict[str, Option] = {}
-    for task in map(get_task, task_names()):
+    for task in usable_tasks():
         for option in getattr(task, group):
             known = options.get(option.name, replace(option, help="", choices=()))
             text = f"{known.help} For {task.name}: {option.help}".strip()

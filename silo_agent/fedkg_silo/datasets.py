@@ -6,7 +6,7 @@ from typing import Any
 from fedkg.errors import InputError, RefusedError
 from fedkg.service.names import checked_name
 from fedkg.tables.options import ReadOptions
-from fedkg.task.registry import get_task, task_names
+from fedkg.task.registry import get_task, usable_tasks
 from fedkg_silo.home import Home
 from fedkg_silo.registry import Dataset, Decisions
 
@@ -15,11 +15,11 @@ def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | N
     """Read the file strictly. Without `task`, it must be one that exactly one task can read."""
     tables = {}
     faults: dict[str, str] = {}
-    for candidate in [task] if task else task_names():
+    for candidate in [get_task(task)] if task else usable_tasks():
         try:
-            tables[candidate] = get_task(candidate).read(path, options)
+            tables[candidate.name] = candidate.read(path, options)
         except InputError as error:
-            faults.setdefault(str(error), candidate)
+            faults.setdefault(str(error), candidate.name)
     if not tables:
         raise InputError(
             "; ".join(f"as {t}: {fault}" if len(faults) > 1 else fault for fault, t in faults.items())

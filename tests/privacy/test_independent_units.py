@@ -15,7 +15,7 @@ from fedkg.errors import FedkgError, RefusedError
 from fedkg.privacy import batching, faults
 from fedkg.privacy.immutable import frozen
 from fedkg.task.data_folder import public_file, silo_files
-from fedkg.task.registry import get_task, task_names
+from fedkg.task.registry import get_task, usable_tasks
 from fedkg.task.stage import Statistic
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common import state_keys
@@ -25,9 +25,7 @@ from populations import Bins, population_of
 
 pytestmark = pytest.mark.promises
 
-STAGES = [
-    (name, stage) for name in task_names() for stage in get_task(name).stages(get_task(name).settings_class())
-]
+STAGES = [(task.name, stage) for task in usable_tasks() for stage in task.stages(task.settings_class())]
 
 
 @pytest.fixture(scope="module")

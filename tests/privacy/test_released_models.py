@@ -16,18 +16,14 @@ from fedkg.privacy import faults, gradients
 from fedkg.privacy.batching import Encoded, UnitBatch
 from fedkg.privacy.clipping import read_total, vector_size, whole_clip
 from fedkg.task.data_folder import public_file, silo_files
-from fedkg.task.registry import get_task, task_names
+from fedkg.task.registry import get_task, usable_tasks
 from fedkg.task.stage import Statistic
 from populations import population_of
 
 pytestmark = pytest.mark.promises
 
 UNITS = 40
-STAGES = [
-    (name, stage.name)
-    for name in task_names()
-    for stage in get_task(name).stages(get_task(name).settings_class())
-]
+STAGES = [(task.name, stage.name) for task in usable_tasks() for stage in task.stages(task.settings_class())]
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import numpy as np
 from fedkg.engine.planning import plan_job
 from fedkg.privacy.clipping import read_total
 from fedkg.task.data_folder import public_file, silo_files
-from fedkg.task.registry import get_task, task_names
+from fedkg.task.registry import usable_tasks
 from fedkg_silo import ranks
 from fedkg_silo.registry import Dataset
 
@@ -42,5 +42,5 @@ if __name__ == "__main__":
             ranks.follow()
         else:
             np.savez(
-                out / "sums", **{k: v for name in task_names() for k, v in sums(get_task(name), out / name)}
+                out / "sums", **{k: v for task in usable_tasks() for k, v in sums(task, out / task.name)}
             )
