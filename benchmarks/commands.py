@@ -23,7 +23,7 @@ import fedkg_coordinator
 import fedkg_crypto
 import fedkg_proto
 import fedkg_silo
-from fedkg.tables import split as splitter
+from fedkg.task import split as splitter
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi.personal import synthesis
 from fedkg_cli.federation import COORDINATOR, LocalFederation

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.split import split
 from fedkg.tables.write import write_csv
 from fedkg.task.registry import get_task
+from fedkg.task.split import split
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.data.split import splittable

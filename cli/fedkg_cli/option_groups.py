@@ -32,7 +32,7 @@ def option_group(
     def decorate(command: Command) -> Command:
         declared = {}
         if not command_line or command.__name__ in command_line:
-            from fedkg.task.registry import task_options
+            from fedkg.task.options import task_options
 
             declared = task_options(declared_in)
         every = {**{flag: _annotation(option) for flag, option in declared.items()}, **flags}

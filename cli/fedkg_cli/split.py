@@ -34,8 +34,8 @@ def split(
     options: "ReadOptions",
 ) -> None:
     """Partition one table's users or series into silos, as a data folder for `simulate` and `demo`."""
-    from fedkg.tables import split as splitter
     from fedkg.tables.folder import require_vacant
+    from fedkg.task import split as splitter
     from fedkg.task.registry import get_task
 
     if not 0.001 <= alpha <= 1e6:

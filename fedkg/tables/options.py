@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from fedkg.service.settings import Settings
-from fedkg.task.registry import task_options
+from fedkg.task.options import task_options
 
 Kind = Literal["number", "text"]
 

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
     from fedkg.reports.section import Section
     from fedkg.tables.options import ReadOptions
-    from fedkg.tables.split import Splittable
     from fedkg.task.card import ModelCard
     from fedkg.task.model import Fit, Model
+    from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
     from fedkg.task.units import Units, UnitSpans
 

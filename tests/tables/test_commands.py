@@ -8,10 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from fedkg.errors import InputError
-from fedkg.tables.split import silo_names
 from fedkg.tables.write import write_csv
 from fedkg.task.context import Context
 from fedkg.task.registry import get_task
+from fedkg.task.split import silo_names
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg_cli.main import make_app
 

@@ -14,10 +14,10 @@ from fedkg.tasks.poi.config import PlaceSettings
 if TYPE_CHECKING:
     from fedkg.reports.section import Section
     from fedkg.tables.options import ReadOptions
-    from fedkg.tables.split import Splittable
     from fedkg.task.card import ModelCard
     from fedkg.task.context import Context
     from fedkg.task.model import Fit
+    from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
     from fedkg.task.units import Units, UnitSpans
     from fedkg.tasks.poi.common.catalog import Catalog

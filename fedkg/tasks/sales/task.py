@@ -13,10 +13,10 @@ from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_STD_FACTOR, Frequency
 if TYPE_CHECKING:
     from fedkg.reports.section import Section
     from fedkg.tables.options import ReadOptions
-    from fedkg.tables.split import Splittable
     from fedkg.task.card import ModelCard
     from fedkg.task.context import Context
     from fedkg.task.model import Fit
+    from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
     from fedkg.task.units import Units, UnitSpans
     from fedkg.tasks.sales.data.table import SalesTable

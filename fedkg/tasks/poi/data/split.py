@@ -13,7 +13,7 @@ from fedkg.tables.arrays import Texts, commonest
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.schema import Field
 from fedkg.tables.source import open_table
-from fedkg.tables.split import Codes, Splittable
+from fedkg.task.split import Codes, Splittable
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.data.reading import check_in_schema, read_check_ins

@@ -9,7 +9,7 @@ from fedkg.errors import InputError
 from fedkg.tables.arrays import Texts, commonest, number_texts
 from fedkg.tables.names import key
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.split import Codes, Splittable, pack
+from fedkg.task.split import Codes, Splittable, pack
 from fedkg.tasks.sales.data.reading import read_sales
 from fedkg.tasks.sales.data.table import SalesTable
 
