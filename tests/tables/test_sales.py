@@ -1,6 +1,5 @@
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from fedkg.errors import InputError
@@ -78,7 +77,7 @@ def test_a_series_of_two_columns_and_a_coarser_unit(read):
     settings = SimpleNamespace(shared=[SimpleNamespace(name="promo", kind="number")])
     first, second = data.units(table, Context(settings=settings, public=None, seed=0))
     assert (first.id, list(first.rows["series"]), list(first.rows["sales"])) == ("1", [0, 1], [3, 4])
-    assert np.isnan(second.rows["column.promo"]).all()
+    assert "column.promo" not in second.rows
     assert list(data.without(table, "1".__eq__).series) == ["2/x"]
     with pytest.raises(InputError, match="more than one privacy unit"):
         read("a,2024-01-13,1,x", "a,2024-01-14,1,y", header="id,date,sales,chain", columns={"unit": "chain"})

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedkg.errors import InputError
 from fedkg.tables.arrays import Texts
 from fedkg.tables.limits import MAX_CELL_CHARACTERS
+from fedkg.tasks.poi.common.nearest import sliding_midpoint_tree, thinned
 
 MATCH_RADIUS_METRES = 50.0
 EARTH_RADIUS_METRES = 6_371_000.0
@@ -18,6 +19,8 @@ MAX_PLACES = 10_000_000
 MAX_CATEGORIES = 100_000
 MAX_PACKED_BYTES = 1 << 30
 
+# Of places in one cube of this width, so under a metre apart, only the first is matched by position.
+_SAME_SPOT_METRES = 0.5
 _MAGIC = b"fedkg catalog"
 _VERSION = 1
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sHQ")
@@ -59,10 +62,9 @@ class Catalog:
         north, east = np.asarray(latitude, float), np.asarray(longitude, float)
         rows = np.flatnonzero((place < 0) & np.isfinite(north) & np.isfinite(east))
         # Even with no such row: building the tree takes time, which must not show that one user has one.
-        nearest = self._tree.query(
-            on_sphere(north[rows], east[rows]), distance_upper_bound=MATCH_RADIUS_METRES
-        )[1]
-        place[rows] = np.where(nearest < len(self), nearest, -1)
+        tree, entries = self._tree
+        nearest = tree.query(on_sphere(north[rows], east[rows]), distance_upper_bound=MATCH_RADIUS_METRES)[1]
+        place[rows] = entries[nearest]
         return place
 
     @cached_property
@@ -70,10 +72,11 @@ class Catalog:
         return dict(zip(self.ids.tolist(), range(len(self)), strict=True))
 
     @cached_property
-    def _tree(self) -> Any:
-        from scipy.spatial import KDTree
-
-        return KDTree(on_sphere(self.latitude, self.longitude), balanced_tree=False)
+    def _tree(self) -> tuple[Any, NDArray[np.intp]]:
+        """With the place that each answer stands for. The last is -1, for none within the radius."""
+        points = on_sphere(self.latitude, self.longitude)
+        entries = thinned(points, _SAME_SPOT_METRES, 1)
+        return sliding_midpoint_tree(points[entries]), np.append(entries, -1)
 
     def columns(self) -> dict[str, Any]:
         """The catalogue as `write_csv` takes it and the reader reads it."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from fedkg.tasks.poi.common.catalog import EARTH_RADIUS_METRES, Catalog, on_sphere
+from fedkg.tasks.poi.common.nearest import sliding_midpoint_tree, thinned
 
 EARTH_RADIUS_KM = EARTH_RADIUS_METRES / 1000
 # People go far only for popular places. So each anchor retrieves its nearest places at several levels, each
@@ -18,6 +19,10 @@ NEAREST = 12
 SMALLEST_LEVEL = 96
 # One tree holds all levels, far apart along a fourth axis, so one query serves them all.
 _HEIGHTS = 10 * EARTH_RADIUS_KM * np.arange(LEVELS)
+# These bound a look-up's work. Only the most popular few places of one spot are retrieved by position, and a
+# place may be retrieved instead of one that is nearer by less than the tolerance.
+_SAME_SPOT_KM, _MAX_PER_SPOT = 0.0005, 4 * NEAREST
+_TOLERANCE = 0.02
 
 
 def position_km(latitude: NDArray[Any], longitude: NDArray[Any]) -> NDArray[np.float64]:
@@ -67,14 +72,18 @@ class Retriever:
     by_popularity: NDArray[np.intp]
     _entries: NDArray[np.intp]
     _tree: KDTree
+    _fallback: NDArray[np.float64]
+    """Stands in for an unknown position, from which a search could rule out no place."""
 
     @classmethod
     def of(cls, places: Places, popularity: NDArray[Any]) -> Self:
         by_popularity = np.argsort(-popularity, kind="stable")
         sizes = np.geomspace(len(places), min(SMALLEST_LEVEL, len(places)), LEVELS).round().astype(int)
-        entries = np.concatenate([by_popularity[:size] for size in sizes])
+        ranks = thinned(places.position[by_popularity], _SAME_SPOT_KM, _MAX_PER_SPOT)
+        sizes = np.searchsorted(ranks, sizes)
+        entries = by_popularity[np.concatenate([ranks[:size] for size in sizes])]
         points = np.column_stack([places.position[entries], np.repeat(_HEIGHTS, sizes)])
-        return cls(by_popularity, entries, KDTree(points, balanced_tree=False))
+        return cls(by_popularity, entries, sliding_midpoint_tree(points), places.position[by_popularity[0]])
 
     def around_places(self, place: NDArray[Any], position: NDArray[Any]) -> NDArray[Any]:
         """As `around`. The personal track overrides this to cache by `place`."""
@@ -82,6 +91,8 @@ class Retriever:
 
     def around(self, anchors: NDArray[np.float64], nearest: int = NEAREST) -> NDArray[np.intp]:
         """[anchors, a fixed number] of places, with repeats."""
+        anchors = np.where(anchors.any(axis=1, keepdims=True), anchors, self._fallback)
         points = np.column_stack([np.repeat(anchors, LEVELS, axis=0), np.tile(_HEIGHTS, len(anchors))])
-        found: NDArray[np.intp] = self._tree.query(points, min(nearest, len(self.by_popularity)))[1]
+        count = min(nearest, len(self.by_popularity), len(self._entries))
+        found: NDArray[np.intp] = self._tree.query(points, count, eps=_TOLERANCE)[1]
         return self._entries[found].reshape(len(anchors), -1)

@@ -78,7 +78,7 @@ class SeasonalProfile:
         std[: len(prior.mean)] *= prior.std_factor
         columns = self.design.columns[self.sold]
         # A constant regressor would keep its prior anyway, so it is left out of the normal equations.
-        self._varying = np.flatnonzero((columns != columns[:1]).any(axis=0))
+        self._varying = np.flatnonzero((columns != columns[:1]).any(axis=0))[: schema.max_regressors]
         self._precision = std[self._varying] ** -2.0
         self._main = np.flatnonzero(self.design.prior_std[self._varying] >= _MAIN_EFFECT_STD)
         rows = np.c_[columns[:, self._varying], np.log(series.sales[self.sold]) - columns @ self._mean]

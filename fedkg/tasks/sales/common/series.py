@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -30,6 +30,9 @@ class Column(SharedColumn):
     @property
     def width(self) -> int:
         return super().width if self.values is None else len(self.values)
+
+    def blanks(self, rows: int) -> Array:
+        return np.full(rows, np.nan) if self.kind == "number" else np.full(rows, "", object)
 
     def encode(self, cells: Array) -> Array:
         if self.kind == "number":
@@ -70,6 +73,8 @@ class FeatureSchema(Settings):
     columns: tuple[Column, ...]
     closures: tuple[tuple[int, bool], ...] = ()
     """Known-ahead channels which, when on or off, mean no sales. Only the personal track has any."""
+    max_regressors: ClassVar[int | None] = None
+    """The most that one series' profile fits. Any further ones keep their prior."""
 
     @classmethod
     def shared(cls, settings: SalesSettings) -> Self:
@@ -120,8 +125,7 @@ class FeatureSchema(Settings):
 
     def blank_series(self) -> Series:
         """A series with no data, from which to read the shapes of this schema's features."""
-        blank = {"number": np.full(1, np.nan), "text": np.full(1, "", object)}
-        return self.series(np.zeros(1, int), blank["number"], {c.name: blank[c.kind] for c in self.columns})
+        return self.series(np.zeros(1, int), np.full(1, np.nan), {c.name: c.blanks(1) for c in self.columns})
 
 
 def _impute_by_weekday(values: Array, week: int) -> Array:

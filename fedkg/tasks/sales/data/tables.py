@@ -97,8 +97,10 @@ def _spelling(name: str, tables: list[SalesTable]) -> str:
 
 
 def units(table: SalesTable, context: Context) -> Units:
+    # Columns that the table lacks take no memory, or a job could name enough to exhaust it on a large unit.
+    shared = (column for column in context.settings.shared if table.find(column.name))
     columns: dict[str, Any] = {"day": table.day, "sales": table.sales} | {
-        f"column.{column.name}": table.column(column.name, column.kind) for column in context.settings.shared
+        f"column.{column.name}": table.column(column.name, column.kind) for column in shared
     }
     members = defaultdict(list)
     for series, unit in enumerate(table.unit_ids):

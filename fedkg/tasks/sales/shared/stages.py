@@ -32,6 +32,12 @@ _UNITS_PER_DEVIATION = 20
 _LOSS_SCALE = 25.0  # Lifts nearly every unit's gradient to the clip norm, so that no budget is wasted.
 
 
+class _BoundedSchema(FeatureSchema):
+    """A fit takes cubic time in the regressors that vary, and a job can pick ones that vary in one unit."""
+
+    max_regressors = 400
+
+
 def stages(settings: SalesSettings) -> list[Stage]:
     rounds, steps, refit = settings.rounds, settings.steps, settings.refit_each_round
     return [
@@ -76,7 +82,12 @@ def _sample_series(schema: FeatureSchema, unit: Unit, rng: np.random.Generator) 
     rows, sample = unit.rows, []
     for member in rng.permutation(np.unique(rows["series"]))[:_MAX_SERIES_PER_UNIT]:
         own = rows["series"] == member
-        cells = {column.name: rows[f"column.{column.name}"][own] for column in schema.columns}
+        cells = {
+            column.name: rows[name][own]
+            if (name := f"column.{column.name}") in rows
+            else column.blanks(own.sum())
+            for column in schema.columns
+        }
         sample.append(schema.series(rows["day"][own], rows["sales"][own], cells))
     return [series for series in sample if (series.sales > 0).sum() > 1]
 
@@ -85,7 +96,7 @@ class MeanProfile(Stage[tuple[FeatureSchema, Array]]):
     """Empirical Bayes: the mean and variance of the series' seasonal profiles become each profile's prior."""
 
     def prepare(self, context: Context, state: State) -> tuple[FeatureSchema, Array]:
-        return FeatureSchema.shared(context.settings), _profile_scale(context.settings)
+        return _BoundedSchema.shared(context.settings), _profile_scale(context.settings)
 
     @staticmethod
     def encode(prepared: tuple[FeatureSchema, Array], unit: Unit, rng: np.random.Generator) -> Inputs | None:
@@ -130,7 +141,7 @@ class TeacherTraining(Stage[Teacher]):
     """KDPFL's teacher: one TCN on the shared columns, trained by Adam."""
 
     def prepare(self, context: Context, state: State) -> Teacher:
-        return Teacher.from_state(FeatureSchema.shared(context.settings), state)
+        return Teacher.from_state(_BoundedSchema.shared(context.settings), state)
 
     @staticmethod
     def encode(teacher: Teacher, unit: Unit, rng: np.random.Generator) -> Inputs | None:
