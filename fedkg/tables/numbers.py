@@ -98,6 +98,13 @@ def settle_decimal(
 
 def read_numbers(cells: Cells, name: str, hint: str = "") -> NDArray[np.float64]:
     """A column of numbers, with NaN for blanks."""
+    numbers, with_comma = parse_numbers(cells, name), " with a decimal comma" * (cells.options.decimal == ",")
+    cells.refuse(np.isinf(numbers), name, f"is not a number{with_comma}{hint}")
+    return numbers
+
+
+def parse_numbers(cells: Cells, name: str) -> NDArray[np.float64]:
+    """NaN where blank, and infinite where unreadable."""
     mark = cells.options.decimal or "."
     if stores_numbers(cells, name):
         stored = cells.columns[name]
@@ -113,6 +120,5 @@ def read_numbers(cells: Cells, name: str, hint: str = "") -> NDArray[np.float64]
         )
         distinct[~as_numpy(plain)] = [parse_number(w, mark) for w in decoded(values.filter(pc.invert(plain)))]
         numbers = distinct[codes]
-    cells.refuse(np.isinf(numbers), name, "is not a number" + " with a decimal comma" * (mark == ",") + hint)
     # Adding zero turns -0 into 0, so that equal numbers are identical.
     return np.asarray(numbers + 0.0)

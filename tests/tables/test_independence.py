@@ -281,3 +281,17 @@ def test_no_value_in_parquet_stops_a_job(tmp_path, zone, time):
     pyarrow.parquet.write_table(table, file)
     together = get_task("sales").read(file, alone.options, strict=False)
     assert rows_by_unit("sales", together) == rows_by_unit("sales", alone)
+
+
+@pytest.mark.parametrize("cells", [["n/a"], ["1,5"], ["1", "1.0"]])
+def test_the_type_that_one_series_gave_a_column_changes_no_later_row_of_another(tmp_path, cells):
+    task, path, seen = get_task("sales"), tmp_path / "sales.csv", []
+    later = "".join(f'other,2024-01-02,4,"{cell}"\n' for cell in cells)
+    for one_more in "", "target,2024-01-01,3,7\n":
+        path.write_text(f"series_id,date,sales,promo\nother,2024-01-01,3,0\n{one_more}")
+        options = task.read(path).options
+        path.write_text(path.read_text() + later)
+        table = task.read(path, options, strict=False).only("other")
+        columns = table.day, table.column("promo", "number"), table.column("promo", "text")
+        seen.append((options.kinds["promo"], str([each.tolist() for each in columns])))
+    assert (seen[0][0], seen[1][0]) == ("text", "number") and seen[0][1] == seen[1][1]

@@ -12,7 +12,15 @@ from fedkg.errors import InputError
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import DAY, named_zone, read_clock, zone_offsets
 from fedkg.tables.names import key
-from fedkg.tables.numbers import BLANKS, BOOLEANS, parse_number, read_numbers, settle_decimal, stores_numbers
+from fedkg.tables.numbers import (
+    BLANKS,
+    BOOLEANS,
+    parse_number,
+    parse_numbers,
+    read_numbers,
+    settle_decimal,
+    stores_numbers,
+)
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tables.schema import Field, Schema
 from fedkg.tables.source import open_table
@@ -20,7 +28,7 @@ from fedkg.tables.typed import decoded
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.config import Frequency
 from fedkg.tasks.sales.data import m5
-from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.data.table import SalesTable, as_numbers
 
 MAX_FURTHER_COLUMNS = 500
 
@@ -89,8 +97,7 @@ def _read(cells: Cells, *, future: bool) -> SalesTable:
     privacy_unit = unit if "unit" in cells else owner
     settle_decimal(cells, numeric if future else ["sales", *numeric], labels, privacy_unit)
     sales = np.full(len(cells), np.nan) if future else read_numbers(cells, "sales")
-    advice = " (if the column holds labels, use --text {})"
-    numbers = {name: read_numbers(cells, name, advice.format(name)) for name in numeric}
+    numbers = {name: _further_numbers(cells, name) for name in numeric}
     texts = {name: cells.texts(name) for name in further}
     group = owner.astype(np.int64) * (len(units) + 1) + unit + 1
     day = np.nan_to_num(dated).astype(np.int32)
@@ -100,7 +107,7 @@ def _read(cells: Cells, *, future: bool) -> SalesTable:
     if not frequency:
         frequency = _frequency(group[rows], day[rows], privacy_unit[rows]) if cells.strict else "daily"
     cells.settle(frequency=frequency)
-    values = [sales, *numbers.values(), *(texts[name][1] for name in labels)]
+    values = [sales, *(codes for _, codes in texts.values())]
     rows = _without_repeats(cells, rows, group, day, frequency, values)
     written = {
         name: np.append(words, np.array([""], object))[codes[rows]] for name, (words, codes) in texts.items()
@@ -124,6 +131,18 @@ def _read(cells: Cells, *, future: bool) -> SalesTable:
         options=cells.options,
         stats=cells.stats,
     )
+
+
+def _further_numbers(cells: Cells, name: str) -> NDArray[np.float64]:
+    """Unless strict, what a column of labels would give, since other units' cells decided the type."""
+    if cells.strict:
+        return read_numbers(cells, name, f" (if the column holds labels, use --text {name})")
+    numbers = parse_numbers(cells, name)
+    if (unreadable := np.isinf(numbers)).any():
+        words, codes = cells.texts(name)
+        numbers[unreadable] = as_numbers(np.append(words, "")[codes[unreadable]], cells.options.decimal)
+        cells.note(unreadable & np.isnan(numbers), f"unreadable {name}, taken as blank")
+    return numbers
 
 
 def _days(cells: Cells) -> NDArray[np.float64]:

@@ -74,8 +74,7 @@ class SalesTable:
         if self.kinds[own] == kind:
             return values
         if kind == "number":
-            known = {text: _as_number(text, self.options.decimal or ".") for text in set(values)}
-            return np.array([known[text] for text in values], float)
+            return as_numbers(self.texts[own], self.options.decimal)
         return self.written[own] if own in self.written else _as_texts(self.numbers[own])
 
     def select(self, keep: NDArray[np.bool_]) -> SalesTable:
@@ -115,6 +114,12 @@ class SalesTable:
             name: _as_texts(self.numbers[name]) if name in self.numbers else self.texts[name]
             for name in self.kinds
         }
+
+
+def as_numbers(texts: Texts, mark: str | None) -> NDArray[np.float64]:
+    """NaN where a text is not a number."""
+    known = {text: _as_number(text, mark or ".") for text in set(texts)}
+    return np.array([known[text] for text in texts], float)
 
 
 def _as_number(text: str, mark: str) -> float:
