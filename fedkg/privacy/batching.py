@@ -39,6 +39,13 @@ class Encoded:
         return (self.key >> 32) % self.batch_size
 
 
+def stackable(inputs: Inputs) -> Inputs:
+    """Raises unless these can become a batch's tensors."""
+    for array in inputs.values():
+        torch.from_numpy(np.empty(0, array.dtype))
+    return inputs
+
+
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's step. Nobody outside the silo knows a key or sees a draw, so it need not be a cipher."""
     values = values + np.uint64(0x9E3779B97F4A7C15)

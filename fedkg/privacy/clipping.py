@@ -82,13 +82,22 @@ class ClippedSum:
         return np.trunc(values / self._quantum) * self._quantum if self._clipping else values
 
 
+def sparse_vector(inputs: Inputs) -> Inputs:
+    """Raises unless each index has one value. Otherwise the next units' values would be shifted."""
+    index = inputs["index"].astype(np.int64, casting="same_kind", copy=False)
+    value = inputs["value"].astype(np.float64, casting="same_kind", copy=False)
+    if index.ndim != 1 or index.shape != value.shape:
+        raise ValueError("a statistic's index and value must be flat arrays of one length")
+    return {"index": index, "value": value}
+
+
 def _merged(units: Sequence[Inputs], size: int) -> tuple[NDArray[Any], NDArray[Any], Floats]:
     """(unit, index, value), with each unit's values at one index added up, or its norm would be understated.
 
     An index out of range makes the unit's vector not finite, and so zero.
     """
-    index = np.concatenate([unit["index"] for unit in units], dtype=np.int64)
-    values = np.concatenate([unit["value"] for unit in units], dtype=np.float64)
+    index = np.concatenate([unit["index"] for unit in units])
+    values = np.concatenate([unit["value"] for unit in units])
     values[(index < 0) | (index >= size)] = math.nan
     owner = np.repeat(np.arange(len(units)), [len(unit["index"]) for unit in units])
     cells, cell = np.unique(owner * size + index.clip(0, size - 1), return_inverse=True)

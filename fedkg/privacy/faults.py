@@ -24,7 +24,8 @@ def stop(error: Exception) -> None:
 
 def is_out_of_memory(error: Exception) -> bool:
     # torch's CPU allocator has no exception class of its own.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def raise_unless_the_units_own(error: Exception) -> None:

@@ -8,7 +8,7 @@ A unit's vector is a pure function of its own rows, its secret key, the job and 
 """
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from fedkg.errors import RefusedError
 from fedkg.privacy import faults
-from fedkg.privacy.batching import Encoded, UnitBatch, batched, draws
-from fedkg.privacy.clipping import ClippedSum
+from fedkg.privacy.batching import Encoded, UnitBatch, batched, draws, stackable
+from fedkg.privacy.clipping import ClippedSum, sparse_vector
 from fedkg.privacy.device import CPU, reproducible_kernels
 from fedkg.privacy.gradients import unit_gradients
 from fedkg.privacy.immutable import frozen
@@ -116,7 +116,7 @@ class Population:
                     )
                 return summed.total
             if cache.statistic is None:
-                summed.add_statistics(self._encode(cache.uncached))
+                summed.add_statistics(self._encode(cache.uncached, sparse_vector))
                 cache.statistic = summed.total
         return cache.statistic.copy()
 
@@ -125,7 +125,7 @@ class Population:
         yield from (batch.at(step.index) for batch in cache.batches)
         batches, overflow = list(cache.batches), [self._keys[:0]]
         room = self._room - sum(batch.nbytes for batch in batches)
-        for batch in batched(self._encode(cache.uncached)):
+        for batch in batched(self._encode(cache.uncached, stackable)):
             room -= batch.nbytes
             if room >= 0:
                 batches.append(batch)
@@ -145,10 +145,12 @@ class Population:
             current.caches[step.group] = _Cache(members[lots < current.sample_rate])
         return current.caches[step.group]
 
-    def _encode(self, members: NDArray[np.intp]) -> Iterator[Encoded]:
+    def _encode(self, members: NDArray[np.intp], checked: Callable[[Inputs], Inputs]) -> Iterator[Encoded]:
+        """`checked` raises for inputs that would fail later, when they are joined with other units'."""
         for member, key in zip(members.tolist(), self._keys[members].tolist(), strict=True):
             try:
                 inputs = self._inputs_of(self._units[member], key)
+                inputs = inputs and checked(inputs)
             except Exception as error:
                 faults.raise_unless_the_units_own(error)
                 self._fault(error)

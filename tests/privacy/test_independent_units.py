@@ -16,7 +16,7 @@ from fedkg.privacy import batching, faults
 from fedkg.privacy.immutable import frozen
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, usable_tasks
-from fedkg.task.stage import Statistic
+from fedkg.task.stage import Gradient, Statistic
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common import state_keys
 from fedkg.tasks.poi.common.scorer import SHARED
@@ -160,3 +160,34 @@ def test_a_gpu_is_used_only_once_it_has_passed_its_check(monkeypatch, caplog):
     monkeypatch.setattr(batching.UnitBatch, "to", to_a_device_that_rounds_by_the_other_rows)
     assert check(get_task("sales")) == device_check.CPU
     assert "depends on the other units" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("query", "bad"),
+    [
+        (Statistic(4), {"index": np.array([1, 2]), "value": np.ones(1)}),
+        (Statistic(4), {"index": np.array([]), "value": np.array([])}),
+        (Statistic(4), {"index": np.array([1])}),
+        (Statistic(4), KeyError("DefaultCPUAllocator")),
+        (
+            Gradient(torch.nn.Linear(1, 1), lambda net, batch: net(batch["x"])[:, 0], 1),
+            {"x": np.array([None])},
+        ),
+    ],
+)
+def test_a_unit_whose_inputs_cannot_join_the_others_counts_as_zero(query, bad):
+    class Careless(Bins):
+        @staticmethod
+        def encode(prepared, unit, rng):
+            if unit.id == "good":
+                return {"index": np.array([0]), "value": np.ones(1), "x": np.ones(1, np.float32)}
+            if isinstance(bad, Exception):
+                raise bad
+            return bad
+
+    [step] = lay_out([Careless(name="count", rounds=1, steps=1, weight=1)])
+    alone, beside = (
+        population_of(None, [Unit(each, {}) for each in ids]).clipped_sum(step, {}, query)
+        for ids in (["good"], ["bad", "good"])
+    )
+    assert alone.any() and np.array_equal(alone, beside)
