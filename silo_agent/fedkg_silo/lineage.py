@@ -1,7 +1,8 @@
 """The jobs that a silo's models descend from.
 
 A personal model descends from the one before it, and the coordinator may lie about a shared model's
-ancestors. So a card covers every job on the data set that the silo knows of, or more if more was declared.
+ancestors. It may even start a job from the model of another data set that holds the same users. So a card
+covers every job of the task that the silo knows of, or more if more was declared.
 """
 
 from fedkg.engine.spec import MAX_SILOS, JobSpec
@@ -21,9 +22,12 @@ def whole_job(spec: JobSpec) -> Lineage:
 
 def known_jobs(home: Home, dataset: str) -> dict[bytes, Lineage]:
     """By hash: what the silo released for each job or, if it received the model, the whole job."""
-    accounts = home.ledger.accounts().items()
-    released = {job: Lineage(a.spent, a.colluders) for job, a in accounts if a.dataset == dataset}
-    return released | {job: receipt.lineage for job, receipt in home.ledger.receipts(dataset).items()}
+    accounts, datasets = home.ledger.accounts().items(), home.registry.now().datasets
+    names = [name for name, other in datasets.items() if other.task == datasets[dataset].task]
+    released = {job: Lineage(a.spent, a.colluders) for job, a in accounts if a.dataset in names}
+    return released | {
+        job: each.lineage for name in names for job, each in home.ledger.receipts(name).items()
+    }
 
 
 def read_declared(declared: wire.Lineage) -> Lineage:

@@ -7,9 +7,10 @@ import pytest
 import fedkg
 from fedkg.privacy.accounting import cost_of, epsilon_of
 from fedkg.storage.checksums import write_checksums
+from fedkg.tables.options import ReadOptions
 from fedkg.task.card import CARD_FILE
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import personal
+from fedkg_silo import datasets, personal
 from fedkg_silo.metrics import SiloMetrics
 from fedkg_silo.policy import Policy
 from fedkg_silo.shared_model import stored_job
@@ -52,6 +53,17 @@ def test_a_card_covers_every_job_that_the_silo_knows_of_whatever_is_declared(hub
     scraped = SiloMetrics(hub.homes["d"], hub.workers["d"]).registry.collect()
     [shown] = next(metric.samples for metric in scraped if metric.name == "fedkg_silo_model_epsilon")
     assert (shown.value, shown.labels["c"]) == (together(4, 1), "1")
+
+
+def test_a_card_covers_the_jobs_on_the_silos_other_data_sets_which_may_hold_the_same_users(hub):
+    home, export = hub.homes["a"], hub.data / "export.csv"
+    export.write_bytes((hub.data / "silos/a.csv").read_bytes())
+    datasets.register(home, datasets.examine(export, ReadOptions(), task="poi", name="export"))
+    hub.hand_over("a")
+    hub.plan(epsilon=1, dataset="export")
+    hub.hand_over("a")
+    version = personal.refresh(home, "export", force=True)
+    assert Versions(home, "export").cards()[version].guarantee.epsilon == together(4, 1)
 
 
 def test_a_card_keeps_declared_ancestors_that_the_silo_never_saw_and_counts_none_twice(hub):
