@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import os
+import resource
 import sys
 from typing import Annotated
 
@@ -65,6 +66,8 @@ def _root(
 
 
 def main() -> None:
+    # A core dump would leave users' rows and the keys on disk.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     # pydantic would read every installed package's metadata in search of plugins.

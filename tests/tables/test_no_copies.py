@@ -36,3 +36,15 @@ def test_a_killed_reader_leaves_no_copy(tmp_path, source, stop):
     )
     assert process.returncode == -stop
     assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+def test_no_command_can_dump_core():
+    script = """
+import atexit, resource
+from fedkg_cli.main import main
+resource.setrlimit(resource.RLIMIT_CORE, (resource.getrlimit(resource.RLIMIT_CORE)[1],) * 2)
+atexit.register(lambda: print(resource.getrlimit(resource.RLIMIT_CORE)))
+main()
+"""
+    shown = subprocess.check_output([sys.executable, "-c", script, "silo", "--help"], text=True, timeout=100)
+    assert shown.endswith("(0, 0)\n")
