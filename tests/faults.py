@@ -39,6 +39,11 @@ def _before(kind, from_step, act):
     Responder.answer = faulty
 
 
+def slow_while(path):
+    """Each step takes a second longer while the file exists, so that a job outlasts what a test does."""
+    _before("step", 0, lambda: time.sleep(path.exists()))
+
+
 def stall(kind, from_step=0):
     """For ever, while the heartbeat goes on."""
     _before(kind, from_step, lambda: time.sleep(3600))

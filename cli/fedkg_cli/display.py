@@ -59,6 +59,17 @@ def print_records(records: Sequence[Mapping[str, Any]], as_json: bool, *, none: 
         note(none)
 
 
+def print_fields(record: Mapping[str, Any], as_json: bool) -> None:
+    """One record, a field to a line."""
+    if as_json:
+        print_json(record)
+        return
+    width = max(map(len, record))
+    for name, value in record.items():
+        cell = _plain(", ".join(value) if isinstance(value, list) else value)
+        print(printable(f"{name.replace('_', ' '):{width}}  {cell_text(cell)}"))
+
+
 def _plain(cell: Any) -> str | int | float:
     if isinstance(cell, bool):
         return "yes" if cell else "no"

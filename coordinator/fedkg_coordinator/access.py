@@ -26,7 +26,7 @@ ALLOWED = {HEALTH_CHECK: _MEMBERS} | {
     _OURS + method: roles
     for roles, methods in [
         ({Role.INVITATION}, "Enrol"),
-        (_MEMBERS, "Renew Describe Fetch"),
+        (_MEMBERS, "Renew CheckIn Describe Fetch"),
         ({Role.SILO}, "Exchange Heartbeat"),
         ({Role.VIEWER, Role.ADMIN}, "ListMembers ListJobs ListSchedules MakeReport ReadAudit"),
         ({Role.ADMIN}, "Invite SetStanding Upload Submit Steer Unschedule"),
@@ -35,15 +35,17 @@ ALLOWED = {HEALTH_CHECK: _MEMBERS} | {
 }
 
 CALLER: ContextVar[Subject] = ContextVar("caller")
+ISSUER: ContextVar[str] = ContextVar("issuer")
+"""The name of the authority that issued the caller's certificate."""
 
 _STATUS_OF_ERROR = {error: status for status, error in ERROR_OF_STATUS.items()}
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
 @lru_cache(maxsize=512)
-def _read(pem: bytes) -> tuple[Subject, datetime]:
+def _read(pem: bytes) -> tuple[Subject, datetime, str]:
     certificate = Certificate(pem.decode())
-    return certificate.subject, certificate.expires
+    return certificate.subject, certificate.expires, certificate.issuer
 
 
 class Gate(grpc.aio.ServerInterceptor):
@@ -64,7 +66,7 @@ class Gate(grpc.aio.ServerInterceptor):
                 with self._counted(self._admit(method, context)):
                     message = await context.read()
                     # Again, because a caller can hold its message back until after a revocation.
-                    CALLER.set(self._admit(method, context))
+                    self._admit(method, context)
                     if not isinstance(message, bytes):
                         raise DecodeError
                     response = await handler.unary_unary(handler.request_deserializer(message), context)
@@ -95,10 +97,11 @@ class Gate(grpc.aio.ServerInterceptor):
         certificates = list(context.auth_context().get("x509_pem_cert", ()))
         if not certificates:
             raise RefusedError("a client certificate is required")
-        caller, expires = _read(certificates[0])
-        # TLS checked this when the connection opened, which may have been long ago.
+        caller, expires, issuer = _read(certificates[0])
+        # TLS checked these when the connection opened, which may have been long ago.
         if expires < datetime.now(UTC):
             raise RefusedError(f"the certificate of {caller.name} has expired, by the coordinator's clock")
+        self._roster.check_issuer(caller, issuer)
         if caller.role not in ALLOWED.get(method, ()):
             raise RefusedError(f"the role {caller.role} may not call {method.rpartition('/')[2]}")
         theirs = dict(iter(context.invocation_metadata() or ())).get(PROTOCOL_HEADER, "unknown")
@@ -107,6 +110,8 @@ class Gate(grpc.aio.ServerInterceptor):
                 f"version mismatch: the coordinator has protocol {PROTOCOL}, {caller.name} has {theirs!s:.9}"
             )
         self._roster.check(caller)
+        CALLER.set(caller)
+        ISSUER.set(issuer)
         return caller
 
     def _count(self, method: str, status: str) -> None:

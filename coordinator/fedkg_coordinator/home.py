@@ -7,10 +7,11 @@ from fedkg.errors import StateError
 from fedkg.storage import journal
 from fedkg.storage.database import Database, Format
 from fedkg.storage.files import replacing, write_private
+from fedkg_coordinator.authorities import FILE, Authorities, migrate
 from fedkg_coordinator.settings import CoordinatorSettings
-from fedkg_crypto.certificates import Authority, Certificate, TlsKey
+from fedkg_crypto.certificates import Authority
 
-SETTINGS, AUTHORITY_KEY, AUTHORITY, STORE = "coordinator.toml", "ca.key", "ca.pem", "store.sqlite"
+SETTINGS, STORE, LOCK = "coordinator.toml", "store.sqlite", "coordinator.lock"
 
 STORE_FORMAT = Format(
     name="coordinator's store",
@@ -52,7 +53,16 @@ CREATE TABLE schedules (
             "ALTER TABLE attendance ADD COLUMN identity BLOB",
             "UPDATE attendance SET identity = (SELECT identity FROM members WHERE name = silo)",
             "CREATE TABLE statuses (silo TEXT PRIMARY KEY, status BLOB NOT NULL) STRICT",
-        ]
+        ],
+        [
+            "CREATE TABLE check_ins (name TEXT PRIMARY KEY, issuer TEXT, approved_address TEXT) STRICT",
+            "CREATE TABLE announcement (address TEXT NOT NULL) STRICT",
+            "CREATE TABLE hand_over (time REAL NOT NULL) STRICT",
+            "ALTER TABLE invitations ADD COLUMN issuer TEXT",
+            "ALTER TABLE invitations ADD COLUMN expires REAL",
+            # Their expiry was not recorded, and none lasts longer than this.
+            "UPDATE invitations SET expires = strftime('%s', 'now') + 7 * 86400",
+        ],
     ],
 )
 
@@ -68,24 +78,44 @@ class Home:
             raise StateError(f"there is no coordinator in {folder}; start with `fedkg coordinator init`")
         self.folder = folder
         self.settings = CoordinatorSettings.from_file(folder / SETTINGS)
+        self._authorities: tuple[bytes, Authorities] | None = None
 
     @classmethod
     def create(cls, folder: Path, settings: CoordinatorSettings) -> "Home":
         check_unused(folder)
-        authority = Authority.generate()
         with replacing(folder) as draft:
             write_private(draft / SETTINGS, settings.to_toml())
-            write_private(draft / AUTHORITY_KEY, authority.key.to_pem())
-            write_private(draft / AUTHORITY, authority.certificate.pem)
+            Authorities.of(Authority.generate()).write(draft)
             STORE_FORMAT.create(draft / STORE)
         return cls(folder)
 
-    @cached_property
+    @property
+    def authorities(self) -> Authorities:
+        """Follows the file, which `coordinator rotate` changes while the coordinator runs."""
+        if self._authorities is None:
+            migrate(self.folder)
+        try:
+            text = (self.folder / FILE).read_bytes()
+        except OSError as error:
+            raise StateError(f"cannot read {error.filename}: {error.strerror}") from None
+        if self._authorities is None or self._authorities[0] != text:
+            self._authorities = text, Authorities.parse(text, self.folder / FILE)
+        return self._authorities[1]
+
+    @property
     def authority(self) -> Authority:
-        key, pem = ((self.folder / name).read_text("ascii", "replace") for name in (AUTHORITY_KEY, AUTHORITY))
-        authority = Authority(TlsKey.from_pem(key), Certificate(pem))
-        authority.certificate.check(authority=authority.certificate, key=authority.key)
-        return authority
+        return self.authorities.issuing
+
+    @property
+    def announced_address(self) -> str | None:
+        address: str | None = self.database.value("SELECT address FROM announcement")
+        return address
+
+    @property
+    def handed_over_at(self) -> float | None:
+        """When this folder's work passed to another machine. It then runs no more."""
+        moment: float | None = self.database.value("SELECT time FROM hand_over")
+        return moment
 
     @cached_property
     def database(self) -> Database:

@@ -33,6 +33,11 @@ class CoordinatorMetrics:
             "When the coordinator's own certificate expires.",
             registry=registry,
         )
+        self.authority_expiry = Gauge(
+            "fedkg_authority_expiry_timestamp_seconds",
+            "When the certificate authority expires. During a rotation, the previous one.",
+            registry=registry,
+        )
         self._phases = Histogram(
             "fedkg_step_phase_duration_seconds",
             "Time in each phase: muster, prepare, collect, absorb and commit.",

@@ -106,7 +106,10 @@ class Roster:
         certificate = self._home.authority.issue_client(signing_request, subject, timedelta(seconds=valid_s))
         with self._db.transaction():
             self._db.run("DELETE FROM invitations WHERE name = ?", name)
-            self._db.run("INSERT INTO invitations VALUES (?, ?, ?, 0)", subject.enrolment, name, role)
+            self._db.run(
+                "INSERT INTO invitations VALUES (?, ?, ?, 0, ?, ?)",
+                *(subject.enrolment, name, role, certificate.issuer, certificate.expires.timestamp()),
+            )
             self._home.journal.append("invite", name=name, role=role, by=by)
         return certificate
 
@@ -128,7 +131,9 @@ class Roster:
             )
             fingerprint = Identity(identity).fingerprint if identity else None
             self._home.journal.append("enrol", name=subject.name, role=role, fingerprint=fingerprint)
-            return self.renew(subject, signing_request)
+            certificate = self.renew(subject, signing_request)
+            self.check_in(subject, certificate.issuer, "")
+            return certificate
 
     def _check_new_silo(self, name: str, identity: Identity, signing_request: str, proof: bytes) -> None:
         identity.verify(proof, enrolment_statement(signing_request))
@@ -139,12 +144,31 @@ class Roster:
             raise RefusedError(f"a federation holds at most {MAX_SILOS} silos")
 
     def renew(self, subject: Subject, signing_request: str) -> Certificate:
+        if subject == OWNER:
+            # Or a stolen key of the previous authority would buy a lasting certificate from the new one.
+            raise RefusedError("the owner's certificate is not renewed")
         lifetime = self._home.settings.certificate_lifetime
         certificate = self._home.authority.issue_client(signing_request, subject, lifetime)
         self._db.run(
             "UPDATE members SET expires = ? WHERE name = ?", certificate.expires.timestamp(), subject.name
         )
         return certificate
+
+    def check_in(self, member: Subject, issuer: str, approved_address: str) -> None:
+        """Records whose certificate the member has used, and whether it will follow the announced move."""
+        approved = approved_address if approved_address == self._home.announced_address else None
+        row = member.name, issuer, approved
+        if not self._db.run(
+            "SELECT 1 FROM check_ins WHERE (name, issuer, approved_address) IS (?, ?, ?)", *row
+        ):
+            self._db.run("REPLACE INTO check_ins VALUES (?, ?, ?)", *row)
+
+    def check_issuer(self, caller: Subject, issuer: str) -> None:
+        if issuer not in self._home.authorities.names:
+            raise RefusedError(
+                f"the certificate of {caller.name} is from a retired authority; "
+                f"ask an admin for `fedkg admin invite {caller.name}`, and join with that"
+            )
 
     def set_standing(self, name: str, standing: Standing, *, by: str) -> None:
         """Revoking also withdraws an unused invitation."""

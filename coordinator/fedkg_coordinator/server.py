@@ -13,13 +13,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from prometheus_client import Gauge
 
-from fedkg.errors import InputError
+from fedkg.errors import InputError, StateError
 from fedkg.service import logs
 from fedkg.service.metrics import serving_metrics
 from fedkg.storage.files import locked
+from fedkg_coordinator import rotation
 from fedkg_coordinator.access import Gate
 from fedkg_coordinator.blobs import Blobs
-from fedkg_coordinator.home import Home
+from fedkg_coordinator.home import LOCK, Home
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.mailbox import TICK_S, Mailboxes
 from fedkg_coordinator.metrics import CoordinatorMetrics
@@ -38,8 +39,13 @@ _LAST_STEP_GRACE_S = 2 * STOP_GRACE_S
 
 
 def run(home: Home, metrics_address: str) -> None:
-    with locked(home.folder / "coordinator.lock", holder="a coordinator"):
+    with locked(home.folder / LOCK, holder="a coordinator"):
         home.database.check()
+        if home.handed_over_at is not None:
+            raise StateError(
+                "this coordinator was handed over to another machine; "
+                "if that one does not run, `fedkg coordinator hand-over --undo` takes it back"
+            )
         asyncio.run(_serve(home, metrics_address))
 
 
@@ -67,7 +73,7 @@ def assemble(home: Home) -> Assembly:
 async def _serve(home: Home, metrics_address: str) -> None:
     service, gate, metrics = assemble(home)
     schedules, runner = service.schedules, service.runner
-    certificate = _ServerCertificate(home, metrics.server_expiry)
+    certificate = _ServerCertificate(home, metrics.server_expiry, metrics.authority_expiry)
 
     server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
     add_CoordinatorServicer_to_server(service, server)
@@ -87,6 +93,8 @@ async def _serve(home: Home, metrics_address: str) -> None:
         try:
             while not stop.is_set() and not running.done():
                 service.mailboxes.clock.tick()
+                if rotation.retire_if_due(home):
+                    logs.info("retired the previous authority")
                 certificate.renew_if_due()
                 schedules.queue_due(time.time())
                 await asyncio.wait([running], timeout=TICK_S)
@@ -102,22 +110,26 @@ async def _serve(home: Home, metrics_address: str) -> None:
 class _ServerCertificate:
     """Lives in memory only. gRPC asks for it at each handshake, so renewal needs no restart."""
 
-    def __init__(self, home: Home, expiry: Gauge) -> None:
-        self._home, self._expiry = home, expiry
+    def __init__(self, home: Home, expiry: Gauge, authority_expiry: Gauge) -> None:
+        self._home, self._expiry, self._authority_expiry = home, expiry, authority_expiry
         self._renew()
 
     def _renew(self) -> None:
-        key, settings, authority = TlsKey(), self._home.settings, self._home.authority
+        key, settings = TlsKey(), self._home.settings
+        self._authorities = self._home.authorities
+        authority = self._authorities.serving
         self._certificate = authority.issue_server(
             key, settings.certificate_names, settings.certificate_lifetime
         )
         self._configuration = grpc.ssl_server_certificate_configuration(
-            [(key.to_pem().encode(), self._certificate.pem.encode())], authority.certificate.pem.encode()
+            [(key.to_pem().encode(), self._certificate.pem.encode())], self._authorities.pem.encode()
         )
         self._expiry.set(self._certificate.expires.timestamp())
+        self._authority_expiry.set(authority.certificate.expires.timestamp())
 
     def renew_if_due(self) -> None:
-        if datetime.now(UTC) >= self._certificate.renewal_due:
+        rotated = self._home.authorities.pem != self._authorities.pem
+        if rotated or datetime.now(UTC) >= self._certificate.renewal_due:
             self._renew()
 
     def credentials(self) -> grpc.ServerCredentials:

@@ -9,7 +9,7 @@ from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
 from fedkg.storage.journal import PAGE
 from fedkg_coordinator import views
-from fedkg_coordinator.access import CALLER
+from fedkg_coordinator.access import CALLER, ISSUER
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.mailbox import Mailboxes
@@ -19,7 +19,7 @@ from fedkg_coordinator.schedules import Schedules, first_run
 from fedkg_coordinator.sharing import Sharing
 from fedkg_coordinator.states import STATE_OF_ACTION, JobState
 from fedkg_coordinator.submissions import Submissions
-from fedkg_crypto.certificates import Role
+from fedkg_crypto.certificates import Certificate, Role
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_proto.fedkg_pb2_grpc import CoordinatorServicer
 
@@ -40,10 +40,21 @@ class Service(CoordinatorServicer):
 
     async def Enrol(self, request: wire.EnrolRequest, _: object) -> wire.Certificate:
         issued = self.roster.enrol(CALLER.get(), request.signing_request, request.identity, request.proof)
-        return wire.Certificate(pem=issued.pem)
+        return self._issued(issued)
 
     async def Renew(self, request: wire.CertificateRequest, _: object) -> wire.Certificate:
-        return wire.Certificate(pem=self.roster.renew(CALLER.get(), request.signing_request).pem)
+        return self._issued(self.roster.renew(CALLER.get(), request.signing_request))
+
+    def _issued(self, certificate: Certificate) -> wire.Certificate:
+        return wire.Certificate(
+            pem=certificate.pem, address=self.home.settings.address, authorities=self.home.authorities.pem
+        )
+
+    async def CheckIn(self, request: wire.CheckInRequest, _: object) -> wire.Directions:
+        self.roster.check_in(CALLER.get(), ISSUER.get(), request.approved_address)
+        return wire.Directions(
+            authorities=self.home.authorities.pem, next_address=self.home.announced_address or ""
+        )
 
     async def Describe(self, request: wire.Empty, _: object) -> wire.Description:
         caller = CALLER.get()
@@ -114,7 +125,7 @@ class Service(CoordinatorServicer):
         issued = self.roster.invite(
             request.name, request.role, request.signing_request, request.valid_s, by=by
         )
-        return wire.Certificate(pem=issued.pem, address=self.home.settings.address)
+        return self._issued(issued)
 
     async def SetStanding(self, request: wire.StandingRequest, _: object) -> wire.Empty:
         standing = Standing.APPROVED if request.approved else Standing.REVOKED

@@ -24,6 +24,7 @@ CLOCK_TOLERANCE = timedelta(minutes=5)
 _AUTHORITY_LIFETIME = timedelta(days=3650)
 _SUBJECT = (NameOID.COMMON_NAME, NameOID.ORGANIZATIONAL_UNIT_NAME, NameOID.SERIAL_NUMBER)
 _PEM = serialization.Encoding.PEM
+_END = "-----END CERTIFICATE-----"
 
 
 class Role(StrEnum):
@@ -62,9 +63,16 @@ class Certificate:
     def __init__(self, pem: str) -> None:
         try:
             self.x509 = x509.load_pem_x509_certificate(pem.encode())
-        except (ValueError, x509.InvalidVersion):
+            # Names are parsed only when they are first read.
+            self.name, self.issuer = self.x509.subject.rfc4514_string(), self.x509.issuer.rfc4514_string()
+        except (ValueError, TypeError, KeyError, x509.InvalidVersion):
             raise SecurityError("a certificate is not in PEM form, or is damaged") from None
         self.pem = pem
+
+    @classmethod
+    def all_in(cls, pem: str) -> list[Self]:
+        """At least one."""
+        return [cls(each + _END + "\n") for each in pem.split(_END)[:-1]] or [cls(pem)]
 
     @property
     def expires(self) -> datetime:
@@ -101,13 +109,13 @@ class Authority:
     certificate: Certificate
 
     @classmethod
-    def generate(cls) -> Self:
+    def generate(cls, lifetime: timedelta = _AUTHORITY_LIFETIME) -> Self:
         key = TlsKey()
         name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"fedkg {x509.random_serial_number():x}")])
         public = key.private.public_key()
         usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
         builder = (
-            _builder(name, name, public, _AUTHORITY_LIFETIME)
+            _builder(name, name, public, lifetime)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(usage, critical=True)
         )

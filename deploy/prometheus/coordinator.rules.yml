@@ -101,3 +101,11 @@ groups:
         annotations:
           summary: The coordinator's certificate has less than a week left.
           runbook: docs/monitoring.md#fedkgcertificateexpiring
+
+      - alert: FedkgAuthorityExpiring
+        expr: fedkg_authority_expiry_timestamp_seconds - time() < 180 * 86400
+        for: 10m
+        labels: {severity: warning, side: coordinator, actor: admin}
+        annotations:
+          summary: The certificate authority has less than half a year left.
+          runbook: docs/monitoring.md#fedkgauthorityexpiring

@@ -21,6 +21,14 @@ groups:
           summary: "{{ $labels.silo }} runs, but cannot reach the coordinator."
           runbook: docs/monitoring.md#fedkgsilocutoff
 
+      - alert: FedkgCoordinatorMoving
+        expr: fedkg_silo_move_awaiting_approval == 1
+        for: 10m
+        labels: *own
+        annotations:
+          summary: "The coordinator has announced an address that {{ $labels.silo }} has not approved."
+          runbook: docs/monitoring.md#fedkgcoordinatormoving
+
       - alert: FedkgBudgetNearlySpent
         expr: fedkg_silo_budget_left_ratio < 0.2
         for: 5m

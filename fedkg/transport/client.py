@@ -1,8 +1,6 @@
 """The dialling side, for silos and admins."""
 
 import os
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Self, TypeVar
 
 import grpc
@@ -38,12 +36,24 @@ def open_channel(credentials: Credentials, proxy: str | None = None) -> grpc.Cha
 class Client:
     def __init__(self, credentials: Credentials, *, proxy: str | None = None) -> None:
         self._proxy = proxy
+        self._unreachable = False
         self._connect(credentials)
 
     def _connect(self, credentials: Credentials) -> None:
-        self.credentials = credentials
         self._channel = open_channel(credentials, self._proxy)
-        self.stub = CoordinatorStub(self._channel)
+        self.credentials, self.stub = credentials, CoordinatorStub(self._channel)
+
+    def use(self, credentials: Credentials) -> None:
+        """A gRPC client cannot reload its certificates, so a change to them builds a new channel."""
+        old_channel, fields = self._channel, {"address", "authority", "certificate"}
+        if credentials.model_dump(include=fields) == self.credentials.model_dump(include=fields):
+            self.credentials = credentials
+            return
+        self._connect(credentials)
+        old_channel.close()
+
+    def keep_current(self) -> None:
+        """For whoever holds a client for long to call between other calls. These credentials are fixed."""
 
     def __enter__(self) -> Self:
         return self
@@ -59,12 +69,15 @@ class Client:
         timeout: float = options.CALL_TIMEOUT_S,
     ) -> Response:
         try:
-            return method(request, timeout=timeout, metadata=((options.PROTOCOL_HEADER, str(PROTOCOL)),))
+            response = method(request, timeout=timeout, metadata=((options.PROTOCOL_HEADER, str(PROTOCOL)),))
         except grpc.RpcError as error:
             self.credentials.check_not_expired()
             kind = options.ERROR_OF_STATUS.get(error.code().name, UnreachableError)
-            failure = f"no service from {self.credentials.address}: " if kind is UnreachableError else ""
+            self._unreachable = kind is UnreachableError
+            failure = f"no service from {self.credentials.address}: " if self._unreachable else ""
             raise kind(f"{failure}{error.details()}") from None
+        self._unreachable = False
+        return response
 
     def describe(self) -> wire.Description:
         return self.call(self.stub.Describe, wire.Empty(), timeout=10)
@@ -86,18 +99,6 @@ class Client:
             self.call(self.stub.Upload, wire.UploadRequest(digest=digest, piece=piece_of(whole, offset)))
         return digest
 
-    def renew_if_due(self, path: Path) -> bool:
-        """A gRPC client cannot reload its certificate, so this builds a new channel."""
-        if datetime.now(UTC) < self.credentials.own.renewal_due:
-            return False
-        key = TlsKey()
-        issued = self.call(self.stub.Renew, wire.CertificateRequest(signing_request=key.signing_request()))
-        credentials = self.credentials.reissued(issued.pem, key)
-        credentials.write(path)
-        self._channel.close()
-        self._connect(credentials)
-        return True
-
 
 def enrolment_statement(signing_request: str) -> bytes:
     return framed(b"fedkg enrolment 1", signing_request.encode())
@@ -113,4 +114,5 @@ def enrol(invitation: Credentials, identity: IdentityKey | None, *, proxy: str |
         request.identity = identity.identity.raw
         request.proof = identity.sign(enrolment_statement(request.signing_request))
     with Client(invitation, proxy=proxy) as client:
-        return invitation.reissued(client.call(client.stub.Enrol, request).pem, key)
+        issued = client.call(client.stub.Enrol, request)
+    return invitation.changed(authority=issued.authorities, certificate=issued.pem, key=key.to_pem())

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedkg.errors import InputError, RefusedError
 from fedkg.service.settings import Settings
-from fedkg.storage.files import write_private
+from fedkg.storage.files import locked, write_private
 from fedkg.transport.address import Address
 from fedkg_crypto.certificates import Certificate, Role, TlsKey
 from fedkg_crypto.errors import SecurityError
@@ -19,31 +19,49 @@ Proxy = Annotated[str, Field(pattern=r"^http://([^@/?#\s]+@)?[^@/?#\s]+:[0-9]{1,
 
 
 class Credentials(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """Version 1 has one authority and one address, and reads as it is."""
     address: Address
-    authority: str
-    certificate: str
+    next_address: Address | None = None
+    """Approved on this side, and dialled when `address` does not answer."""
+    announced_address: Address | None = None
+    """The coordinator's word alone."""
+    authority: str = Field(max_length=1 << 13)
+    """The trusted authorities, newest first: two during a rotation."""
+    certificate: str = Field(max_length=1 << 13)
     key: str = Field(repr=False)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            credentials = cls.parse(path.read_text(encoding="utf-8-sig", errors="replace"), path)
-            credentials.own.check(
-                authority=Certificate(credentials.authority), key=TlsKey.from_pem(credentials.key)
-            )
+            return cls.parse(path.read_text(encoding="utf-8-sig", errors="replace"), path)._checked()
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         except SecurityError as error:
             raise InputError(f"{path}: {error}") from None
-        return credentials
 
     def write(self, path: Path) -> None:
-        write_private(path, self.model_dump_json(indent=2))
+        write_private(path, self.model_dump_json(indent=2, exclude_none=True))
 
-    def reissued(self, certificate: str, key: TlsKey) -> Self:
-        Certificate(certificate).check(authority=Certificate(self.authority), key=key)
-        return self.parse(self.model_dump() | {"certificate": certificate, "key": key.to_pem()})
+    @classmethod
+    def update(cls, path: Path, **changes: str | None) -> Self:
+        """Under a lock, since an agent and an operator's command may both be changing the file."""
+        with locked(path.with_suffix(".lock")):
+            credentials = cls.read(path).changed(**changes)
+            credentials.write(path)
+        return credentials
+
+    def changed(self, **changes: str | None) -> Self:
+        return self.parse(self.model_dump(exclude={"format"}) | changes, "credentials")._checked()
+
+    def _checked(self) -> Self:
+        issuer = next((a for a in self.authorities if a.name == self.own.issuer), self.authorities[0])
+        self.own.check(authority=issuer, key=TlsKey.from_pem(self.key))
+        return self
+
+    @cached_property
+    def authorities(self) -> list[Certificate]:
+        return Certificate.all_in(self.authority)
 
     @cached_property
     def own(self) -> Certificate:

@@ -8,6 +8,8 @@ POLL_S = 15.0
 CALL_TIMEOUT_S = POLL_S + 45
 HEARTBEAT_S = 1.0
 """How often a silo that is working on an answer sends a sign of life."""
+CHECK_IN_S, CHECK_IN_TIMEOUT_S = 10.0, 30.0
+"""How often, between other calls, a member asks about a new authority or address, and how long it waits."""
 STOP_GRACE_S = 10.0
 """How long the step under way may take after SIGTERM, or after its job is cancelled."""
 PIECE_BYTES = 1 << 20

@@ -44,6 +44,11 @@ class CoordinatorStub:
                 request_serializer=fedkg__proto_dot_fedkg__pb2.CertificateRequest.SerializeToString,
                 response_deserializer=fedkg__proto_dot_fedkg__pb2.Certificate.FromString,
                 _registered_method=True)
+        self.CheckIn = channel.unary_unary(
+                '/fedkg.v1.Coordinator/CheckIn',
+                request_serializer=fedkg__proto_dot_fedkg__pb2.CheckInRequest.SerializeToString,
+                response_deserializer=fedkg__proto_dot_fedkg__pb2.Directions.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/fedkg.v1.Coordinator/Describe',
                 request_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
@@ -133,6 +138,13 @@ class CoordinatorServicer:
 
     def Renew(self, request, context):
         """For silos, viewers and admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CheckIn(self, request, context):
+        """Asked every few seconds. Tells of a new authority, or of a move.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -244,6 +256,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Renew,
                     request_deserializer=fedkg__proto_dot_fedkg__pb2.CertificateRequest.FromString,
                     response_serializer=fedkg__proto_dot_fedkg__pb2.Certificate.SerializeToString,
+            ),
+            'CheckIn': grpc.unary_unary_rpc_method_handler(
+                    servicer.CheckIn,
+                    request_deserializer=fedkg__proto_dot_fedkg__pb2.CheckInRequest.FromString,
+                    response_serializer=fedkg__proto_dot_fedkg__pb2.Directions.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -375,6 +392,33 @@ class Coordinator:
             '/fedkg.v1.Coordinator/Renew',
             fedkg__proto_dot_fedkg__pb2.CertificateRequest.SerializeToString,
             fedkg__proto_dot_fedkg__pb2.Certificate.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CheckIn(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedkg.v1.Coordinator/CheckIn',
+            fedkg__proto_dot_fedkg__pb2.CheckInRequest.SerializeToString,
+            fedkg__proto_dot_fedkg__pb2.Directions.FromString,
             options,
             channel_credentials,
             insecure,

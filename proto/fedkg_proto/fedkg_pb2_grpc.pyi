@@ -37,6 +37,8 @@ class CoordinatorStub:
     """For an invitation, once."""
     Renew: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.CertificateRequest, _fedkg_pb2.Certificate]
     """For silos, viewers and admins."""
+    CheckIn: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.CheckInRequest, _fedkg_pb2.Directions]
+    """Asked every few seconds. Tells of a new authority, or of a move."""
     Describe: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Description]
     Fetch: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.FetchRequest, _fedkg_pb2.Piece]
     Exchange: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Report, _fedkg_pb2.Instruction]
@@ -64,6 +66,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """For an invitation, once."""
     Renew: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.CertificateRequest, _fedkg_pb2.Certificate]  # type: ignore[assignment]
     """For silos, viewers and admins."""
+    CheckIn: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.CheckInRequest, _fedkg_pb2.Directions]  # type: ignore[assignment]
+    """Asked every few seconds. Tells of a new authority, or of a move."""
     Describe: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Description]  # type: ignore[assignment]
     Fetch: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.FetchRequest, _fedkg_pb2.Piece]  # type: ignore[assignment]
     Exchange: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Report, _fedkg_pb2.Instruction]  # type: ignore[assignment]
@@ -100,6 +104,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fedkg_pb2.Certificate, _abc.Awaitable[_fedkg_pb2.Certificate]]:
         """For silos, viewers and admins."""
+
+    @_abc_1.abstractmethod
+    def CheckIn(
+        self,
+        request: _fedkg_pb2.CheckInRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fedkg_pb2.Directions, _abc.Awaitable[_fedkg_pb2.Directions]]:
+        """Asked every few seconds. Tells of a new authority, or of a move."""
 
     @_abc_1.abstractmethod
     def Describe(

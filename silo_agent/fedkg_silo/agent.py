@@ -13,7 +13,7 @@ from fedkg.privacy.faults import is_out_of_memory
 from fedkg.service import logs
 from fedkg.service.metrics import serving_metrics
 from fedkg.storage.files import locked
-from fedkg.transport.client import Client
+from fedkg.transport.member import MemberClient
 from fedkg.transport.options import STOP_GRACE_S
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets
@@ -44,7 +44,9 @@ def run(home: Home, metrics_address: str) -> None:
         metrics = SiloMetrics(home, worker)
         with (
             serving_metrics(metrics.registry, metrics_address),
-            Client(home.credentials(), proxy=home.policy.proxy) as client,
+            MemberClient(
+                home.credentials_path, proxy=home.policy.proxy, patterns=lambda: home.policy.follow_moves_to
+            ) as client,
         ):
             fingerprint = home.identity_key.identity.fingerprint
             logs.info("started", silo=client.credentials.own.subject.name, fingerprint=fingerprint)
@@ -57,8 +59,9 @@ def run(home: Home, metrics_address: str) -> None:
 
 
 class _Loop:
-    def __init__(self, home: Home, client: Client, responder: Responder, metrics: SiloMetrics) -> None:
+    def __init__(self, home: Home, client: MemberClient, responder: Responder, metrics: SiloMetrics) -> None:
         self._home, self._client, self._responder, self._metrics = home, client, responder, metrics
+        self._credentials = client.credentials
         self._session = os.urandom(16)
         self._consent: object = None
         self._report = wire.Report()
@@ -89,8 +92,7 @@ class _Loop:
 
     def _exchange(self) -> None:
         """Until the call succeeds, `_report` stays as it is, so a retry sends the same bytes."""
-        if self._client.renew_if_due(self._home.credentials_path):
-            logs.info("renewed the certificate", expires=self._client.credentials.own.expires)
+        self._keep_current()
         decisions = self._home.registry.now()
         consent = self._home.policy, decisions.approved, decisions.trusted
         if consent != self._consent:
@@ -106,6 +108,18 @@ class _Loop:
         with self._metrics.answering(instruction), self._working_on(instruction):
             self._report = self._responder.answer(instruction)
         self._metrics.count(self._report)
+
+    def _keep_current(self) -> None:
+        with self._waiting():
+            self._client.keep_current()
+        before, now = self._credentials, self._client.credentials
+        self._credentials = now
+        if now.certificate != before.certificate:
+            logs.info("renewed the certificate", expires=now.own.expires, authority=now.own.issuer)
+        if now.address != before.address:
+            logs.info("followed the coordinator", address=now.address)
+        if now.announced_address != before.announced_address and (address := self._client.awaiting_approval):
+            logs.warning("the coordinator is moving; `fedkg silo move` approves its address", address=address)
 
     def _note_link(self, connected: bool, **fields: str) -> None:
         if connected != self._connected:

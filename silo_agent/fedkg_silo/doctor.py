@@ -13,6 +13,7 @@ from fedkg.errors import FedkgError, RefusedError
 from fedkg.transport.address import host_and_port
 from fedkg.transport.client import Client
 from fedkg.transport.credentials import Credentials
+from fedkg.transport.member import awaiting_approval
 from fedkg_crypto.certificates import CLOCK_TOLERANCE
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
@@ -53,6 +54,9 @@ def examine(home: Home) -> Iterator[Finding]:
 
 def _link(home: Home) -> Iterator[Finding]:
     credentials, proxy = home.credentials(), home.policy.proxy
+    if address := awaiting_approval(credentials, home.policy.follow_moves_to):
+        remedy = f"Confirm it with an admin, allow it in the firewall, and run `fedkg silo move {address}`."
+        yield Finding("move", False, f"the coordinator has announced the address {address}", remedy)
     host, port = host_and_port(credentials.address)
     with (yield from _through(proxy, host, port) if proxy else _dial(host, port)) as connection:
         _shake_hands(connection, host, credentials)
@@ -115,7 +119,11 @@ def _shake_hands(connection: socket.socket, host: str, credentials: Credentials)
                 "tls", error.verify_message, f"Ask the admin to add {host} to `other_names`."
             ) from None
         detail = "the server's certificate is not from this federation: something intercepts TLS"
-        raise _Problem("tls", detail, f"Ask for {host} to be exempt from TLS inspection.") from None
+        remedy = (
+            f"Ask for {host} to be exempt from TLS inspection. "
+            "If the authority was replaced while this silo was off, join with a new invitation."
+        )
+        raise _Problem("tls", detail, remedy) from None
     except OSError as error:
         raise _Problem(
             "tls", error, "Check that the port is the coordinator's, with nothing ending TLS before it."

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily
 
 from fedkg.service.metrics import EPSILON_LABELS, AtScrape, gauge, new_registry
 from fedkg.task.card import read_card
+from fedkg.transport.member import awaiting_approval
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.admission import least_colluders
 from fedkg_silo.budget import budgets
@@ -47,7 +48,15 @@ class SiloMetrics:
             self._refusals.labels(wire.Reason.Name(report.refused).lower()).inc()
 
     def _state(self) -> Iterator[Metric]:
-        expires = self._home.credentials().own.expires.timestamp()
+        credentials = self._home.credentials()
+        waiting = awaiting_approval(credentials, self._home.policy.follow_moves_to) is not None
+        yield gauge(
+            "fedkg_silo_move_awaiting_approval",
+            "1 while the coordinator has announced an address that the silo would not dial.",
+            [],
+            [([], waiting)],
+        )
+        expires = credentials.own.expires.timestamp()
         yield gauge(
             "fedkg_silo_certificate_expiry_timestamp_seconds",
             "When the silo's certificate expires.",

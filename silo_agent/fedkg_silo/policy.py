@@ -69,6 +69,10 @@ class Policy(Settings):
     proxy: Proxy | None = Field(
         default=None, description='An HTTP CONNECT proxy, as in "http://proxy:3128". Read at start-up.'
     )
+    follow_moves_to: list[str] = Field(
+        default_factory=list,
+        description='Announced addresses to dial without `fedkg silo move`, as in ["*.example.org:8443"].',
+    )
 
     @property
     def yearly_epsilon(self) -> float:

@@ -1,6 +1,7 @@
 """What a released version stored opens whole in this one."""
 
 import tarfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from fedkg.engine.spec import JobRequest
 from fedkg.storage.journal import verified
 from fedkg.task.registry import get_task
 from fedkg.transport.credentials import Credentials
-from fedkg_coordinator import backup, views
+from fedkg_coordinator import backup, rotation, views
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home as CoordinatorHome
 from fedkg_coordinator.jobs import Jobs
@@ -62,6 +63,17 @@ def test_a_coordinator_opens_from_its_folder_and_its_backup(stored, source):
     assert (
         assemble(hub).service.submissions.preview(request, public).model.epsilon > jobs.get(1).spent.epsilon
     )
+
+
+def test_a_stored_coordinator_rotates_its_authority_and_waits_for_its_members_and_invitations(stored):
+    hub, invitation = CoordinatorHome(stored / "coordinator"), Credentials.read(stored / "d.invitation")
+    hub.database.run("UPDATE members SET expires = ?", time.time() + 60)
+    rotation.begin(hub, by="test")
+    assert CoordinatorHome(hub.folder).authorities.serving.certificate.pem == invitation.authority
+    assert rotation.left_behind(hub) == ["a", "b", "c", "d"] and not list(hub.folder.glob("ca.*"))
+    path = stored / "silo/credentials.json"
+    before, after = Credentials.read(path), Credentials.update(path, authority=hub.authorities.pem)
+    assert (after.format, after.key, len(Credentials.read(path).authorities)) == (2, before.key, 2)
 
 
 @pytest.mark.parametrize("name", ["poi-private", "poi-published"])

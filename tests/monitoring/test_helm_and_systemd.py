@@ -28,7 +28,7 @@ TOKEN = "a token for this test"
 TIMING = re.compile(
     r"process_|\w+_timestamp_seconds|fedkg_member_answer_seconds|fedkg_step_phase_duration_seconds"
     # These are polled.
-    r"|fedkg_rpcs_total code=\w+ method=(Exchange|Heartbeat|ListJobs|Describe)"
+    r"|fedkg_rpcs_total code=\w+ method=(Exchange|Heartbeat|CheckIn|ListJobs|Describe)"
 )
 
 

@@ -18,11 +18,11 @@ def accepts(address):
 
 @pytest.fixture
 def start_proxy(federation, tmp_path):
-    """Debian's tinyproxy, letting through CONNECT to one port."""
+    """Debian's tinyproxy, letting through CONNECT only to the targets' ports."""
     assert shutil.which("tinyproxy"), "install Debian's tinyproxy-bin"
     started = []
 
-    def start(target):
+    def start(*targets):
         address, settings = federation.free_address(), tmp_path / f"tinyproxy-{len(started)}.conf"
         lines = [
             f"Port {host_and_port(address)[1]}",
@@ -30,7 +30,8 @@ def start_proxy(federation, tmp_path):
             "BasicAuth silo secret",
             "Timeout 600",
         ]
-        settings.write_text("\n".join([*lines, f"ConnectPort {host_and_port(target)[1]}", ""]))
+        lines += [f"ConnectPort {host_and_port(target)[1]}" for target in targets]
+        settings.write_text("\n".join([*lines, ""]))
         with (tmp_path / "tinyproxy.log").open("a") as log:
             started.append(subprocess.Popen(["tinyproxy", "-d", "-c", settings], stdout=log, stderr=log))
         wait_for(lambda: accepts(address))

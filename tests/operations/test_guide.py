@@ -1,27 +1,18 @@
-"""Runs the operator's guide as written. Only the port and the example fingerprints are replaced."""
+"""Runs the operator's guides as written."""
 
-import os
-import re
-import shlex
-import shutil
-import subprocess
-import sys
+import json
 from collections import Counter
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
-from federations import write_town
+from federations import wait_for
+from fedkg.transport.credentials import Credentials
+from guides import SILOS, Machines, lines, page
+from released import environment_of
 
 pytestmark = pytest.mark.operations
 
-GUIDE = (Path(__file__).parents[2] / "docs/operating.md").read_text()
-SILOS = "north", "south", "west"
-
-
-def lines(text):
-    return [line for block in re.findall(r"```console\n(.*?)```", text, re.S) for line in block.splitlines()]
+GUIDE = page("operating.md")
 
 
 def test_a_first_job_takes_three_commands_a_silo_and_three_and_the_invitations_for_the_admin():
@@ -36,44 +27,33 @@ def test_every_command_in_the_guide_succeeds(tmp_path, federation, request, edit
         if edition == "current"
         else (request.getfixturevalue(edition) / "docs/operating.md").read_text()
     )
-    data = write_town(tmp_path / "town", SILOS)
-    for machine in "hub", "office", *SILOS:
-        (tmp_path / machine).mkdir()
-    shutil.copy(data / "catalog.csv", tmp_path / "hub")
-    for name in SILOS:
-        shutil.copy(data / f"silos/{name}.csv", tmp_path / name / "check-ins.csv")
-    real = {"localhost:8443": federation.address.replace("127.0.0.1", "localhost")}
-    background, printed = {}, []
-
-    with ExitStack() as cleanup:
-        for line in lines(guide):
-            if "$ " not in line:
-                real[line.partition("=")[2]] = printed[-1].strip().partition("=")[2]
-                continue
-            for example, value in real.items():
-                line = line.replace(example, value)
-            machine, _, command = line.partition("$ ")
-            if command == "kill %1; wait":
-                background[machine].terminate()
-                assert background[machine].wait() == 0
-                continue
-            for invitation in tmp_path.glob(f"hub/{machine}.invitation"):
-                shutil.move(invitation, tmp_path / machine / invitation.name)
-            words = [sys.executable, "-m", "fedkg_cli", *shlex.split(command.removesuffix(" &"))[1:]]
-            own = {
-                "FEDKG_HOME": str(tmp_path / machine / ".fedkg"),
-                "FEDKG_METRICS": federation.free_address(),
-            }
-            where = {"cwd": tmp_path / machine, "env": os.environ | {"FEDKG_WAIT_S": "120"} | own}
-            if command.endswith(" &"):
-                background[machine] = cleanup.enter_context(subprocess.Popen(words, **where))
-                cleanup.callback(background[machine].kill)
-            else:
-                done = subprocess.run(words, capture_output=True, text=True, timeout=300, **where)
-                assert done.returncode == 0, (line, done.stdout, done.stderr)
-                printed.append(done.stdout)
-        assert "finished" in printed[-1] and "cancelled" in printed[-1]
+    with Machines(tmp_path, federation) as machines:
+        jobs = machines.run(*lines(guide))
+        assert "finished" in jobs and "cancelled" in jobs
         # The revoked silo's agent stopped with the exit code for a refusal; the others outlived the restore.
-        assert [background[name].poll() for name in SILOS] == [None, None, 3]
+        assert [machines.background[name].poll() for name in SILOS] == [None, None, 3]
     secrets = [path for path in tmp_path.glob("*/.fedkg/*/*") if path.suffix in (".key", ".json", ".sqlite")]
     assert len(secrets) > 10 and not any(path.stat().st_mode & 0o077 for path in secrets)
+
+
+def test_every_command_for_upgrading_moving_and_rotating_succeeds(tmp_path, federation, released):
+    """`tests/formats/test_upgrade.py` has the jobs, ledgers and models across an upgrade."""
+    *setting_up, _submit = lines((released / "docs/operating.md").read_text().partition("## Jobs")[0])
+    with Machines(tmp_path, federation) as machines:
+
+        def all_connected(machine):
+            members = json.loads(machines.run(f"{machine}$ fedkg admin silos --json"))
+            return [member["connected"] for member in members[:3]] == [True] * 3
+
+        machines.installed = dict.fromkeys(["hub", "office", *SILOS], environment_of(released))
+        machines.run(*setting_up, "hub$ fedkg admin invite office --role admin")
+        machines.run("office$ fedkg admin join office.invitation")
+        wait_for(lambda: all_connected("hub"), pause=2)
+
+        machines.run(*lines(page("upgrading.md")))
+
+        status = "new-hub$ fedkg coordinator status --json"
+        wait_for(lambda: not json.loads(machines.run(status))["rotating"], pause=2)
+        wait_for(lambda: all_connected("office"), pause=2)
+    held = [Credentials.read(path) for path in tmp_path.glob("*/.fedkg/*/credentials.json")]
+    assert [each.address for each in held] == [machines.real["hub.example.org:8443"]] * 4

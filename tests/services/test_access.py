@@ -24,6 +24,7 @@ pytestmark = pytest.mark.promises
 METHODS = [method.name for method in wire.DESCRIPTOR.services_by_name["Coordinator"].methods]
 METRIC = {
     "Renew",
+    "CheckIn",
     "Describe",
     "Fetch",
     "ListMembers",
@@ -34,7 +35,7 @@ METRIC = {
 }
 MAY_CALL = {
     "invitation": {"Enrol"},
-    "silo": {"Renew", "Describe", "Fetch", "Exchange", "Heartbeat"},
+    "silo": {"Renew", "CheckIn", "Describe", "Fetch", "Exchange", "Heartbeat"},
     "viewer": METRIC,
     "admin": METRIC | {"Invite", "SetStanding", "Upload", "Submit", "Steer", "Unschedule"},
 }

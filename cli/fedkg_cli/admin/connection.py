@@ -28,11 +28,10 @@ def connect(home: Path) -> "Client":
     client = admin.connect(home / "admin", home / "coordinator", proxy=proxy())
     while True:
         try:
+            client.keep_current()
             client.describe()
-            break
+            return client
         except UnreachableError:
             if time.monotonic() > end:
                 raise
             time.sleep(0.2)
-    admin.renew_if_due(client, home / "admin")
-    return client

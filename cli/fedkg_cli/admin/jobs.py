@@ -122,6 +122,7 @@ def follow(client: "Client", number: int, *, check: Callable[[], None] = lambda:
                 break
             time.sleep(0.3)
             with suppress(UnreachableError):
+                client.keep_current()
                 [job] = _listed(client, number)
     note(f"Job {number} took {job.steps_done} of {job.steps} steps, and lost {_lost_text(job)}.")
     if job.state != "finished":

@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
+from fedkg.errors import InputError
 from fedkg_cli.admin.connection import connect, proxy
 from fedkg_cli.display import AsJson, EarlierHeads, moment_text, next_step, note, print_audit, print_records
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
+from fedkg_cli.move import InvitationAddress, NewAddress, approve_address, read_invitation
 
 app = typer.Typer()
 
@@ -35,14 +37,23 @@ def invite(
 
 
 @app.command()
-def join(invitation: Path, home: HomeFolder = DEFAULT_HOME) -> None:
+def join(invitation: Path, address: InvitationAddress = None, home: HomeFolder = DEFAULT_HOME) -> None:
     """Enrol this machine as an admin or viewer."""
-    from fedkg.transport.credentials import Credentials
     from fedkg_coordinator import admin
 
-    subject = admin.join(home / "admin", Credentials.read(invitation), proxy=proxy())
+    subject = admin.join(home / "admin", read_invitation(invitation, address), proxy=proxy())
     note(f"Enrolled as {subject.name}, {subject.role}.")
     next_step(command(home, "admin jobs"))
+
+
+@app.command()
+def move(address: NewAddress, home: HomeFolder = DEFAULT_HOME) -> None:
+    """Approve the coordinator's new address on this machine, before or after it moves."""
+    from fedkg_coordinator.admin import CREDENTIALS
+
+    if not (path := home / "admin" / CREDENTIALS).exists():
+        raise InputError(f"no admin has joined in {home}; a coordinator moves by `fedkg coordinator move`")
+    approve_address(path, address, proxy())
 
 
 @app.command()

@@ -10,6 +10,7 @@ from fedkg_cli.display import AsJson, next_step, note, print_records
 from fedkg_cli.failure import then_exit_at_once
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, MetricsAddress, command
 from fedkg_cli.job_options import assignments
+from fedkg_cli.move import InvitationAddress, NewAddress, approve_address, read_invitation
 from fedkg_cli.options import reads_tables
 
 if TYPE_CHECKING:
@@ -33,12 +34,12 @@ def join(
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="A line of the first policy.")
     ] = None,
     if_new: Annotated[bool, typer.Option("--if-new", help="Change nothing if the silo has joined.")] = False,
+    address: InvitationAddress = None,
     home: HomeFolder = DEFAULT_HOME,
     *,
     options: "ReadOptions",
 ) -> None:
     """Enrol with an invitation, and register data. Prints the silo's fingerprint."""
-    from fedkg.transport.credentials import Credentials
     from fedkg_silo import datasets, joining
     from fedkg_silo.home import Home
 
@@ -51,7 +52,7 @@ def join(
         silo = Home(folder)
         invitation, data = None, None if silo.registry.now().datasets else data
     # The data is read first, so that a bad file does not use the invitation up.
-    credentials = Credentials.read(invitation) if invitation else None
+    credentials = read_invitation(invitation, address) if invitation else None
     found = datasets.examine(data, options, task=task, name=dataset) if data else None
     silo = joining.join(folder, credentials, assignments(policy, "--policy")) if credentials else Home(folder)
     if found:
@@ -83,6 +84,16 @@ def trust(
     print_records([{"name": name, "fingerprint": each} for each, name in known.items()], as_json, none="")
     if entries and not remove:
         next_step(command(home, "silo run"), "Next, unless it runs")
+
+
+@app.command()
+def move(address: NewAddress, home: HomeFolder = DEFAULT_HOME) -> None:
+    """Approve the coordinator's new address, before or after it moves. A running agent follows."""
+    from fedkg_silo.home import Home
+
+    silo = Home(home / "silo")
+    approve_address(silo.credentials_path, address, silo.policy.proxy)
+    silo.journal.append("move", address=address)
 
 
 @app.command()
