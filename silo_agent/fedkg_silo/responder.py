@@ -1,5 +1,6 @@
 """Answers the coordinator's instructions. The answer is a release, a signed key, a yes or a fixed code."""
 
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
 
 from fedkg.engine.spec import MAX_SILOS
@@ -16,6 +17,7 @@ from fedkg_silo.home import Home
 from fedkg_silo.lineage import read_declared, receipt_for
 from fedkg_silo.participation import Fetch, Participation, open_job, receive_model
 from fedkg_silo.refusal import Refusal, refusing
+from fedkg_silo.repeats import Repeats
 from fedkg_silo.shared_model import SharedModel, stored_job
 from fedkg_silo.worker import Worker
 
@@ -32,6 +34,7 @@ class Responder:
         self._declared = Lineage()
         self._last_refusal = ""
         self._unpaid_preparations = 0
+        self._repeats = Repeats()
 
     def status(self) -> wire.SiloStatus:
         policy, decisions, ledger = self._home.policy, self._home.registry.now(), self._home.ledger
@@ -105,8 +108,9 @@ class Responder:
             members = [Identity(raw) for raw in proposal.members]
         check_cohort(self._home, spec, members)
         if self._current is None or self._current.job_hash != job:
-            self._current = None  # Frees one job's units before the next one's are read.
-            self._current = Participation(self._home, job, spec, self._fetch)
+            with self._repeats.limited(job):
+                self._current = None  # Frees one job's units before the next one's are read.
+                self._current = Participation(self._home, job, spec, self._fetch)
         self._declared = declared
         logs.info("joining a cohort", job=spec.number, members=len(members))
         return offer_to_wire(self._current.propose(members))
@@ -115,13 +119,16 @@ class Responder:
         """Past the limit the silo is ready at once, and does the work when it is asked to release."""
         current = self._participation(step.job)
         if self._unpaid_preparations < _MAX_UNPAID_PREPARATIONS:
-            current.prepare(params_from_wire(step.params), step.model)
+            with self._in_stage_of(current, step):
+                current.prepare(params_from_wire(step.params), step.model)
             self._unpaid_preparations += 1
 
     def _step(self, step: wire.Step) -> wire.Piece:
         current, params = self._participation(step.job), params_from_wire(step.params)
         spec = current.job.spec
-        if is_new := current.release(params, step.model):
+        with self._in_stage_of(current, step):
+            is_new = current.release(params, step.model)
+        if is_new:
             self._unpaid_preparations = 0
         if params.step and is_new and spec.personalises_after(spec.steps[params.step - 1]):
             receipt = receipt_for(self._home, current.job_hash, spec, self._declared, final=False)
@@ -129,6 +136,13 @@ class Responder:
             shared = SharedModel(current.job_hash, current.job, current.snapshot.state, final=False)
             self._worker.refit(spec.dataset, shared, current.table)
         return piece_of(current.last_release, 0)
+
+    def _in_stage_of(self, current: Participation, step: wire.Step) -> AbstractContextManager[None]:
+        steps = current.job.spec.steps
+        # A step beyond the plan is refused later.
+        return self._repeats.limited(
+            (current.job_hash, steps[min(step.params.step, len(steps) - 1)].stage.name)
+        )
 
     def _conclude(self, outcome: wire.Outcome) -> None:
         current = self._current if self._current and self._current.job_hash == outcome.job else None

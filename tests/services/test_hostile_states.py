@@ -1,5 +1,8 @@
 """Real silos under the default policy, and a coordinator that crafts the state to aim at one user."""
 
+import time
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,9 @@ import torch
 from fedkg.privacy.clipping import whole_clip
 from fedkg.privacy.population import Population
 from fedkg.tasks.poi.common.state_keys import COUNTS, POPULARITY, UNITS, WEIGHTS
+from fedkg.transport.messages import params_to_wire
 from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo import repeats
 from stand_ins import StandInCoordinator
 
 pytestmark = pytest.mark.promises
@@ -77,3 +82,29 @@ def test_a_state_outside_the_tasks_bounds_is_refused_and_an_honest_coordinator_s
     state = {**hub.snapshot.state, name: torch.full_like(hub.snapshot.state[name], value)}
     assert hub.step("a", 0, state).refused == wire.BAD_MODEL
     assert hub.step("a", 0, hub.job.bounds.clamp(state, unless_in={})).HasField("release")
+
+
+def test_a_coordinator_cannot_have_the_data_read_again_and_again_by_switching_jobs(tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "MAX_REPEATS_PER_DAY", 3)
+    hub, jobs = StandInCoordinator(tmp_path, "abc"), []
+    for _ in range(2):
+        hub.plan(epsilon=1)
+        jobs.append(wire.Proposal(spec=hub.text, members=hub.keys("abc")))
+    answers = [hub.ask("a", proposal=jobs[turn % 2]) for turn in range(7)]
+    # The job in hand needs no reading, so it goes on.
+    assert [each.HasField("offer") for each in answers] == [True] * 5 + [False, True]
+    assert answers[5].refused == wire.TOO_MANY_JOBS
+    tomorrow = time.monotonic() + 86_400
+    monkeypatch.setattr(repeats, "time", SimpleNamespace(monotonic=lambda: tomorrow))
+    assert hub.ask("a", proposal=jobs[1]).HasField("offer")
+
+
+def test_a_coordinator_cannot_have_users_encoded_again_and_again_by_switching_stages(tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "MAX_REPEATS_PER_DAY", 3)
+    hub, ready = StandInCoordinator(tmp_path, "abc"), []
+    hub.form()
+    ahead = wire.Step(job=hub.hash, params=params_to_wire(hub.params(FIRST_GRADIENT_STEP)), model=hub.model())
+    for index in range(4):
+        assert hub.step("a", index).HasField("release")
+        ready.append(hub.ask("a", prepare=ahead).HasField("accepted"))
+    assert ready == [True, True, False, False]
