@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fedkg.task.base import Task as Task
     from fedkg.task.card import ModelCard as ModelCard
     from fedkg.task.context import Context as Context
+    from fedkg.task.earlier import Earlier as Earlier
     from fedkg.task.model import Fit as Fit
     from fedkg.task.model import Model as Model
     from fedkg.task.registry import load as load
@@ -32,6 +33,7 @@ _EXPORTS = {
     "task.base": ["Task"],
     "task.card": ["ModelCard"],
     "task.context": ["Context"],
+    "task.earlier": ["Earlier"],
     "task.model": ["Fit", "Model"],
     "task.registry": ["load"],
     "task.result": ["Result"],

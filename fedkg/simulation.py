@@ -26,6 +26,7 @@ from fedkg.tables.options import ReadOptions
 from fedkg.task.base import Experiment
 from fedkg.task.baselines import DEFAULT_BASELINES
 from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.earlier import Earlier
 from fedkg.task.model import Fit
 from fedkg.task.registry import get_task
 from fedkg.task.stage import State, Step
@@ -168,10 +169,12 @@ def form_cohort(size: int, job: bytes = b"") -> list[Masks]:
     return [handshake.complete([other.offer for other in handshakes]) for handshake in handshakes]
 
 
-def private_steps(job: Job, tables: Sequence[Any]) -> Iterator[tuple[Step, Snapshot, StepRecord]]:
+def private_steps(
+    job: Job, tables: Sequence[Any], earlier: Earlier | None = None
+) -> Iterator[tuple[Step, Snapshot, StepRecord]]:
     """The shared track, through the very releases that agents make."""
     silos = list(zip(_populations(job, tables), form_cohort(len(tables)), strict=True))
-    snapshot = job.start()
+    snapshot = job.start(earlier)
     for step in job.spec.steps:
         request = job.request(step, snapshot, len(silos))
         words = RunningSum(request.params.size, bits=request.params.bits)

@@ -5,8 +5,10 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from fedkg.engine.history import StepRecord
+from fedkg.engine.job import Job
 from fedkg.engine.snapshot import Part, Snapshot
 from fedkg.engine.spec import JobSpec
 from fedkg.errors import InputError, StateError
@@ -14,6 +16,7 @@ from fedkg.privacy.accounting import guarantee_of, lineage_guarantee
 from fedkg.privacy.guarantee import Guarantee
 from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
+from fedkg.task.earlier import Earlier
 from fedkg.task.registry import get_task
 from fedkg_coordinator.blobs import Blobs
 from fedkg_coordinator.home import Home
@@ -64,6 +67,11 @@ class JobRecord:
         return guarantee_of(self.spec, self.cost)
 
 
+class Origin(NamedTuple):
+    job: JobRecord | None
+    why_afresh: str = ""
+
+
 def lineage_of(jobs: Iterable[JobRecord]) -> Lineage:
     return Lineage.of(Lineage(job.cost, job.spec.colluders) for job in jobs)
 
@@ -73,6 +81,13 @@ def model_guarantee(spec: JobSpec, cost: float, ancestors: Iterable[JobRecord]) 
     inherited = lineage_of(ancestors)
     whole = Lineage(cost + inherited.cost, min(spec.colluders, inherited.colluders))
     return lineage_guarantee(whole, delta=spec.delta, unit=get_task(spec.task).unit)
+
+
+def _check_unpruned(job: JobRecord) -> bytes:
+    """The digest of its catalogue."""
+    if job.public is None:
+        raise InputError(f"the model of job {job.number} has been pruned; see keep_models in the settings")
+    return job.public
 
 
 class Jobs:
@@ -99,17 +114,33 @@ class Jobs:
         condition = "state = ? AND task = ? AND dataset = ? ORDER BY changed DESC LIMIT 1"
         return next(iter(self._where(condition, JobState.FINISHED, task, dataset)), None)
 
-    def earlier(self, spec: JobSpec, start_from: int | str | None) -> JobRecord | None:
-        """The job whose model `spec` starts from. With "latest", there need not be one."""
-        public = bytes.fromhex(spec.public)
-        if not isinstance(start_from, int):
-            latest = self.latest_finished(spec.task, spec.dataset) if start_from else None
-            return latest if latest and latest.public == public else None
-        job = self.get(start_from)
-        self.public(job)
-        if (job.state, job.task, job.public) != (JobState.FINISHED, spec.task, public):
-            raise InputError(f"job {start_from} is not a finished {spec.task} job with the same catalogue")
-        return job
+    def origin(self, spec: JobSpec, start_from: int | str | None) -> Origin:
+        """What `spec` would start from now. With "latest" it may start afresh; a numbered job must suit."""
+        if start_from is None:
+            return Origin(None, "no --from was given")
+        job = (
+            self.get(start_from)
+            if isinstance(start_from, int)
+            else self.latest_finished(spec.task, spec.dataset)
+        )
+        if job is None:
+            return Origin(None, f"no job on {spec.dataset} has finished")
+        _check_unpruned(job)
+        if (job.state, job.task) != (JobState.FINISHED, spec.task):
+            raise InputError(f"job {job.number} is not a finished {spec.task} job")
+        if job.spec.task_version != spec.task_version:
+            why: str | None = "it ran another version of the task"
+        else:
+            why = get_task(spec.task).cannot_continue(spec.task_settings(), job.spec.task_settings())
+        if why is None:
+            return Origin(job)
+        if isinstance(start_from, int):
+            raise InputError(f"cannot start from job {job.number}: {why}")
+        return Origin(None, f"the latest job is {job.number}, and {why}")
+
+    def as_earlier(self, record: JobRecord) -> Earlier:
+        job = Job(record.spec, self.public(record))
+        return job.as_earlier(self.snapshot(record.number).state, self.history(record.number))
 
     def ancestors(self, job: JobRecord) -> list[JobRecord]:
         """Every job that this one descends from or, where that was not recorded, may descend from."""
@@ -132,7 +163,7 @@ class Jobs:
         return earlier if job.start_from else []
 
     def ancestors_if_started_now(self, spec: JobSpec, start_from: int | str | None) -> list[JobRecord]:
-        parent = self.earlier(spec, start_from)
+        parent = self.origin(spec, start_from).job
         return [parent, *self.ancestors(parent)] if parent else []
 
     def _ancestors_text(self, spec: JobSpec, start_from: int | str | None) -> str:
@@ -220,11 +251,7 @@ class Jobs:
         self.blobs.drop_unused()
 
     def public(self, job: JobRecord) -> bytes:
-        if job.public is None:
-            raise InputError(
-                f"the model of job {job.number} has been pruned; see keep_models in the settings"
-            )
-        return self.blobs.get(job.public)
+        return self.blobs.get(_check_unpruned(job))
 
     def part_digests(self, number: int) -> dict[str, bytes]:
         return dict(map(tuple, self._db.run("SELECT name, digest FROM parts WHERE job = ?", number)))

@@ -28,7 +28,7 @@ class Submissions:
         spec = request.fix(
             number=self._jobs.next_number(), cost=cost, public=public, roster_size=silos, floor=floor
         )
-        self._jobs.earlier(spec, request.start_from)
+        self._jobs.origin(spec, request.start_from)
         return spec
 
     def _highest_floor(self, task: str, dataset: str) -> int:
@@ -74,15 +74,22 @@ class Submissions:
 
     def preview(self, request: JobRequest, public: bytes) -> wire.Submission:
         spec = self.fix(request, public)
-        job, earlier = Job(spec, public), self._jobs.earlier(spec, request.start_from)
-        snapshot = job.start(self._jobs.snapshot(earlier.number).state if earlier else None)
+        job, origin = Job(spec, public), self._jobs.origin(spec, request.start_from)
+        earlier, start = None, f"afresh: {origin.why_afresh}"
+        if origin.job:
+            earlier = self._jobs.as_earlier(origin.job)
+            carried = job.task.carried_over(job.context, earlier.context)
+            start = f"from job {origin.job.number}" + (f": {carried}" if carried else "")
+        snapshot = job.start(earlier)
         job.first_requests(snapshot, spec.least_cohort)
         firsts = job.first_requests(snapshot, max(len(self._roster.silos()), spec.least_cohort))
         stages = [_stage_plan(first, spec.groups) for first in firsts]
         budgets = [wire.Budget(silo=silo, runs_left=left) for silo, left in self.runs_left(spec).items()]
         ancestors = self._jobs.ancestors_if_started_now(spec, request.start_from)
         model = wire.Guarantee(**model_guarantee(spec, spec.cost_of(spec.steps), ancestors).model_dump())
-        return wire.Submission(planned=planned_guarantee(spec), model=model, stages=stages, budgets=budgets)
+        return wire.Submission(
+            planned=planned_guarantee(spec), model=model, stages=stages, budgets=budgets, start=start
+        )
 
     def runs_left(self, spec: JobSpec) -> dict[str, int]:
         """For the silos that have said, since the coordinator started, what their ledgers have left."""

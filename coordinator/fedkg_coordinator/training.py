@@ -23,8 +23,8 @@ def open_job(jobs: Jobs, record: JobRecord) -> tuple[Job, Snapshot]:
     job, snapshot = Job(record.spec, jobs.public(record)), jobs.snapshot(record.number)
     if snapshot.parts:
         return job, snapshot
-    earlier = jobs.earlier(record.spec, record.start_from)
-    return job, job.start(jobs.snapshot(earlier.number).state if earlier else None)
+    earlier = jobs.origin(record.spec, record.start_from).job
+    return job, job.start(jobs.as_earlier(earlier) if earlier else None)
 
 
 class Training:

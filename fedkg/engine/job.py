@@ -1,9 +1,11 @@
 """A job made ready to run, and the coordinator's half of a step. Nothing here does I/O."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fedkg.engine import information
 from fedkg.engine.bounds import Bounds
 from fedkg.engine.history import StepRecord
 from fedkg.engine.periods import Period
@@ -14,6 +16,7 @@ from fedkg.privacy.clipping import read_total, vector_size, whole_clip
 from fedkg.privacy.params import ReleaseParams, choose_params
 from fedkg.privacy.population import Population
 from fedkg.task.context import Context
+from fedkg.task.earlier import Earlier
 from fedkg.task.registry import get_task
 from fedkg.task.stage import METRIC, Gradient, Query, State, Step, Total
 from fedkg.task.units import Units
@@ -42,10 +45,15 @@ class Job:
         )
         self.bounds = Bounds(self.task.state_bounds())
 
-    def start(self, earlier: State | None = None) -> Snapshot:
-        return Snapshot().followed_by(
-            self.bounds.clamp(self.task.initial_state(self.context, earlier), unless_in={})
-        )
+    def start(self, earlier: Earlier | None = None) -> Snapshot:
+        state = self.task.initial_state(self.context, earlier)
+        if earlier:
+            state = {**state, **information.inherited(self.spec, earlier)}
+        return Snapshot().followed_by(self.bounds.clamp(state, unless_in={}))
+
+    def as_earlier(self, state: State, history: Sequence[StepRecord]) -> Earlier:
+        """This job, once it has finished, for another to start from."""
+        return information.finished(self.spec, self.context, state, history)
 
     def units(self, table: Any) -> Units:
         return self.task.units(self.rows_read(table), self.context)
@@ -99,8 +107,9 @@ def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> 
             query, summed.words.total(grid=params.grid), step.stage.clip, params.total_deviation
         )
         metrics = _metrics(query, total)
+    state = information.with_step_scale(job.spec, step, snapshot.state, total)
     state = job.bounds.clamp(
-        step.stage.apply_update(job.context, step, snapshot.state, total), unless_in=snapshot.state
+        step.stage.apply_update(job.context, step, state, total), unless_in=snapshot.state
     )
     metrics |= {
         name.removeprefix(METRIC): float(tensor)

@@ -19,13 +19,11 @@ from numpy.typing import NDArray
 from fedkg.privacy.batching import Encoded
 from fedkg.privacy.faults import OnFault
 from fedkg.privacy.gradients import trainable
-from fedkg.task.stage import Gradient, Inputs, Query, Statistic, Total
+from fedkg.task.stage import METER_WEIGHT, Gradient, Inputs, Query, Statistic, Total
 
 Floats = NDArray[np.float64]
 
 _METERS = 3
-# Relative to the stage's clip. Together the meters add 3% to the noise.
-_METER_WEIGHT = 0.15
 _STATISTICS_AT_ONCE = 1024
 # Of float64's 53 bits, this leaves 28 for the number of units: more than a table may have rows.
 _PRECISION_BITS = 25
@@ -41,7 +39,7 @@ def vector_size(query: Query) -> int:
 
 def whole_clip(clip: float) -> float:
     """The largest norm of a unit's vector with its meters."""
-    return clip * math.sqrt(1 + _METERS * _METER_WEIGHT * _METER_WEIGHT)
+    return clip * math.sqrt(1 + _METERS * METER_WEIGHT * METER_WEIGHT)
 
 
 class ClippedSum:
@@ -73,7 +71,7 @@ class ClippedSum:
             self._on_fault(ValueError("it is not finite"))
         limit = self._clip * _NORM_MARGIN if self._clipping else math.inf
         meters = np.array([finite, losses.clip(0, 1), norms > limit])[:, finite]
-        self.total[-_METERS:] += self._rounded(meters * (_METER_WEIGHT * self._clip)).sum(1)
+        self.total[-_METERS:] += self._rounded(meters * (METER_WEIGHT * self._clip)).sum(1)
         factors = finite.astype(np.float64)
         np.divide(limit, norms, out=factors, where=finite & (norms > limit))
         return factors
@@ -105,7 +103,7 @@ def _merged(units: Sequence[Inputs], size: int) -> tuple[NDArray[Any], NDArray[A
 
 
 def read_total(query: Query, summed: Floats, clip: float, deviation: float) -> Total:
-    units, loss, clipped = (summed[-_METERS:] / (_METER_WEIGHT * clip)).tolist()
+    units, loss, clipped = (summed[-_METERS:] / (METER_WEIGHT * clip)).tolist()
     return Total(
         vector=torch.from_numpy(summed[:-_METERS]).float(),
         deviation=deviation,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fedkg.reports.section import Section
     from fedkg.tables.options import ReadOptions
     from fedkg.task.card import ModelCard
+    from fedkg.task.earlier import Earlier
     from fedkg.task.model import Fit, Model
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
@@ -142,8 +143,18 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
         """The job's stages, in order."""
 
     @abstractmethod
-    def initial_state(self, context: Context[SettingsT, PublicT], earlier: State | None) -> State:
-        """`earlier` is the last state of a job with the same task and public table."""
+    def initial_state(
+        self, context: Context[SettingsT, PublicT], earlier: Earlier[SettingsT, PublicT] | None
+    ) -> State:
+        """`earlier` is the job that this one starts from. `fedkg.task.pooling` combines their statistics."""
+
+    def cannot_continue(self, settings: SettingsT, earlier: SettingsT) -> str | None:
+        """Why a job cannot start from one with the `earlier` settings, as in "it has other columns"."""
+        return None
+
+    def carried_over(self, context: Context[SettingsT, PublicT], earlier: Context[SettingsT, PublicT]) -> str:
+        """What a job takes from the earlier one, in words for the admin, if there is anything to say."""
+        return ""
 
     def state_bounds(self) -> Mapping[str, tuple[float, float]]:
         """The range of each tensor in the state, where it is not -1000 to 1000. Silos refuse the rest."""

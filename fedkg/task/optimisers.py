@@ -11,6 +11,16 @@ from fedkg.task.stage import COORDINATOR_ONLY, State
 
 Module = TypeVar("Module", bound=nn.Module)
 
+STEP_SCALE = f"{COORDINATOR_ONLY}information.step_scale"
+
+
+def step_scale(state: State) -> float:
+    """This job's part in all that the current stage has been told: 1, unless it started from another job.
+
+    An optimiser multiplies its rate by this, so that a small job cannot bury well-trained weights in noise.
+    """
+    return float(state.get(STEP_SCALE, 1.0))
+
 
 def weights_of(module: nn.Module, name: str) -> dict[str, Tensor]:
     return {f"{name}.{key}": tensor.detach().clone() for key, tensor in module.state_dict().items()}
@@ -46,7 +56,7 @@ def adam_step(
         [square],
         [],
         [count],
-        lr=rate,
+        lr=rate * step_scale(state),
         beta1=betas[0],
         beta2=betas[1],
         eps=1e-8,

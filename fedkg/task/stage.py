@@ -34,6 +34,12 @@ COORDINATOR_ONLY = "coordinator."
 METRIC = "coordinator.reading."
 """A scalar kept under this prefix, such as the GKD loss, is shown on the dashboard and in the report."""
 
+METER_WEIGHT = 0.15
+"""The weight of `Total.units`, `loss` and `clipped` in a release, relative to the stage's clip.
+
+Their noise is larger by its inverse. Together they add 3% to the vector's noise.
+"""
+
 Inputs: TypeAlias = Mapping[str, "NDArray[Any]"]
 Prepared = TypeVar("Prepared", default=Any)
 

@@ -1267,8 +1267,11 @@ class Submission(_message.Message):
     STAGES_FIELD_NUMBER: _builtins.int
     BUDGETS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Of the job or the schedule; 0 for a dry run."""
+    start: _builtins.str
+    """What it would start from now, in words."""
     @_builtins.property
     def planned(self) -> Global___Guarantee: ...
     @_builtins.property
@@ -1287,10 +1290,11 @@ class Submission(_message.Message):
         stages: _abc.Iterable[Global___StagePlan] | None = ...,
         budgets: _abc.Iterable[Global___Budget] | None = ...,
         model: Global___Guarantee | None = ...,
+        start: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "planned", b"planned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "model", b"model", "number", b"number", "planned", b"planned", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "model", b"model", "number", b"number", "planned", b"planned", "stages", b"stages", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

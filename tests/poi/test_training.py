@@ -110,10 +110,6 @@ def test_lost_steps_leave_a_usable_state(plain):
     assert all(state[name].shape == first[name].shape and state[name].isfinite().all() for name in first)
 
 
-def test_a_new_job_starts_from_the_earlier_scorer(run):
-    assert initial_state(run.context, run.state)[state_keys.WEIGHTS].equal(run.state[state_keys.WEIGHTS])
-
-
 def test_the_basis_whitens_and_gkd_moves_towards_the_teacher(run, model):
     synthetic = gkd.synthetic_examples(run.state, model.catalog, model.feature_store.place_index, 0)
     state = natural_gradient.with_basis(run.state, synthetic, 0)

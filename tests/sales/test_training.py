@@ -53,7 +53,7 @@ def run_on(job, total_of, state):
 
 
 def test_lost_steps_leave_an_earlier_jobs_state_as_it_was(job, shared_state):
-    start = job.task.initial_state(job.context, shared_state)
+    start = job.task.initial_state(job.context, job.as_earlier(shared_state, []))
     end = run_on(job, lambda *_: None, start)
     assert all(torch.equal(end[name], shared_state[name]) for name in start)
 
@@ -74,10 +74,13 @@ def test_pure_noise_hardly_moves_the_state(job, shared_state):
     assert end["teacher.output.weight"].abs().max() < 1e-3
 
 
-def test_an_earlier_job_with_other_columns_is_refused(tables, shared_state):
-    other = plan_job(get_task("sales"), tables, None, settings={"known_ahead": []})
-    with pytest.raises(InputError, match="other shared columns"):
-        other.task.initial_state(other.context, shared_state)
+def test_a_job_continues_only_one_with_the_same_inputs(job):
+    settings = job.context.settings
+    assert job.task.cannot_continue(settings.model_copy(update={"rounds": 9, "horizon": 3}), settings) is None
+    for change in {"known_ahead": ()}, {"frequency": "weekly"}, {"shared": settings.shared[1:]}:
+        assert "other shared columns" in job.task.cannot_continue(
+            settings.model_copy(update=change), settings
+        )
 
 
 def test_a_training_window_stops_short_of_the_validation_periods(job, tables):

@@ -7,7 +7,7 @@ import pytest
 from federations import QUICK, Federation, wait_for, write_town
 from fedkg.engine.history import StepRecord
 from fedkg.engine.spec import JobRequest
-from fedkg.errors import RefusedError
+from fedkg.errors import InputError, RefusedError
 from fedkg.privacy.accounting import cost_of, epsilon_of
 from fedkg.task.registry import get_task
 from fedkg.task.stage import COORDINATOR_ONLY
@@ -203,3 +203,34 @@ def test_a_job_queued_before_the_silos_connect_runs_with_all_of_them(tmp_path):
         finally:
             for silo in silos:
                 silo.stopped.set()
+
+
+@pytest.mark.parametrize("start_from", [1, "latest"])
+def test_lineage_and_trust_hold_across_a_changed_catalogue(hub, tmp_path, start_from):
+    hub.state("abc", trusting="abc")
+    hub.state("de", trusting="abcde")
+    hub.finish(hub.queue())
+    file = tmp_path / "data/catalog.csv"
+    header, _, *rows = file.read_text().splitlines()
+    file.write_text("\n".join([header, *rows, "added" + rows[0][rows[0].index(",") :]]))
+    hub.public = get_task("poi").pack_public(file)
+    plan = hub.service.submissions.preview(JobRequest(task="poi", start_from=start_from), hub.public)
+    assert plan.start == "from job 1: 39 of the catalogue's 40 places carry over"
+    second = hub.finish(hub.queue(start_from=start_from), members="de")
+    both = pytest.approx(epsilon_of(2 * cost_of(4, 1e-6), 1e-6))
+    assert (plan.model.epsilon, views.job_view(hub.jobs, hub.jobs.get(second)).model.epsilon) == (both, both)
+    assert hub.service.sharing.objectors("d", second) == set("abc")
+
+
+def test_a_job_that_cannot_continue_the_latest_starts_afresh_and_says_why(hub):
+    def preview(start_from):
+        request = JobRequest(task="sales", settings={"frequency": "weekly"}, start_from=start_from)
+        return hub.service.submissions.preview(request, b"")
+
+    assert preview("latest").start == "afresh: no job on sales has finished"
+    hub.finish(hub.service.submissions.queue(JobRequest(task="sales"), b"", by="test"))
+    plan = preview("latest")
+    assert plan.start.startswith("afresh: the latest job is 1, and it has another frequency")
+    assert plan.model == plan.planned
+    with pytest.raises(InputError, match="cannot start from job 1: it has another frequency"):
+        preview(1)

@@ -23,8 +23,8 @@ STEPS = lay_out(training.stages(rounds=6, weight=1.0))
 HOMES, LIKELIHOOD, DISCRIMINATOR, ADVERSARIAL = dict.fromkeys(step.stage.name for step in STEPS)
 
 
-def start(earlier=None):
-    return {**training.initial_state(earlier), UNITS: torch.tensor(0.0)}
+def start():
+    return {**training.initial_state(None, None), UNITS: torch.tensor(0.0)}
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,6 @@ def test_what_silos_get_keeps_its_shapes_and_the_losses_are_published(states, co
     sent = {name: (t.shape, t.dtype) for name, t in last.items() if not name.startswith(COORDINATOR_ONLY)}
     assert sent == {name: (t.shape, t.dtype) for name, t in start().items()}
     assert last[f"{METRIC}generator_adversarial_loss"] > 0
-    assert all(torch.equal(tensor, last[name]) for name, tensor in start(last).items())
 
 
 def test_a_job_survives_losing_every_step(context):

@@ -102,7 +102,9 @@ def submit(
         if as_json:
             print_json(as_record(submission))
         else:
-            _print_plan(submission, dry_run, "schedule" if cron else "job")
+            _print_plan(
+                submission, dry_run, "schedule" if cron else "job", says_start=dry_run or bool(start_from)
+            )
         if watch and not dry_run:
             follow(client, submission.number)
         elif not dry_run:
@@ -119,9 +121,11 @@ def _moment(text: str | None) -> float:
     return moment.timestamp()
 
 
-def _print_plan(submission: "wire.Submission", dry_run: bool, kind: str) -> None:
+def _print_plan(submission: "wire.Submission", dry_run: bool, kind: str, *, says_start: bool) -> None:
     opening = "A job would cost" if dry_run else f"Queued {kind} {submission.number}:"
     print(opening, guarantee_text(submission.planned))
+    if says_start:
+        print(f"As things stand, it starts {submission.start}.")
     if submission.model != submission.planned:
         print("With the jobs that it descends from, its model has", guarantee_text(submission.model))
     if dry_run:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
     from fedkg.task.card import ModelCard
     from fedkg.task.context import Context
+    from fedkg.task.earlier import Earlier
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
@@ -82,10 +83,16 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return stages(settings)
 
-    def initial_state(self, context: Context[PlaceSettings, Catalog], earlier: State | None) -> State:
+    def initial_state(self, context: Context[PlaceSettings, Catalog], earlier: Earlier | None) -> State:
         from fedkg.tasks.poi.shared.stages import initial_state
 
         return initial_state(context, earlier)
+
+    def carried_over(
+        self, context: Context[PlaceSettings, Catalog], earlier: Context[PlaceSettings, Catalog]
+    ) -> str:
+        known = int((earlier.public.find(context.public.ids) >= 0).sum())
+        return f"{known:,} of the catalogue's {len(context.public):,} places carry over"
 
     def state_bounds(self) -> Mapping[str, tuple[float, float]]:
         from fedkg.tasks.poi.shared.stages import STATE_BOUNDS

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+from fedkg.tables.names import key
 from fedkg.task.base import Baseline, Endpoint, Task
 from fedkg.task.options import Option
 from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_STD_FACTOR, Frequency, SalesSettings
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
     from fedkg.task.card import ModelCard
     from fedkg.task.context import Context
+    from fedkg.task.earlier import Earlier
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
@@ -80,10 +82,22 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
 
         return stages(settings)
 
-    def initial_state(self, context: Context, earlier: State | None) -> State:
+    def initial_state(self, context: Context, earlier: Earlier | None) -> State:
         from fedkg.tasks.sales.shared.stages import initial_state
 
         return initial_state(context, earlier)
+
+    def cannot_continue(self, settings: SalesSettings, earlier: SalesSettings) -> str | None:
+        def inputs(of: SalesSettings) -> object:
+            return of.frequency, [
+                (key(c.name), c.kind, c.width, of.is_known_ahead(c.name)) for c in of.shared
+            ]
+
+        return (
+            None
+            if inputs(settings) == inputs(earlier)
+            else "it has another frequency or other shared columns"
+        )
 
     def state_bounds(self) -> Mapping[str, tuple[float, float]]:
         return {PRIOR_STD_FACTOR: (MIN_STD_FACTOR, 1.0)}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedkg.task.optimisers import step_scale
 from fedkg.task.stage import COORDINATOR_ONLY, State
 from fedkg.tasks.poi.common.candidate_sampling import Examples
 from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
@@ -17,7 +18,7 @@ from fedkg.tasks.poi.common.state_keys import WEIGHTS
 
 BASIS = "basis.directions"
 """[weights, directions], scaled so that one query's gradient has about norm 1 in it."""
-_STEP_SCALE = f"{COORDINATOR_ONLY}recommender.reach"
+_INVERSE_CURVATURE = f"{COORDINATOR_ONLY}recommender.reach"
 _VELOCITY = f"{COORDINATOR_ONLY}recommender.momentum"
 
 # All of these are tuned.
@@ -65,7 +66,7 @@ class BasisProjection(nn.Module):
 def start(reduced: bool) -> State:
     """A scaled identity basis, which gives plain gradients until there are synthetic data."""
     basis = PLAIN_SCALE * torch.eye(SHARED.size, DIRECTIONS if reduced else SHARED.size)
-    return {BASIS: basis, _STEP_SCALE: torch.tensor(PLAIN_STEP_SCALE)}
+    return {BASIS: basis, _INVERSE_CURVATURE: torch.tensor(PLAIN_STEP_SCALE)}
 
 
 def with_basis(state: State, synthetic: Examples, seed: int) -> State:
@@ -81,17 +82,17 @@ def with_basis(state: State, synthetic: Examples, seed: int) -> State:
     damped = curvature[-DIRECTIONS:] + DAMPING * curvature.mean()
     scale = (curvature[-DIRECTIONS:] / damped).sum().clamp(min=1)
     basis = directions[:, -DIRECTIONS:] / (damped * scale).sqrt()
-    return {**state, BASIS: basis.contiguous(), _STEP_SCALE: scale}
+    return {**state, BASIS: basis.contiguous(), _INVERSE_CURVATURE: scale}
 
 
 def newton_step(state: State, gradient: Tensor) -> Tensor:
     """The Newton step for a gradient given in the basis, cut to the trust region."""
-    change = -state[_STEP_SCALE] * (state[BASIS] @ gradient)
+    change = -state[_INVERSE_CURVATURE] * (state[BASIS] @ gradient)
     return change / max(float(change.norm()) / MAX_STEP_NORM, 1)
 
 
 def step(state: State, direction: Tensor, progress: float) -> State:
     """One step with momentum. `direction` is the users' mean clipped gradient, in units of the clip."""
-    change = (1 - progress / 2) * newton_step(state, RATE * direction)
+    change = step_scale(state) * (1 - progress / 2) * newton_step(state, RATE * direction)
     momentum = state.get(_VELOCITY, torch.zeros_like(change)).lerp(change, 1 - MOMENTUM)
     return {**state, WEIGHTS: state[WEIGHTS] + momentum, _VELOCITY: momentum}

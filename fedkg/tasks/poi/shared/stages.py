@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedkg.task import stage
 from fedkg.task.context import Context
+from fedkg.task.earlier import Earlier
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
@@ -21,10 +22,9 @@ from fedkg.tasks.poi.common.places import Places, places_of
 from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
 from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY, UNITS, WEIGHTS
 from fedkg.tasks.poi.config import PlaceSettings
-from fedkg.tasks.poi.shared import gkd, natural_gradient
+from fedkg.tasks.poi.shared import counts, gkd, natural_gradient
 from fedkg.tasks.poi.stgan import homes, training
 
-_RELEASES = f"{stage.COORDINATOR_ONLY}counts.heard"
 _AVERAGE = f"{stage.COORDINATOR_ONLY}recommender.average"
 _TEACHER = f"{stage.COORDINATOR_ONLY}recommender.teacher"
 
@@ -59,17 +59,18 @@ def stages(settings: PlaceSettings) -> list[Stage]:
     ]
 
 
-def initial_state(context: Context, earlier: State | None) -> State:
+def initial_state(context: Context, earlier: Earlier | None) -> State:
     places = places_of(context.public)
     state = {
-        WEIGHTS: earlier[WEIGHTS] if earlier else SHARED.start(context.seed, output=0.3),
+        WEIGHTS: earlier.state[WEIGHTS] if earlier else SHARED.start(context.seed, output=0.3),
         **natural_gradient.start(reduced=context.settings.stgan),
         POPULARITY: torch.zeros(len(places)),
         COUNTS: torch.zeros(statistics.size(places)),
         DEVIATION: torch.tensor(0.0),
         UNITS: torch.tensor(0.0),
+        **(counts.carried_over(earlier, context.public) if earlier else {}),
     }
-    return {**state, **training.initial_state(earlier)} if context.settings.stgan else state
+    return {**state, **training.initial_state(context.public, earlier)} if context.settings.stgan else state
 
 
 class Counts(Stage[Places]):
@@ -88,24 +89,13 @@ class Counts(Stage[Places]):
         return Statistic(statistics.size(places_of(context.public)))
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
-        state = state if total is None else _running_mean(state, total)
+        state = state if total is None else counts.running_mean(state, total)
         if not step.ends_stage:
             return state
-        places = places_of(context.public)
+        state, places = counts.pooled_with_earlier(state), places_of(context.public)
         noisy = state[COUNTS][: len(places)].double().numpy()
         popularity = statistics.denoise(noisy, float(state[DEVIATION]), places)
         return {**state, POPULARITY: torch.from_numpy(popularity).float()}
-
-
-def _running_mean(state: State, total: Total) -> State:
-    count = state.get(_RELEASES, torch.tensor(0.0)) + 1
-    return {
-        **state,
-        _RELEASES: count,
-        COUNTS: state[COUNTS].lerp(total.vector, 1 / count),
-        UNITS: state[UNITS] + (total.units - state[UNITS]) / count,
-        DEVIATION: ((state[DEVIATION] * (count - 1)).square() + total.deviation**2).sqrt() / count,
-    }
 
 
 class _AdversarialThenBasis(training.Adversarial):

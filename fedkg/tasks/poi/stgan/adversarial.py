@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedkg.task.optimisers import weights_of, with_weights
+from fedkg.task.optimisers import step_scale, weights_of, with_weights
 from fedkg.task.stage import State
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.stgan import discriminator, generator
@@ -51,5 +51,5 @@ def policy_gradient(
     move = _RATE * flat_gradient(((values - values.mean()) * log_loss).mean(), model)
     move *= (_MAX_STEP_NORM / move.norm()).clamp(max=1).nan_to_num(0)
     weights = nn.utils.parameters_to_vector(model.parameters())
-    nn.utils.vector_to_parameters(weights - move, model.parameters())
+    nn.utils.vector_to_parameters(weights - step_scale(state) * move, model.parameters())
     return weights_of(model, generator.NAME), -values.clamp(min=1e-6).log().mean()

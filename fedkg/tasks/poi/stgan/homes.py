@@ -1,15 +1,19 @@
 """Where histories start and how long they are: two histograms over users."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedkg.task.pooling import Estimate
 from fedkg.task.stage import State
 from fedkg.task.units import Unit
+from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.state_keys import POPULARITY
 from fedkg.tasks.poi.stgan.generator import bin_of, draw_within
-from fedkg.tasks.poi.stgan.spatial_index import CELLS, SpatialIndex
+from fedkg.tasks.poi.stgan.spatial_index import CELLS, SpatialIndex, spatial_index_of
 from fedkg.tasks.poi.stgan.trajectories import MAX_LENGTH
 
 CELL_SHARES = "homes.cells"
@@ -57,6 +61,21 @@ def estimate(total: Array, deviation: float, state: State, index: SpatialIndex) 
         for name, counts in shares.items()
         if counts.max() > 0
     }
+
+
+def carried_over(histograms: Estimate, earlier: Catalog, catalog: Catalog) -> Estimate:
+    """Cells follow the catalogue, so each one's count is spread over its remaining places and summed anew."""
+    source = earlier.find(catalog.ids)
+    moves = np.zeros((SIZE, SIZE))
+    kept = source >= 0
+    np.add.at(moves, (spatial_index_of(catalog).cell[kept], spatial_index_of(earlier).cell[source[kept]]), 1)
+    moves[CELLS:, CELLS:] = np.eye(SIZE - CELLS)
+    weights = torch.from_numpy(moves)
+    total = weights / weights.sum(0).clamp(min=1) @ histograms.total
+    # The mean precision, since spreading a count averages its noise but blurs it as much.
+    return replace(
+        histograms, total=total, precision=weights @ histograms.precision / weights.sum(1).clamp(min=1)
+    )
 
 
 def draw(

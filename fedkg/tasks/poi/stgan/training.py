@@ -6,17 +6,22 @@ from torch import Tensor, nn
 
 from fedkg.task import stage
 from fedkg.task.context import Context
+from fedkg.task.earlier import Earlier
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.padding import bucket_length, padded
+from fedkg.task.pooling import Estimate, pooled
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
+from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.state_keys import sample_rate
 from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes
-from fedkg.tasks.poi.stgan.spatial_index import SpatialIndex, spatial_index_of
+from fedkg.tasks.poi.stgan.spatial_index import CELLS, SpatialIndex, spatial_index_of
 from fedkg.tasks.poi.stgan.trajectories import MAX_LENGTH, Trajectories
 
 FAKES = "discriminator_fakes.sequences"
 """Generated sequences, from which each unit draws its own. They depend on nothing but the public state."""
+_HOMES = "stgan_homes"
+_HOMES_DEVIATION = f"{stage.COORDINATOR_ONLY}homes.deviation"
 _HOMES_SUM = f"{stage.COORDINATOR_ONLY}homes.sum"
 _HOMES_STEPS = f"{stage.COORDINATOR_ONLY}homes.steps"
 # The sizes, rates and clip are tuned.
@@ -37,9 +42,26 @@ def untrained_state() -> dict[str, Tensor]:
     }
 
 
-def initial_state(earlier: State | None) -> State:
+def initial_state(catalog: Catalog, earlier: Earlier | None) -> State:
+    """Neither network has weights for single places or categories, so both suit any catalogue."""
     state = untrained_state() | {FAKES: torch.zeros(_POOL, discriminator.MOVES, discriminator.FEATURES)}
-    return {name: (earlier or {}).get(name, tensor) for name, tensor in state.items()}
+    if earlier is None:
+        return state
+    state = {name: earlier.state.get(name, tensor) for name, tensor in state.items()}
+    estimate = Estimate.stored(earlier.state, _HOMES)
+    if estimate is None and _HOMES_SUM in earlier.state:  # Release 0.1.0 kept only the sum.
+        estimate = _homes_estimate(earlier.state, earlier.deviations[_HOMES])
+    if estimate is None:
+        return state
+    return {**state, **homes.carried_over(estimate, earlier.context.public, catalog).as_state(_HOMES)}
+
+
+def _homes_estimate(state: State, deviation: float) -> Estimate:
+    """From this job's totals alone. Every user adds to one bin of lengths, so those bins count them."""
+    total = state[_HOMES_SUM] / state[_HOMES_STEPS]
+    lengths, value = total[CELLS:], float(homes.VALUES[1])
+    units, spread = float(lengths.sum()) / value, deviation * len(lengths) ** 0.5 / value
+    return Estimate.of(total, deviation, units=units, units_deviation=spread)
 
 
 def update_generator(state: State, model: nn.Module, gradient: Tensor, progress: float) -> State:
@@ -97,13 +119,27 @@ class Homes(_StGanStage):
         return Statistic(homes.SIZE)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
-        if total is None:
+        if total is not None:
+            state = {
+                **state,
+                _HOMES_SUM: state.get(_HOMES_SUM, 0) + total.vector.double(),
+                _HOMES_STEPS: state.get(_HOMES_STEPS, torch.tensor(0)) + 1,
+                _HOMES_DEVIATION: torch.tensor(total.deviation, dtype=torch.float64),
+            }
+        if not step.ends_stage:
             return state
-        steps = state.get(_HOMES_STEPS, torch.tensor(0)) + 1
-        counts = state.get(_HOMES_SUM, 0) + total.vector.double()
-        deviation = total.deviation / int(steps) ** 0.5
-        shares = homes.estimate((counts / steps).numpy(), deviation, state, spatial_index_of(context.public))
-        return {**state, **shares, _HOMES_SUM: counts, _HOMES_STEPS: steps}
+        estimate, own = Estimate.stored(state, _HOMES), None
+        if _HOMES_DEVIATION in state:
+            deviation = float(state[_HOMES_DEVIATION]) / int(state[_HOMES_STEPS]) ** 0.5
+            own = _homes_estimate(state, deviation)
+        if own and not estimate:
+            estimate, counts = own, own.total
+        elif estimate := pooled(estimate, own):
+            counts, deviation = estimate.with_one_deviation()
+        else:
+            return state
+        shares = homes.estimate(counts.numpy(), deviation, state, spatial_index_of(context.public))
+        return {**state, **shares, **estimate.as_state(_HOMES)}
 
 
 class Likelihood(_StGanStage):
@@ -150,7 +186,7 @@ class Adversarial(_StGanStage):
 def stages(rounds: int, weight: float, *, last: type[Adversarial] = Adversarial) -> list[Stage]:
     """Where histories start, then the three phases. Their weights add up to `weight`."""
     return [
-        Homes(name="stgan_homes", rounds=1, steps=2, weight=0.15 * weight),
+        Homes(name=_HOMES, rounds=1, steps=2, weight=0.15 * weight),
         Likelihood(name="stgan_likelihood", rounds=rounds, steps=5, weight=0.65 * weight),
         Adversarial(name="stgan_discriminator", rounds=1, steps=6, weight=0.1 * weight, clip=_PAIR_CLIP),
         last(

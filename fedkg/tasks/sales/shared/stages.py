@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkg.errors import InputError
 from fedkg.task.context import Context
+from fedkg.task.earlier import Earlier
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.padding import padded
+from fedkg.task.pooling import Estimate, pooled
 from fedkg.task.stage import COORDINATOR_ONLY, Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
 from fedkg.tasks.sales.common.calendar import Array
@@ -21,6 +22,7 @@ from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import build_windows, concatenate
 from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_MEAN, PRIOR_STD_FACTOR, TEACHER, SalesSettings
 
+_PROFILE = "profile"
 _RUNNING_SUM = f"{COORDINATOR_ONLY}profile.pool"
 _MAX_SERIES_PER_UNIT = 4
 _TARGETS_PER_UNIT = 336  # Periods to forecast that a unit holds in memory, over all its windows.
@@ -41,7 +43,7 @@ class _BoundedSchema(FeatureSchema):
 def stages(settings: SalesSettings) -> list[Stage]:
     rounds, steps, refit = settings.rounds, settings.steps, settings.refit_each_round
     return [
-        MeanProfile(name="profile", rounds=1, steps=6, weight=0.3),
+        MeanProfile(name=_PROFILE, rounds=1, steps=6, weight=0.3),
         TeacherTraining(name=TEACHER, rounds=rounds, steps=steps, weight=0.7, personalise=refit),
     ]
 
@@ -64,7 +66,7 @@ def _new_teacher(context: Context) -> TCN:
     return TCN(_teacher_shapes(context.settings), context.seed)
 
 
-def initial_state(context: Context, earlier: State | None) -> State:
+def initial_state(context: Context, earlier: Earlier | None) -> State:
     state = {
         PRIOR_MEAN: torch.zeros(len(_profile_scale(context.settings))),
         PRIOR_STD_FACTOR: torch.ones(1),
@@ -72,9 +74,28 @@ def initial_state(context: Context, earlier: State | None) -> State:
     }
     if earlier is None:
         return state
-    if any(name not in earlier or earlier[name].shape != state[name].shape for name in state):
-        raise InputError("the earlier job has another frequency or other shared columns")
-    return {name: earlier[name] for name in state}
+    estimate = Estimate.stored(earlier.state, _PROFILE) or _estimate_behind_prior(earlier)
+    return {
+        **{name: earlier.state[name] for name in state},
+        **(estimate.as_state(_PROFILE) if estimate else {}),
+    }
+
+
+def _estimate_behind_prior(earlier: Earlier) -> Estimate | None:
+    """Release 0.1.0 kept only the prior. These moments would give it again, with that job's noise."""
+    mean = earlier.state[PRIOR_MEAN] / torch.from_numpy(_profile_scale(earlier.context.settings))
+    explained = 1 - earlier.state[PRIOR_STD_FACTOR]
+    if _PROFILE not in earlier.deviations or explained <= 0:
+        return None
+    moments = torch.cat([mean, _MOMENT_SCALE * (mean @ mean) / explained, torch.tensor([_MOMENT_SCALE])])
+    # A unit with a long history is clipped to norm 1.
+    sums = earlier.units * moments / (moments @ moments + mean @ mean * (1 / explained - 1)).sqrt()
+    return _estimate(sums, earlier.deviations[_PROFILE])
+
+
+def _estimate(sums: Tensor, deviation: float) -> Estimate:
+    """The last element, the sum of the units' weights, stands for their number."""
+    return Estimate.of(sums[:-1], deviation, units=float(sums[-1]), units_deviation=deviation)
 
 
 def _sample_series(schema: FeatureSchema, unit: Unit, rng: np.random.Generator) -> list[Series]:
@@ -117,24 +138,36 @@ class MeanProfile(Stage[tuple[FeatureSchema, Array]]):
         return Statistic(len(state[PRIOR_MEAN]) + 2)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
-        """Sum the stage's releases, then move the prior towards their mean, less so where noise dominates."""
+        """Sum the stage's releases, pool them with earlier jobs', and take the prior from their mean."""
         sums = state.get(_RUNNING_SUM, torch.zeros(len(state[PRIOR_MEAN]) + 3))
         if total is not None:
             sums = sums + torch.cat([total.vector.float(), torch.tensor([total.deviation**2])])
         if not step.ends_stage:
             return {**state, _RUNNING_SUM: sums}
         state = {**state, _RUNNING_SUM: torch.zeros_like(sums)}
-        squares, weight, variance = (sums[-3:] / torch.tensor([_MOMENT_SCALE, _MOMENT_SCALE, 1])).tolist()
-        if weight <= _MOMENT_SCALE / 100:
+        own = _estimate(sums[:-1], float(sums[-1]) ** 0.5) if sums.any() else None
+        earlier = Estimate.stored(state, _PROFILE)
+        if own is None or (estimate := pooled(earlier, own)) is None:
             return state
-        scale = torch.from_numpy(_profile_scale(context.settings))
-        mean, noise = sums[:-3] / weight, len(scale) * variance / weight**2
-        signal = max(float(mean @ mean) - noise, 0)
-        # James-Stein shrinkage, and more of it where the divisor is itself noisy.
-        gain = signal / (signal + noise + 1e-12) * _reliability(weight, variance**0.5, 2 * len(mean) ** 0.5)
-        explained = signal / max(squares / weight, 1e-3)
-        std_factor = torch.tensor([max(1 - gain * explained, MIN_STD_FACTOR)])
-        return {**state, PRIOR_MEAN: state[PRIOR_MEAN].lerp(mean * scale, gain), PRIOR_STD_FACTOR: std_factor}
+        if earlier:
+            variance = float(estimate.precision.median()) ** -1
+            sums = torch.cat([estimate.total.float(), torch.tensor([estimate.units, variance])])
+        return {**state, **estimate.as_state(_PROFILE), **_prior(sums, context.settings)}
+
+
+def _prior(sums: Tensor, settings: SalesSettings) -> State:
+    """From the summed releases, which are followed by their noise's variance."""
+    squares, weight, variance = (sums[-3:] / torch.tensor([_MOMENT_SCALE, _MOMENT_SCALE, 1])).tolist()
+    if weight <= _MOMENT_SCALE / 100:
+        return {}
+    scale = torch.from_numpy(_profile_scale(settings))
+    mean, noise = sums[:-3] / weight, len(scale) * variance / weight**2
+    signal = max(float(mean @ mean) - noise, 0)
+    # James-Stein shrinkage, and more of it where the divisor is itself noisy.
+    gain = signal / (signal + noise + 1e-12) * _reliability(weight, variance**0.5, 2 * len(mean) ** 0.5)
+    explained = signal / max(squares / weight, 1e-3)
+    std_factor = torch.tensor([max(1 - gain * explained, MIN_STD_FACTOR)])
+    return {PRIOR_MEAN: torch.zeros_like(mean).lerp(mean * scale, gain), PRIOR_STD_FACTOR: std_factor}
 
 
 class TeacherTraining(Stage[Teacher]):
