@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from fedkg.task.stage import Gradient as Gradient
     from fedkg.task.stage import Stage as Stage
     from fedkg.task.stage import Statistic as Statistic
+    from fedkg.task.tabular.base import TabularTask as TabularTask
+    from fedkg.task.tabular.columns import Number as Number
+    from fedkg.task.tabular.columns import Text as Text
+    from fedkg.task.tabular.personal.model import Predictions as Predictions
+    from fedkg.task.tabular.personal.model import TabularModel as TabularModel
     from fedkg.task.units import Unit as Unit
     from fedkg.task.units import Units as Units
     from fedkg.tasks.poi.personal.model import PlaceModel as PlaceModel
@@ -38,6 +43,9 @@ _EXPORTS = {
     "task.registry": ["load"],
     "task.result": ["Result"],
     "task.stage": ["Gradient", "Stage", "Statistic"],
+    "task.tabular.base": ["TabularTask"],
+    "task.tabular.columns": ["Number", "Text"],
+    "task.tabular.personal.model": ["Predictions", "TabularModel"],
     "task.units": ["Unit", "Units"],
     "tasks.poi.personal.model": ["PlaceModel", "Recommendations"],
     "tasks.sales.personal.model": ["Forecast", "SalesModel"],

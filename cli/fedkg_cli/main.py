@@ -22,6 +22,7 @@ _COMMANDS = {
     "split": ("split", "split"),
     "recommend": ("recommend", "recommend"),
     "forecast": ("forecast", "forecast"),
+    "predict": ("predict", "predict"),
     "synthesize": ("synthesize", "synthesize"),
     "data": ("data", "app"),
     "coordinator": ("coordinator", "app"),

@@ -35,6 +35,10 @@ class Schema:
     hint: Callable[["Header"], str] = lambda header: ""
     """Further advice for a header that lacks a column."""
     max_rows: int = MAX_ROWS
+    min_columns: int = 0
+    """Tells a header from a title, and its separator from the others, where no field is required."""
+    dated: bool = True
+    """Whether reading settles a date format."""
 
 
 class Header:
@@ -117,4 +121,6 @@ def no_header(candidates: Iterable[Header]) -> InputError:
     if not named:
         return InputError("it is empty; it needs at least a header")
     best = min(named, key=lambda each: (len(each.missing), -len(each.names)))
+    if not best.missing:
+        return InputError(f"it needs a header of at least {best.schema.min_columns} columns")
     return InputError(best.lacks(best.missing) + best.schema.hint(best))

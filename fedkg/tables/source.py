@@ -39,7 +39,7 @@ def open_table(source: Any, schema: Schema, options: ReadOptions, *, strict: boo
     """Faults met while the table is open carry its name. Unless `strict`, nothing is detected."""
     is_file = isinstance(source, str | PathLike)
     name = str(source) if is_file else "the data frame"
-    if not strict and not (options.columns and options.date_format and options.decimal):
+    if not strict and not (options.columns and options.decimal and (options.date_format or not schema.dated)):
         raise InputError(f"{name}: its formats are not settled; register the data set first")
     loader = _Loader(schema, options, strict)
     try:
@@ -141,7 +141,7 @@ class _Loader:
 
     def _header(self, cells: Iterable[str]) -> Header | None:
         self.tried.append(header := Header(cells, self.schema, self.options, detect=self.strict))
-        return None if header.missing else header
+        return None if header.missing or len(header.names) < self.schema.min_columns else header
 
     def _reject(self, line: int, fault: str) -> None:
         if self.strict:

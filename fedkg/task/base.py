@@ -67,6 +67,8 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     """Has a default and a bound for every setting."""
     public_file: str | None = None
     """The name of the public table in a data folder, if the task has one."""
+    reads_any_table = False
+    """If so, `silo join` never takes a file to be for this task unless it is told so."""
     default_split = "random"
     """How `fedkg split` deals units into silos."""
     read_options: Sequence[Option] = ()

@@ -15,15 +15,18 @@ def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | N
     """Read the file strictly. Without `task`, it must be one that exactly one task can read."""
     tables = {}
     faults: dict[str, str] = {}
-    for candidate in [get_task(task)] if task else usable_tasks():
+    for candidate in (
+        [get_task(task)] if task else (each for each in usable_tasks() if not each.reads_any_table)
+    ):
         try:
             tables[candidate.name] = candidate.read(path, options)
         except InputError as error:
             faults.setdefault(str(error), candidate.name)
     if not tables:
-        raise InputError(
-            "; ".join(f"as {t}: {fault}" if len(faults) > 1 else fault for fault, t in faults.items())
-        )
+        reasons = [f"as {t}: {fault}" if len(faults) > 1 else fault for fault, t in faults.items()]
+        if not task and (others := [each.name for each in usable_tasks() if each.reads_any_table]):
+            reasons.append(f"for another kind of table, add --task {' or '.join(others)}")
+        raise InputError("; ".join(reasons))
     if len(tables) > 1:
         raise InputError(f"{path} could be for {' or '.join(tables)}; choose with --task")
     [(task, table)] = tables.items()

@@ -52,6 +52,7 @@ def test_under_a_hostile_coordinator_a_unit_moves_only_its_own_vector_and_at_mos
     (jobs, units), rng, effects = example(name), np.random.default_rng(0), []
     for case in range(10):
         job = jobs[1 + case % 2]
+        stage = next(step.stage for step in job.spec.steps if step.stage.name == stage.name)
         some = units.take(rng.permutation(len(units))[: rng.integers(2, 12)].tolist())
         effects.append(Trial.draw(job, stage, job.start().for_silos.state, rng).effect(some, [1]))
     assert max(effect.coupling for effect in effects) == 0

@@ -1,7 +1,5 @@
 """Reads sales, and the rows to forecast."""
 
-import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +9,16 @@ from numpy.typing import NDArray
 from fedkg.errors import InputError
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import DAY, named_zone, read_clock, zone_offsets
+from fedkg.tables.kinds import detect_kind
 from fedkg.tables.names import key
 from fedkg.tables.numbers import (
-    BLANKS,
-    BOOLEANS,
-    parse_number,
     parse_numbers,
     read_numbers,
     settle_decimal,
-    stores_numbers,
 )
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tables.schema import Field, Schema
 from fedkg.tables.source import open_table
-from fedkg.tables.typed import decoded
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.config import Frequency
 from fedkg.tasks.sales.data import m5
@@ -52,9 +46,6 @@ SALES = Schema(
     hint=lambda header: ", or use --preset m5 --calendar FILE" * ("d1" in map(key, header.names)),
 )
 FUTURE = Schema(fields=(*_KEYS, Field("sales", required=False)), further=MAX_FURTHER_COLUMNS, companion=True)
-
-_UNIT_OF_MEASURE = re.compile(r" [^\d\s]{1,4}$")
-_PADDED_CODE = re.compile(r"0\d+")
 
 
 def read_sales(source: Any, options: ReadOptions, *, strict: bool) -> SalesTable:
@@ -157,22 +148,8 @@ def _days(cells: Cells) -> NDArray[np.float64]:
 
 
 def _kind(cells: Cells, name: str) -> Kind:
-    """Numbers if most distinct values look like numbers, so that a typing error is refused."""
     id_columns = [part for each in ("series_id", "unit") for part in cells.titles.get(each, "").split("+")]
-    if not cells.strict or cells.titles[name] in id_columns:
-        return "text"
-    if stores_numbers(cells, name):
-        return "number" if np.nan_to_num(read_numbers(cells, name)).any() else "text"
-    distinct = cells.encoded(name)[0].sort()
-    words = {word.strip().lower() for word in decoded(distinct)[:: len(distinct) // 1000 + 1]} - BLANKS
-    # Blanks and zeros say nothing of what may come later, and text can hold anything.
-    if words <= {"0"} or any(map(_PADDED_CODE.fullmatch, words)):
-        return "text"
-    if words <= BOOLEANS.keys():
-        return "number"
-    bare = [_UNIT_OF_MEASURE.sub("", word) for word in words - BOOLEANS.keys()]
-    numeric = sum(any(math.isfinite(parse_number(word, mark)) for mark in ".,") for word in bare)
-    return "number" if 2 * numeric > len(words) else "text"
+    return "text" if cells.titles[name] in id_columns else detect_kind(cells, name)
 
 
 def _frequency(group: NDArray[np.int64], day: NDArray[np.int32], unit: NDArray[np.int32]) -> Frequency:

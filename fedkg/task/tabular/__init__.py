@@ -1,0 +1,1 @@
+"""`TabularTask`: predicting one column of a table from the others."""

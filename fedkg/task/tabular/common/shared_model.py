@@ -1,0 +1,42 @@
+"""What the plan, the personal track and the baselines need of a shared model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from fedkg.errors import InputError
+from fedkg.task.stage import Stage, State
+from fedkg.task.tabular.columns import Declaration, TrainingSettings
+from fedkg.task.tabular.common.objectives import Array
+from fedkg.task.units import Rows
+
+
+class SharedModel(Protocol):
+    """Its `Rows` are `numbers` and `categories`, each [rows, columns], `target`, and `features`."""
+
+    def stage(self, settings: TrainingSettings, weight: float) -> Stage: ...
+
+    def first_weights(self, seed: int) -> State: ...
+
+    def scores(self, state: Mapping[str, Any], seed: int, rows: Rows) -> Array:
+        """[rows, outputs]. The state's values may be NumPy arrays."""
+
+    def train_locally(self, state: State, seed: int, rows: Rows, rounds: int) -> State:
+        """One silo's part in one of FedAvg's `rounds`."""
+
+
+class HasFeatures(Protocol):
+    def features(self, column: str, texts: Sequence[str]) -> Any: ...
+
+
+def features_of(task: HasFeatures, declaration: Declaration, texts: Array) -> Array:
+    """[rows, features] from the [rows, columns] texts of the columns that are declared with `features`."""
+    blocks = [np.zeros((len(texts), 0), np.float32)]
+    for column, cells in zip(declaration.featured, texts.T, strict=True):
+        shape = len(texts), column.features or 0
+        block = np.asarray(task.features(column.name, cells.tolist()) if len(cells) else np.zeros(shape))
+        if block.shape != shape:
+            raise InputError(f"features({column.name!r}, ...) gave the shape {block.shape}, not {shape}")
+        blocks.append(block.astype(np.float32))
+    return np.hstack(blocks)

@@ -1,0 +1,1 @@
+"""A silo's table, with columns of any names and types."""

@@ -1,0 +1,1 @@
+"""The personal track. Nothing here feeds a release."""

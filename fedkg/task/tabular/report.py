@@ -1,0 +1,105 @@
+"""The report's sections for a table: each column's effect, and calibration."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedkg.reports.section import Section
+from fedkg.tables.names import key
+from fedkg.task.tabular.common.objectives import Array, observed
+from fedkg.task.tabular.data.declared import targets
+from fedkg.task.tabular.data.table import RowTable
+from fedkg.task.tabular.personal.model import TabularModel, folds_of
+
+_EFFECT_ROWS, _CALIBRATION_ROWS = 100, 2000
+_CALIBRATION_GROUPS = 10
+
+Silos = Mapping[str, tuple[RowTable, TabularModel]]
+
+
+def _sample(table: RowTable, count: int) -> RowTable:
+    return table.select(np.random.default_rng(0).permutation(len(table))[:count])
+
+
+def column_effects(table: RowTable, model: TabularModel) -> dict[str, float]:
+    """Permutation importance: the mean absolute change in the prediction when one column is shuffled."""
+    table, names = _sample(table, _EFFECT_ROWS), list(model.metadata.kinds)
+    if not (count := len(table)):
+        return {}
+    # One copy of the sample as it is, then one for each column, in which it comes from the row before.
+    plain = np.tile(np.arange(count), len(names) + 1)
+    copy = np.repeat(np.arange(-1, len(names)), count)
+    rows = {key(name): (plain - (copy == at)) % count for at, name in enumerate(names)}
+    columns = {name: table.column(name).select(rows[key(name)]) for name in names}
+    featured = model.metadata.declaration.featured
+    blocks = np.split(model.features(table), list(accumulate(c.features or 0 for c in featured)), axis=1)
+    sources = [*(rows.get(key(column.name), plain) for column in featured), plain]
+    features = np.hstack([block[source] for block, source in zip(blocks, sources, strict=True)])
+    copies = replace(table, unit=table.unit.select(plain), columns=columns)
+    first, *shuffled = np.split(model.expected(copies, features, folds_of(copies)), len(names) + 1)
+    return {
+        name: float(np.abs(each - first).max(1).mean()) for name, each in zip(names, shuffled, strict=True)
+    }
+
+
+def effects_section(silos: Silos) -> Section:
+    declaration = next(iter(silos.values()))[1].metadata.declaration
+    effects: dict[str, list[float]] = {}
+    for table, model in silos.values():
+        for name, effect in column_effects(table, model).items():
+            effects.setdefault(name, []).append(effect)
+    shared = {key(column.name) for column in declaration.shared}
+    what = f"the predicted {declaration.target}" if declaration.objective == "regression" else "a probability"
+    return Section(
+        title="Each column's effect",
+        columns=["column", "shared", "silos", "mean effect", "least", "most"],
+        rows=[
+            [
+                name,
+                "yes" if key(name) in shared else "no",
+                len(each),
+                float(np.mean(each)),
+                min(each),
+                max(each),
+            ]
+            for name, each in sorted(effects.items(), key=lambda item: -np.mean(item[1]))
+        ],
+        paragraphs=[
+            f"How far {what} moves, on average, when the column's cells are shuffled between rows. It shows "
+            "what the silos' personal models rely on, not what causes the outcome."
+        ],
+    )
+
+
+def calibration_section(silos: Silos) -> Section:
+    pairs = np.hstack([_predicted_and_observed(*silo) for silo in silos.values()])
+    groups = np.array_split(pairs[:, np.argsort(pairs[0])], _CALIBRATION_GROUPS, axis=1)
+    predicted, seen = np.array([group.mean(1) for group in groups if group.size]).reshape(-1, 2).T
+    figure = Figure(figsize=(3.6, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="predicted", ylabel="observed")
+    axes.plot(predicted, predicted, color="0.7", linestyle="--")
+    axes.plot(predicted, seen, marker="o")
+    axes.spines[["top", "right"]].set_visible(False)
+    text = (
+        "All silos' out-of-fold predictions in ten groups, from low to high, and each group's mean outcome."
+    )
+    return Section(title="Calibration", figure=figure, paragraphs=[text])
+
+
+def _predicted_and_observed(table: RowTable, model: TabularModel) -> Array:
+    table, declaration = _sample(table, _CALIBRATION_ROWS), model.metadata.declaration
+    target = targets(table, declaration)
+    predicted = model.expected(table, model.features(table), folds_of(table))
+    both = np.array([predicted, observed(declaration.objective, target, declaration.outputs)])
+    return both[:, ~np.isnan(target)].reshape(2, -1)
+
+
+def sample_section(table: RowTable, model: TabularModel) -> Section:
+    table, target = _sample(table, 5), model.metadata.declaration.target
+    columns = {name: table.column(name).texts() for name in [*list(model.metadata.kinds)[:4], target]}
+    predictions = model.predict_table(table).prediction.tolist()
+    rows = list(zip(*columns.values(), predictions, strict=True))
+    return Section(title="Some of the first silo's rows", columns=[*columns, "prediction"], rows=rows)

@@ -1,0 +1,1 @@
+"""The shared track: released histograms, then the shared model."""

@@ -1,0 +1,1 @@
+"""Tabular prediction, with the target and the shared columns in the job."""
