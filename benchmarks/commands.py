@@ -154,9 +154,10 @@ def sales_cases(folder, silo, size):
 def silo_cases(home, fit, card, jobs):
     """Gives the silo the records of so many finished jobs, each of 100 releases."""
     silo = Home(home / "silo")
+    space = silo.id_space(silo.registry.now().dataset("sales"))
     for number in range(jobs):
         job = number.to_bytes(32)
-        silo.ledger.reserve(job, number=number, dataset="sales", colluders=1, cost=0.01, cap=2)
+        silo.ledger.reserve(job, number=number, space=space, colluders=1, cost=0.01)
         with silo.database.transaction():
             for step in range(100):
                 silo.journal.append(RELEASE, job=job.hex(), step=step, group=0, cost=0.0001)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from fedkg.errors import InputError
 from fedkg.task.stage import Step
-from fedkg.transport.messages import offer_from_wire
+from fedkg.transport.messages import offer_from_wire, offer_to_wire
 from fedkg.transport.pieces import data_of
 from fedkg_coordinator.cohort_states import TRANSITIONS, Event, Phase
 from fedkg_coordinator.jobs import JobRecord
@@ -20,6 +20,7 @@ from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.selection import Backoff, Members, mutually_trusting
 from fedkg_coordinator.sharing import Sharing
+from fedkg_crypto.cohort import Offer
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.secure_sum import RunningSum
 from fedkg_proto import fedkg_pb2 as wire
@@ -297,14 +298,15 @@ class CohortManager:
             )
         )
 
-        async def propose(name: str) -> wire.Offer:
+        async def propose(name: str) -> Offer:
             self._sessions.setdefault(name, b"")
             report = await self._ask(name, proposal, "offer")
-            offer, self._sessions[name] = report.offer, report.session
-            if offer.identity != members[name].raw:
+            self._sessions[name] = report.session
+            if report.offer.identity != members[name].raw:
                 raise Absence("it signed in another's name", at_fault=True)
             try:
-                offer_from_wire(offer).verify(self._job.hash, identities)
+                offer = offer_from_wire(report.offer)
+                offer.verify(self._job.hash, identities, identities)
             except SecurityError:
                 raise Absence("its signed key is not valid", at_fault=True) from None
             return offer
@@ -312,7 +314,9 @@ class CohortManager:
         offers = await self._from_each(members, propose, step)
         if len(offers) < len(members):
             return members.keys() - offers
-        keys = wire.Instruction(cohort=wire.Cohort(offers=offers.values()))
-        return members.keys() - await self._from_each(
-            members, lambda name: self._ask(name, keys, "accepted"), step
-        )
+
+        async def hand_over(name: str) -> wire.Report:
+            keys = (offer_to_wire(offer.addressed_to(members[name])) for offer in offers.values())
+            return await self._ask(name, wire.Instruction(cohort=wire.Cohort(offers=keys)), "accepted")
+
+        return members.keys() - await self._from_each(members, hand_over, step)

@@ -8,10 +8,13 @@ that overran it and then did answer.
 
 import asyncio
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from fedkg.errors import RefusedError
+from fedkg.service import logs
 from fedkg.transport.options import HEARTBEAT_S, POLL_S
 from fedkg.transport.reasons import reason_in_words
 from fedkg_coordinator.clock import RunningClock
@@ -22,6 +25,8 @@ WORK_LIMIT_DEADLINES = 30
 TICK_S = 0.25
 # A silo is between calls for a moment after each one.
 _BETWEEN_CALLS_S = 3 * HEARTBEAT_S
+# Old, new, old, new, old: one late call from an ended session is not enough.
+_TURNS = 5
 
 
 class Absence(Exception):
@@ -34,7 +39,8 @@ class Absence(Exception):
 
 class Declined(Absence):
     def __init__(self, reason: wire.Reason.ValueType) -> None:
-        super().__init__(reason_in_words(reason), at_fault=reason not in (wire.NO_COHORT, wire.OUTSIDE_HOURS))
+        passing = wire.NO_COHORT, wire.OUTSIDE_HOURS, wire.RECORD_BEHIND
+        super().__init__(reason_in_words(reason), at_fault=reason not in passing)
 
 
 class Silent(Absence):
@@ -64,6 +70,9 @@ class Mailbox:
     told: set[bytes] = field(default_factory=set)
     """The ended jobs whose news this session has answered."""
     gone: bool = False
+    second_copy: bytes = b""
+    """The session of an agent that was started while another with the same name was running."""
+    _turns: deque[bytes] = field(default_factory=lambda: deque(maxlen=_TURNS))
     _seen: float = -_BETWEEN_CALLS_S
     _last_heartbeat: float = -_BETWEEN_CALLS_S
     _overrun_ticket: int = 0
@@ -156,6 +165,17 @@ class Mailbox:
         """It counts for any question, because the silo may still be working on one that was withdrawn."""
         self._seen = self._last_heartbeat = self._clock.now()
 
+    def is_second_copy(self, session: bytes) -> bool:
+        """A session that was replaced never comes back, so two that take turns are two live agents."""
+        if session == self.second_copy:
+            return bool(session)
+        if not self._turns or session != self._turns[-1]:
+            self._turns.append(session)
+            if len(self._turns) == _TURNS and len(set(self._turns)) == 2:
+                self.second_copy = self._turns[-2]
+                self._turns = deque([session], _TURNS)
+        return False
+
     def take(self, report: wire.Report) -> None:
         self._seen, self.gone = self._clock.now(), False
         if report.session != self.session:
@@ -221,6 +241,11 @@ class Mailboxes:
 
     async def exchange(self, name: str, report: wire.Report) -> wire.Instruction:
         mailbox = self[name]
+        if mailbox.is_second_copy(report.session):
+            logs.warning("refused a second copy of a silo", silo=name)
+            raise RefusedError(
+                f"another agent is already running as the silo {name}; stop one of them for good"
+            )
         mailbox.take(report)
         if report.leaving:
             mailbox.leave("it was stopped")

@@ -98,6 +98,7 @@ class Schedules:
         if any(job.schedule == schedule.number for job in self._jobs.in_states(UNENDED)):
             raise InputError("its last job has not ended")
         public = self._jobs.blobs.get(schedule.public)
-        self._submissions.queue(
-            schedule.request, public, schedule=schedule.number, by=f"schedule {schedule.number}"
+        request = schedule.request.at(
+            datetime.fromtimestamp(schedule.next_run, checked_zone(schedule.timezone))
         )
+        self._submissions.queue(request, public, schedule=schedule.number, by=f"schedule {schedule.number}")

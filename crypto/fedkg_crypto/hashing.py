@@ -1,5 +1,7 @@
 """SHA-256 digests, plain and keyed."""
 
+from collections.abc import Iterable, Iterator
+
 from cryptography.hazmat.primitives import hashes, hmac
 
 
@@ -11,6 +13,15 @@ def keyed_hash(key: bytes, text: str) -> bytes:
     code = hmac.HMAC(key, hashes.SHA256())
     code.update(text.encode())
     return code.finalize()
+
+
+def keyed_hashes(key: bytes, texts: Iterable[str]) -> Iterator[bytes]:
+    """`keyed_hash` of each text. Setting the key up only once makes it several times faster."""
+    keyed = hmac.HMAC(key, hashes.SHA256())
+    for text in texts:
+        code = keyed.copy()
+        code.update(text.encode())
+        yield code.finalize()
 
 
 def framed(*fields: bytes) -> bytes:

@@ -8,7 +8,7 @@ float64, so the order of addition does not matter, and one unit moves the sum by
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -22,6 +22,7 @@ from fedkg.privacy.gradients import trainable
 from fedkg.task.stage import METER_WEIGHT, Gradient, Inputs, Query, Statistic, Total
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_] | bool
 
 _METERS = 3
 _STATISTICS_AT_ONCE = 1024
@@ -50,27 +51,33 @@ class ClippedSum:
         self._clip, self._on_fault, self._clipping = clip, on_fault, clipping
         self._quantum = 2.0 ** (math.ceil(math.log2(clip)) - _PRECISION_BITS)
 
-    def add_gradients(self, gradients: NDArray[np.floating], losses: NDArray[np.floating]) -> None:
-        """[units, size] gradients, and [units] losses as parts of the largest."""
+    def add_gradients(
+        self, gradients: NDArray[np.floating], losses: NDArray[np.floating], counted: Flags = True
+    ) -> None:
+        """[units, size] gradients, [units] losses as parts of the largest, and which units count."""
         vectors = gradients.astype(np.float64)
-        factors = self._weigh(np.sqrt(np.square(vectors).sum(1)), losses.astype(np.float64))
+        factors = self._weigh(np.sqrt(np.square(vectors).sum(1)), losses.astype(np.float64), counted)
         vectors[factors == 0] = 0
-        self.total[:-_METERS] += self._rounded(vectors * factors[:, None]).sum(0)
+        self.total[:-_METERS] += self._rounded(vectors * (factors * counted)[:, None]).sum(0)
 
-    def add_statistics(self, units: Iterator[Encoded]) -> None:
-        while some := [unit.inputs for unit in islice(units, _STATISTICS_AT_ONCE)]:
-            owner, index, values = _merged(some, len(self.total) - _METERS)
+    def add_statistics(
+        self, units: Iterator[Encoded], counts: Callable[[NDArray[np.uint64]], Flags] = lambda _: True
+    ) -> None:
+        """`counts` says, from their keys, which units count."""
+        while some := list(islice(units, _STATISTICS_AT_ONCE)):
+            owner, index, values = _merged([unit.inputs for unit in some], len(self.total) - _METERS)
+            counted = counts(np.array([unit.key for unit in some], np.uint64))
             norms = np.sqrt(np.bincount(owner, np.square(values), len(some)))
-            factors = self._weigh(norms, np.zeros(len(some)))
+            factors = self._weigh(norms, np.zeros(len(some)), counted) * counted
             np.add.at(self.total, index, self._rounded(factors[owner] * np.nan_to_num(values)))
 
-    def _weigh(self, norms: Floats, losses: Floats) -> Floats:
+    def _weigh(self, norms: Floats, losses: Floats, counted: Flags) -> Floats:
         """Adds the units' meters. Gives the factor that clips each vector, or 0 where it is not finite."""
         finite = np.isfinite(norms) & np.isfinite(losses)
         if not finite.all():
             self._on_fault(ValueError("it is not finite"))
         limit = self._clip * _NORM_MARGIN if self._clipping else math.inf
-        meters = np.array([finite, losses.clip(0, 1), norms > limit])[:, finite]
+        meters = (np.array([finite, losses.clip(0, 1), norms > limit]) * counted)[:, finite]
         self.total[-_METERS:] += self._rounded(meters * (METER_WEIGHT * self._clip)).sum(1)
         factors = finite.astype(np.float64)
         np.divide(limit, norms, out=factors, where=finite & (norms > limit))

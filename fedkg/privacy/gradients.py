@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from opacus import GradSampleModule
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -25,8 +27,8 @@ def trainable(module: nn.Module, *, recurse: bool = True) -> list[nn.Parameter]:
 
 def unit_gradients(
     query: Gradient, batches: Iterable[UnitBatch], device: torch.device, on_fault: OnFault
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """([units, size] gradients, [units] losses) by batch. A unit that cannot be computed is left out."""
+) -> Iterator[tuple[Tensor, Tensor, NDArray[np.uint64]]]:
+    """([units, size] gradients, losses, keys) by batch. A unit that cannot be computed is left out."""
     with ExitStack() as cleanup:
         hooked = _Hooked(query, device, cleanup)
         for whole in batches:
@@ -34,7 +36,7 @@ def unit_gradients(
             while pending:
                 batch = pending.pop()
                 try:
-                    yield hooked.gradients(batch)
+                    yield *hooked.gradients(batch), batch.keys[batch.used]
                 except Exception as error:
                     raise_unless_the_units_own(error)
                     if len(batch.used) > 1:

@@ -8,7 +8,7 @@ A unit's vector is a pure function of its own rows, its secret key, the job and 
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -41,6 +41,8 @@ class Summing(Protocol):
     def clipped_sum(self, step: Step, state: State, query: Query) -> NDArray[np.float64]: ...
 
     def drop(self, ids: Collection[str]) -> None: ...
+
+    def count_only(self, counted: Sequence[bool]) -> None: ...
 
 
 @dataclass
@@ -80,6 +82,8 @@ class Population:
         keys = (int.from_bytes(keyed_hash(secret, each)[:8]) for each in units.ids)
         self._keys = np.fromiter(keys, np.uint64, len(units))
         self._present = np.ones(len(units), bool)
+        self._by_key = np.argsort(self._keys)
+        self._sorted_keys, self._counted = self._keys[self._by_key], np.ones(len(units), bool)
         self._current: _PreparedStage | None = None
         self._faulted = False
 
@@ -101,6 +105,18 @@ class Population:
         if self._current:
             self._current.caches.clear()
 
+    def count_only(self, counted: Sequence[bool]) -> None:
+        """One flag for each unit. The others add exactly zero, and are still computed.
+
+        Skipping them would let a coordinator pick a cost that only one unit can pay, and time that unit.
+        """
+        self._counted = np.array(counted, bool)[self._by_key]
+        for cache in self._current.caches.values() if self._current else ():
+            cache.statistic = None
+
+    def _counts(self, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        return self._counted[np.searchsorted(self._sorted_keys, keys)]
+
     def clipped_sum(
         self, step: Step, state: State, query: Query, *, clipping: bool = True
     ) -> NDArray[np.float64]:
@@ -110,13 +126,15 @@ class Population:
         with reproducible_kernels(), np.errstate(all="ignore"):
             if not isinstance(query, Statistic):
                 batches = self.batches(step, state)
-                for gradients, losses in unit_gradients(query, batches, self._device, self._fault):
+                for gradients, losses, keys in unit_gradients(query, batches, self._device, self._fault):
                     summed.add_gradients(
-                        gradients.numpy(force=True), losses.numpy(force=True) / query.max_loss
+                        gradients.numpy(force=True),
+                        losses.numpy(force=True) / query.max_loss,
+                        self._counts(keys),
                     )
                 return summed.total
             if cache.statistic is None:
-                summed.add_statistics(self._encode(cache.uncached, sparse_vector))
+                summed.add_statistics(self._encode(cache.uncached, sparse_vector), self._counts)
                 cache.statistic = summed.total
         return cache.statistic.copy()
 

@@ -1,17 +1,25 @@
-"""Whether to take part. Every answer here follows from the job, the policy and the ledger alone."""
+"""Whether to take part. Every answer here follows from the job, the policy and the public record alone."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from fedkg.engine.periods import MONTHS, Period
 from fedkg.engine.spec import MAX_SILOS, JobSpec, cohort_is_safe, third_of
 from fedkg.privacy.accounting import cost_of, guarantee_of
+from fedkg.task.registry import get_task
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
+from fedkg_silo.id_space import IdSpace
+from fedkg_silo.ledger import ROUNDING, now
 from fedkg_silo.refusal import Refusal, refusing
+from fedkg_silo.registry import Dataset
 
 _LONGEST_SPEC = 1 << 16
+_DAY_S = 86_400
 
 
 def read_spec(text: bytes) -> JobSpec:
@@ -48,9 +56,7 @@ def check_job(home: Home, job: bytes, spec: JobSpec, *, finished: bool = False) 
     cost = spec.cost_of(steps)
     if cost > cost_of(policy.epsilon_per_job, policy.delta):
         raise Refusal(wire.OVER_JOB_CAP)
-    unreserved = 0.0 if job in ledger.accounts() else cost
-    if ledger.committed(spec.dataset) + unreserved > cost_of(policy.epsilon_total, policy.delta):
-        raise Refusal(wire.OVER_TOTAL_CAP)
+    _check_budget(home, home.id_space(dataset), job, spec, cost * ROUNDING)
     if ledger.jobs_in_day_before(job) >= policy.jobs_per_day:
         raise Refusal(wire.TOO_MANY_JOBS)
     if policy.approve_jobs and job.hex() not in decisions.approved:
@@ -63,15 +69,74 @@ def check_job(home: Home, job: bytes, spec: JobSpec, *, finished: bool = False) 
     return cost
 
 
+def _check_budget(home: Home, space: IdSpace, job: bytes, spec: JobSpec, cost: float) -> None:
+    policy, ledger, account = home.policy, home.ledger, home.ledger.accounts().get(job)
+    cap, unreserved = cost_of(policy.epsilon_total, policy.delta), 0.0 if account else cost
+    if cost > cap:
+        raise Refusal(
+            wire.OVER_TOTAL_CAP, "the job costs more than epsilon_total, so nobody could pay for it"
+        )
+    yearly = cost_of(policy.yearly_epsilon_for_open_jobs if account else policy.yearly_epsilon, policy.delta)
+    if math.fsum(each for _, each in ledger.last_year(space)) + unreserved > yearly:
+        raise Refusal(wire.OVER_TOTAL_CAP, "the job would take the last 365 days over epsilon_per_year")
+    if spec.period:
+        if not get_task(spec.task).has_dates:
+            raise Refusal(wire.MALFORMED, "the job names a period, and its task has no dates")
+        if Period.parse(spec.period).start > now():
+            raise Refusal(wire.PERIOD_CLOSED, "the job's period has not begun")
+    period = paying_period(home, spec)
+    if account and account.per_period != bool(period):
+        raise Refusal(wire.NEEDS_PERIOD, "the policy's periods have changed since the job was accepted")
+    if period and ledger.whole_history_read_until(space) >= period.start:
+        raise Refusal(wire.PERIOD_CLOSED, f"a job on the whole history has read {period}")
+    if period and ledger.in_period(space, period) + unreserved > cap:
+        raise Refusal(wire.OVER_TOTAL_CAP, f"the job would take {period} over epsilon_total")
+
+
+def paying_period(home: Home, spec: JobSpec) -> Period | None:
+    """The period whose budget pays for the job. None where each unit pays from its lifetime budget."""
+    if not (length := home.policy.period_length(spec.dataset)):
+        return None
+    if spec.period is None or (named := Period.parse(spec.period)).months > MONTHS[length]:
+        raise Refusal(wire.NEEDS_PERIOD, f"jobs on {spec.dataset} must name a period of at most a {length}")
+    return named.widened(length)
+
+
+def limits_of(home: Home, dataset: Dataset) -> wire.Dataset:
+    """What the coordinator is told, so that it can plan jobs that will be accepted."""
+    policy, last_year = home.policy, home.ledger.last_year(home.id_space(dataset))
+    yearly = cost_of(policy.yearly_epsilon, policy.delta)
+    by_day: dict[float, float] = defaultdict(float)
+    for expiry, cost in last_year:
+        if math.isfinite(expiry):
+            by_day[math.ceil(expiry / _DAY_S) * _DAY_S] += cost
+    return wire.Dataset(
+        task=dataset.task,
+        name=dataset.name,
+        cost_left=max(yearly - math.fsum(cost for _, cost in last_year), 0),
+        cost_per_year=yearly,
+        cost_cap=cost_of(policy.epsilon_total, policy.delta),
+        cost_per_job=cost_of(policy.epsilon_per_job, policy.delta),
+        expiries=[wire.Expiry(time=time, cost=cost) for time, cost in by_day.items()],
+        period=policy.period_length(dataset.name) or "",
+    )
+
+
 def admit(home: Home, text: bytes) -> JobSpec:
     """Accept a job and reserve its cost. Accepting twice changes nothing."""
     job, spec = sha256(text), read_spec(text)
-    cost, cap = check_job(home, job, spec), cost_of(home.policy.epsilon_total, home.policy.delta)
+    cost = check_job(home, job, spec)
     receipt = home.ledger.receipts(spec.dataset).get(job)
     if receipt and receipt.final:
         raise Refusal(wire.JOB_ENDED)
     home.ledger.reserve(
-        job, number=spec.number, dataset=spec.dataset, colluders=spec.colluders, cost=cost, cap=cap
+        job,
+        number=spec.number,
+        space=home.id_space(home.registry.now().dataset(spec.dataset)),
+        colluders=spec.colluders,
+        cost=cost,
+        period=spec.period,
+        per_period=paying_period(home, spec) is not None,
     )
     return spec
 

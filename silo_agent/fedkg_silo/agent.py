@@ -13,6 +13,7 @@ from fedkg.privacy.faults import is_out_of_memory
 from fedkg.service import logs
 from fedkg.service.metrics import serving_metrics
 from fedkg.storage.files import locked
+from fedkg.task.registry import get_task
 from fedkg.transport.member import MemberClient
 from fedkg.transport.options import STOP_GRACE_S
 from fedkg_proto import fedkg_pb2 as wire
@@ -35,10 +36,12 @@ def run(home: Home, metrics_address: str) -> None:
     """Returns after SIGTERM or SIGINT."""
     with locked(home.folder / "agent.lock", holder="an agent"):
         home.database.check()
-        home.ledger.accounts()
+        home.balances.check()
         for dataset in home.registry.now().datasets.values():
             # So that a file which cannot be read at all stops the agent before it accepts a job.
-            datasets.read(home, dataset, strict=False)
+            table = datasets.read(home, dataset, strict=False)
+            home.balances.note(dataset.name, get_task(dataset.task).unit_spans(table))
+            del table
         worker = Worker(home)
         worker.start()
         metrics = SiloMetrics(home, worker)

@@ -19,10 +19,11 @@ from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets
 from fedkg_silo.admission import least_colluders
-from fedkg_silo.budget import budgets
+from fedkg_silo.budget import budgets, charges_in_words
 from fedkg_silo.home import Home
 
 _TIMEOUT_S = 8
+_SECOND_COPY_NOTICE_S = 86_400
 _SET_CLOCK = "Set this machine's clock, and the coordinator's, by NTP."
 # OpenSSL's X509_V_ERR codes.
 _NOT_YET_VALID, _EXPIRED, _OTHER_HOST, _OTHER_IP = 9, 10, 62, 64
@@ -186,15 +187,22 @@ def _budget(home: Home) -> Iterator[Finding]:
         home.database.check()
         found = budgets(home)
     except FedkgError as error:
-        yield Finding("ledger", False, str(error), "Restore the silo's folder from its latest copy.")
-        return
-    for budget in found:
-        ok = budget.epsilon_left >= min(home.policy.epsilon_per_job, budget.epsilon_cap) * 0.999
-        detail = (
-            f"{budget.dataset}: one more job may have epsilon {budget.epsilon_left:.3g} "
-            f"(delta {budget.delta:g}, unit: {budget.unit}, c: the job's)"
+        yield Finding(
+            "ledger", False, str(error), "Move the silo's folder away, and run `fedkg silo restore`."
         )
+        return
+    for charge, words in zip(home.ledger.charges(), charges_in_words(home), strict=True):
+        ok = not charge.second_copy or time.time() - charge.time > _SECOND_COPY_NOTICE_S
+        yield Finding("record", ok, words, "" if ok else "Stop one copy for good, and restart the other.")
+    for budget in found:
+        detail = (
+            f"{budget.dataset}: {budget.units_able_to_pay:,} of {budget.units:,} users or series can pay for "
+            f"a job at epsilon {budget.job_epsilon:g}, and the yearly limit allows "
+            f"{budget.jobs_left_this_year:,} (delta {budget.delta:g}, unit: {budget.unit}, c: the job's)"
+        )
+        ok = budget.jobs_left_this_year > 0 and 2 * budget.units_able_to_pay >= budget.units
         remedy = (
-            "Ask the admin for smaller jobs, or to cancel unended ones. `fedkg silo refresh` costs nothing."
+            "See `fedkg silo budget`. Ask the admin for smaller jobs, or to cancel unended ones. "
+            "`fedkg silo refresh` costs nothing."
         )
         yield Finding("budget", ok, detail, "" if ok else remedy)

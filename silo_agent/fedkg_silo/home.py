@@ -1,16 +1,22 @@
 """A silo's state folder. It holds no copy of the silo's data."""
 
 import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fedkg.errors import StateError
 from fedkg.storage import journal
 from fedkg.storage.database import Database, Format
 from fedkg.storage.files import replacing, write_private
 from fedkg.transport.credentials import Credentials
-from fedkg_crypto.hashing import keyed_hash
+from fedkg_crypto.hashing import keyed_hash, keyed_hashes
 from fedkg_crypto.identity import IdentityKey
+from fedkg_silo import unit_table
+from fedkg_silo.balances import Balances
 from fedkg_silo.forgotten import Forgotten
 from fedkg_silo.id_space import IdSpace
 from fedkg_silo.ledger import Ledger
@@ -21,8 +27,15 @@ LEDGER_FORMAT = Format(
     name="ledger",
     application_id=0x666B6753,
     schema=f"{journal.SCHEMA} CREATE TABLE secret (key BLOB NOT NULL) STRICT;",
+    migrations=[
+        [
+            unit_table.SCHEMA,
+            "CREATE TABLE witnessed (member BLOB NOT NULL, tally BLOB NOT NULL) STRICT",
+            "CREATE INDEX witnessed_by_member ON witnessed (member)",
+        ]
+    ],
 )
-_LEDGER, _POLICY, _IDENTITY, _CREDENTIALS = "ledger.sqlite", "policy.toml", "identity.key", "credentials.json"
+LEDGER, _POLICY, _IDENTITY, _CREDENTIALS = "ledger.sqlite", "policy.toml", "identity.key", "credentials.json"
 
 
 def _check_of(secret: bytes) -> str:
@@ -38,11 +51,14 @@ class Home:
         self.identity_path = folder / _IDENTITY
         self.credentials_path = folder / _CREDENTIALS
         self.token_path = folder / "serve.token"
-        self.database = Database(folder / _LEDGER, LEDGER_FORMAT)
+        self.database = Database(folder / LEDGER, LEDGER_FORMAT)
         # SQLite drops a damaged or missing write-ahead log without a word, so no entry stays only there.
         self.database.run("PRAGMA wal_autocheckpoint = 1")
+        # Or the log would keep the size of the balances after they are written.
+        self.database.run("PRAGMA journal_size_limit = 0")
         self.journal = journal.Journal(self.database)
         self.ledger = Ledger(self.journal)
+        self.balances = Balances(self.journal, self.ledger, self.unit_keys)
         self.registry = Registry(self.journal)
         self.forgotten = Forgotten(self.journal, self.registry, self.unit_hash, self.id_space)
         self._policy: tuple[bytes, Policy] | None = None
@@ -54,8 +70,8 @@ class Home:
             write_private(draft / _POLICY, policy.to_toml())
             write_private(draft / _IDENTITY, identity.to_pem())
             credentials.write(draft / _CREDENTIALS)
-            LEDGER_FORMAT.create(draft / _LEDGER)
-            database = Database(draft / _LEDGER, LEDGER_FORMAT)
+            LEDGER_FORMAT.create(draft / LEDGER)
+            database = Database(draft / LEDGER, LEDGER_FORMAT)
             database.run("INSERT INTO secret VALUES (?)", secret := os.urandom(32))
             # This also keeps a published head from confirming a guess at the log's contents.
             journal.Journal(database).append("create", secret_check=_check_of(secret))
@@ -94,6 +110,17 @@ class Home:
 
     def unit_hash(self, unit: str) -> str:
         return keyed_hash(self._secret, f"unit {unit}").hex()
+
+    def unit_keys(self, units: Sequence[str]) -> NDArray[np.uint64]:
+        """The first 64 bits of each `unit_hash`."""
+        hashes = keyed_hashes(self._secret, (f"unit {unit}" for unit in units))
+        return np.frombuffer(b"".join(digest[:8] for digest in hashes), ">u8").astype(np.uint64)
+
+    def location(self) -> str:
+        """Differs in any copy of the folder, except one of the whole disk."""
+        ledger, key = (self.folder / LEDGER).stat(), self.identity_path.stat()
+        # A new file may get a deleted one's inode, but not its change time. Nothing writes to the key.
+        return f"{ledger.st_ino} {key.st_ino} {key.st_ctime_ns}"
 
     def id_space(self, dataset: Dataset) -> IdSpace:
         declared = (self.policy.unit_kinds or {}).get(dataset.name)

@@ -5,12 +5,15 @@ ancestors. It may even start a job from the model of another data set that holds
 covers every job of the task that the silo knows of, or more if more was declared.
 """
 
+import math
+
 from fedkg.engine.spec import MAX_SILOS, JobSpec
 from fedkg.privacy.lineage import Lineage
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 from fedkg_silo.ledger import Receipt
 from fedkg_silo.refusal import Refusal
+from fedkg_silo.registry import Dataset
 
 # In mu², about epsilon 300. Far beyond it, the accountant cannot work an epsilon out.
 _MAX_COST = 400
@@ -21,13 +24,29 @@ def whole_job(spec: JobSpec) -> Lineage:
 
 
 def known_jobs(home: Home, dataset: str) -> dict[bytes, Lineage]:
-    """By hash: what the silo released for each job or, if it received the model, the whole job."""
-    accounts, datasets = home.ledger.accounts().items(), home.registry.now().datasets
-    names = [name for name, other in datasets.items() if other.task == datasets[dataset].task]
-    released = {job: Lineage(a.spent, a.colluders) for job, a in accounts if a.dataset in names}
-    return released | {
-        job: each.lineage for name in names for job, each in home.ledger.receipts(name).items()
-    }
+    """By hash: what the silo released for each job or, if it received the model, the whole job.
+
+    Jobs that a restored silo has forgotten count as what it was charged for them, at the lowest c.
+    """
+    ledger, registrations = home.ledger, dict(home.ledger.record().registrations)
+    names = [name for name, other in registrations.items() if other["task"] == registrations[dataset]["task"]]
+    lost = {b"charge %d" % at: Lineage(each.cost, 1) for at, each in enumerate(ledger.charges())}
+    released = {job: Lineage(a.spent, a.colluders) for job, a in ledger.accounts().items() if a.dataset in names}
+    received = {job: each.lineage for name in names for job, each in ledger.receipts(name).items()}
+    return lost | released | received
+
+
+def own_units_lineage(home: Home, dataset: Dataset) -> Lineage:
+    """What all jobs so far can have cost any one of this silo's own units, present or gone.
+
+    Unlike a model's lineage it stops at the cap, since no unit was admitted beyond that. It cannot speak
+    for other silos, whose caps are theirs. It reads only the public record.
+    """
+    accounts, charges = home.ledger.accounts_on(home.id_space(dataset)), home.ledger.charges()
+    lost = Lineage.of(Lineage(charge.cost, 1) for charge in charges)
+    sent = Lineage.of([lost, *(Lineage(account.spent, account.colluders) for account in accounts)])
+    uncapped = math.fsum(a.spent for a in accounts if a.per_period or a.from_format_1)
+    return Lineage(min(sent.cost, home.ledger.record().highest_cap + uncapped + lost.cost), sent.colluders)
 
 
 def read_declared(declared: wire.Lineage) -> Lineage:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
+from operator import attrgetter
 
 from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
@@ -16,6 +17,20 @@ from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
 from fedkg_silo.versions import Versions
 from fedkg_silo.worker import Worker
+
+_COUNTS = [
+    ("fedkg_silo_units", "Users or series in the data set, when it was last read.", attrgetter("units")),
+    (
+        "fedkg_silo_units_able_to_pay",
+        "Those who can pay for one more job at epsilon_per_job.",
+        attrgetter("units_able_to_pay"),
+    ),
+    (
+        "fedkg_silo_jobs_left_this_year",
+        "How many more such jobs the yearly limit allows now.",
+        attrgetter("jobs_left_this_year"),
+    ),
+]
 
 
 class SiloMetrics:
@@ -68,7 +83,7 @@ class SiloMetrics:
         yield from self._models()
 
     def _budgets(self) -> Iterator[Metric]:
-        found, least = budgets(self._home), least_colluders(self._home)
+        found, least = budgets(self._home, read_data=False), least_colluders(self._home)
         spent, caps, left = [], [], []
         for budget in found:
             conditions, c = [budget.dataset, budget.unit, f"{budget.delta:g}"], budget.c or least
@@ -77,16 +92,23 @@ class SiloMetrics:
             caps.append(([*conditions, min(c, least)], budget.epsilon_cap))
             left.append(([*conditions, least], budget.epsilon_left))
         for name, meaning, samples in [
-            ("spent", "Epsilon of all releases so far, at the policy's delta.", spent),
-            ("cap", "The policy's cap on epsilon over all jobs.", caps),
-            ("left", "The largest epsilon that the cap leaves for one more job.", left),
+            ("spent", "The most that any user or series has spent, at the policy's delta.", spent),
+            ("cap", "The policy's cap on what one user or series may spend.", caps),
+            ("left", "The largest epsilon that one more job could have.", left),
         ]:
             yield gauge(f"fedkg_silo_epsilon_{name}", meaning, EPSILON_LABELS, samples)
         yield gauge(
             "fedkg_silo_budget_left_ratio",
-            "The part of the cap, in mu², that is neither spent nor reserved.",
+            "The mean part of the cap, in mu², that users or series have neither spent nor reserved.",
             ["dataset"],
             [([budget.dataset], budget.share_left) for budget in found],
+        )
+        for name, meaning, value in _COUNTS:
+            yield gauge(name, meaning, ["dataset"], [([each.dataset], value(each)) for each in found])
+        yield CounterMetricFamily(
+            "fedkg_silo_record_charges",
+            "Times that peers showed the silo to have been restored or copied.",
+            len(self._home.ledger.charges()),
         )
 
     def _models(self) -> Iterator[Metric]:

@@ -1,10 +1,12 @@
 """A silo's part in one job: its units, its cohort, and the release of each step."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from fedkg.engine.job import Job
 from fedkg.engine.snapshot import Snapshot
 from fedkg.engine.spec import JobSpec
+from fedkg.privacy.accounting import cost_of
 from fedkg.privacy.params import ReleaseParams
 from fedkg.privacy.release import make_release
 from fedkg.service import logs
@@ -14,9 +16,10 @@ from fedkg_crypto.identity import Identity
 from fedkg_crypto.masks import Masks
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets, ranks
-from fedkg_silo.admission import check_cohort, check_job
+from fedkg_silo.admission import check_cohort, check_job, paying_period
 from fedkg_silo.home import Home
 from fedkg_silo.refusal import Refusal, refusing
+from fedkg_silo.witness import Witness
 
 Fetch = Callable[[bytes, int | None], bytes]
 """(digest, length if known) -> bytes from the coordinator."""
@@ -38,8 +41,8 @@ def receive_model(job: Job, held: Snapshot, model: wire.Model, fetch: Fetch) -> 
 
 
 class Participation:
-    def __init__(self, home: Home, job_hash: bytes, spec: JobSpec, fetch: Fetch) -> None:
-        self._home, self._fetch = home, fetch
+    def __init__(self, home: Home, job_hash: bytes, spec: JobSpec, fetch: Fetch, witness: Witness) -> None:
+        self._home, self._fetch, self._witness = home, fetch, witness
         self.job_hash = job_hash
         self.job = open_job(spec, fetch)
         self.snapshot = self.job.start().for_silos
@@ -59,12 +62,17 @@ class Participation:
         self._prepared: dict[bytes, memoryview] = {}
         """At most one release, by its request. It has not been paid for, and has not left."""
         self.last_release = memoryview(b"")
+        self._terms: tuple[float, int] | None = None
+        self._admit_units()
 
     def propose(self, members: Sequence[Identity]) -> Offer:
         with refusing(wire.BAD_PARAMS):
             self.job.first_requests(self.snapshot, len(members))
         with refusing(wire.BAD_KEYS):
-            self._handshake = Handshake(self._home.identity_key, self.job_hash, members)
+            tally, seen = self._witness.own_tally(self.job_hash), self._witness.seen(members)
+            self._handshake = Handshake(
+                self._home.identity_key, self.job_hash, members, tally=tally, seen=seen
+            )
         self._members, self._masks, self._answered = members, None, b""
         return self._handshake.offer
 
@@ -72,7 +80,13 @@ class Participation:
         if self._handshake is None:
             raise Refusal(wire.NO_COHORT)
         with refusing(wire.BAD_KEYS):
-            self._masks, self._prepared = self._handshake.complete(offers), {}
+            masks = self._handshake.complete(offers)
+        try:
+            self._witness.observe(offers)
+        except Refusal:
+            self._handshake = self._masks = None
+            raise
+        self._masks, self._prepared = masks, {}
 
     def prepare(self, params: ReleaseParams, model: wire.Model) -> None:
         """The ready phase: make this step's release and hold it back. Nothing is charged."""
@@ -112,8 +126,22 @@ class Participation:
         with refusing(wire.BAD_MODEL):
             self._population.prepare(request.step, request.model.state)
         self._drop_forgotten()
+        self._admit_units()
         prepared = self._prepared.get(params.request(snapshot.digest))
         return prepared or make_release(request, self._population, self._masks)
+
+    def _admit_units(self) -> None:
+        """At the start, and again after the cap has changed or the silo has been charged."""
+        home = self._home
+        cap = cost_of(home.policy.epsilon_total, home.policy.delta)
+        if (terms := (cap, len(home.ledger.charges()))) == self._terms:
+            return
+        period, spans = paying_period(home, self.job.spec), self.job.task.unit_spans(self.table)
+        admitted = home.balances.admit(
+            self.job_hash, spans, self._ids, cap=cap, closed_from=period.start if period else math.inf
+        )
+        self._population.count_only([admitted.get(unit, False) for unit in self._ids])
+        self._terms, self._prepared = terms, {}
 
     def _drop_forgotten(self) -> None:
         forgotten = self._home.forgotten.hashes(self._dataset)

@@ -24,12 +24,15 @@ def _zone(name: object) -> ZoneInfo:
 
 Zone = Annotated[ZoneInfo, BeforeValidator(_zone)]
 
+_DEFAULT_TOTAL = 8.0
+
 
 class Policy(Settings):
     format: Literal[1] = 1
     epsilon_per_job: Epsilon = Field(default=4.0, description="The most that one job may cost.")
     epsilon_total: Epsilon = Field(
-        default=8.0, description="The most that all jobs may cost one user or series, in its whole life."
+        default=_DEFAULT_TOTAL,
+        description="The most that all jobs may cost one user or series, in its whole life.",
     )
     epsilon_per_year: Epsilon | None = Field(
         default=None, description="The most that jobs may cost in any 365 days. Unset: as epsilon_total."
@@ -77,6 +80,11 @@ class Policy(Settings):
     @property
     def yearly_epsilon(self) -> float:
         return self.epsilon_per_year or self.epsilon_total
+
+    @property
+    def yearly_epsilon_for_open_jobs(self) -> float:
+        """A lowered `epsilon_total` leaves units out of an open job, and need not stop it for the rest."""
+        return self.epsilon_per_year or max(self.epsilon_total, _DEFAULT_TOTAL)
 
     def period_length(self, dataset: str) -> Length | None:
         return (self.periods or {}).get(dataset)

@@ -21,14 +21,14 @@ from fedkg.engine.device_check import checked_device
 from fedkg.engine.job import Job
 from fedkg.engine.snapshot import Part
 from fedkg.engine.spec import JobSpec
-from fedkg.privacy.population import Population, Summing
+from fedkg.privacy.population import Summing
 from fedkg.tables.options import ReadOptions
 from fedkg.task.stage import Query, State, Step
 from fedkg.task.units import Units
-from fedkg_crypto.hashing import keyed_hash
+from fedkg_crypto.hashing import keyed_hashes
 from fedkg_silo.registry import Dataset
 
-_JOB, _PREPARE, _STEP, _DROP, _STOP = b"job", b"prepare", b"step", b"drop", b"stop"
+_JOB, _PREPARE, _STEP, _DROP, _COUNT, _STOP = b"job", b"prepare", b"step", b"drop", b"count", b"stop"
 _MAX_FIELDS = 8
 # The other ranks wait in a broadcast for as long as there is no job.
 _FOREVER = timedelta(days=36_500)
@@ -54,18 +54,23 @@ def population(job: Job, dataset: Dataset, units: Units, *, secret: bytes) -> Su
         return job.population(units, secret=secret, device=checked_device(job.task))
     source = json.dumps([str(dataset.path), dataset.options, units.ids]).encode()
     _broadcast([_JOB, job.spec.to_bytes(), job.public, secret, source])
-    return _Leading(_own_share(job, units, secret))
+    return _Leading(_Share(job, units, units.ids, secret))
 
 
-def _own_share(job: Job, units: Units, secret: bytes) -> Population:
-    """By each unit's own id, because ranks on different hardware may round differently."""
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    own = [
-        at
-        for at, unit in enumerate(units.ids)
-        if int.from_bytes(keyed_hash(secret, unit)[-8:]) % ranks == rank
-    ]
-    return job.population(units.take(own), secret=secret, device=checked_device(job.task))
+class _Share:
+    """Chosen by each unit's own id, because ranks on different hardware may round differently."""
+
+    def __init__(self, job: Job, units: Units, listed: Sequence[str], secret: bytes) -> None:
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        hashes = enumerate(keyed_hashes(secret, units.ids))
+        own = units.take([at for at, digest in hashes if int.from_bytes(digest[-8:]) % ranks == rank])
+        self.population = job.population(own, secret=secret, device=checked_device(job.task))
+        position = {unit: at for at, unit in enumerate(listed)}
+        self._positions = [position[unit] for unit in own.ids]
+
+    def count_only(self, flags: bytes) -> None:
+        """One byte for each unit on rank 0's list."""
+        self.population.count_only([bool(flags[at]) for at in self._positions])
 
 
 def follow() -> None:
@@ -85,9 +90,13 @@ def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> lis
     listed = set(ids)
     table = job.task.read(Path(path), ReadOptions.parse(options), strict=False)
     table = job.task.without(table, lambda unit: unit not in listed)
-    share = _own_share(job, job.units(table), secret)
+    own = _Share(job, job.units(table), ids, secret)
+    share = own.population
     state: State = {}
-    while (message := _broadcast())[0] in (_PREPARE, _STEP, _DROP):
+    while (message := _broadcast())[0] in (_PREPARE, _STEP, _DROP, _COUNT):
+        if message[0] == _COUNT:
+            own.count_only(message[1])
+            continue
         if message[0] == _DROP:
             share.drop(set(json.loads(message[1])))
             continue
@@ -99,8 +108,8 @@ def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> lis
 
 
 class _Leading:
-    def __init__(self, share: Summing) -> None:
-        self._share = share
+    def __init__(self, own: _Share) -> None:
+        self._own, self._share = own, own.population
         self._sent: State = {}
 
     def prepare(self, step: Step, state: State) -> None:
@@ -115,6 +124,10 @@ class _Leading:
     def drop(self, ids: Collection[str]) -> None:
         _broadcast([_DROP, json.dumps(list(ids)).encode()])
         self._share.drop(ids)
+
+    def count_only(self, counted: Sequence[bool]) -> None:
+        _broadcast([_COUNT, bytes(counted)])
+        self._own.count_only(bytes(counted))
 
     def _send(self, kind: bytes, step: Step, state: State) -> None:
         changed = {name: tensor for name, tensor in state.items() if tensor is not self._sent.get(name)}

@@ -57,6 +57,9 @@ class Decisions:
                 new = replace(new, cards_corrected=fields.get("cards_corrected", False))
                 old = self.datasets.get(new.name, new)
                 return self._with(replace(old, path=new.path, options=new.options))
+            case "restore":
+                # A backup holds no personal models.
+                return replace(self, datasets={n: replace(d, version=0) for n, d in self.datasets.items()})
             case event if event in _CHANGES:
                 dataset = self.datasets[fields["dataset"]]
                 return self._with(replace(dataset, **_CHANGES[event](dataset, fields)))

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
 
 from fedkg.engine.spec import MAX_SILOS
-from fedkg.privacy.accounting import cost_of
 from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
 from fedkg.transport.messages import offer_from_wire, offer_to_wire, params_from_wire
@@ -12,13 +11,14 @@ from fedkg.transport.pieces import piece_of
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo.admission import admit, check_cohort, check_job, least_colluders, read_spec
+from fedkg_silo.admission import admit, check_cohort, check_job, least_colluders, limits_of, read_spec
 from fedkg_silo.home import Home
 from fedkg_silo.lineage import read_declared, receipt_for
 from fedkg_silo.participation import Fetch, Participation, open_job, receive_model
 from fedkg_silo.refusal import Refusal, refusing
 from fedkg_silo.repeats import Repeats
 from fedkg_silo.shared_model import SharedModel, stored_job
+from fedkg_silo.witness import Witness
 from fedkg_silo.worker import Worker
 
 # A silo says that it is unavailable this long before its hours end, so that no step is lost.
@@ -30,6 +30,7 @@ _MAX_UNPAID_PREPARATIONS = 3
 class Responder:
     def __init__(self, home: Home, fetch: Fetch, worker: Worker) -> None:
         self._home, self._fetch, self._worker = home, fetch, worker
+        self._witness = Witness(home)
         self._current: Participation | None = None
         self._declared = Lineage()
         self._last_refusal = ""
@@ -38,18 +39,11 @@ class Responder:
 
     def status(self) -> wire.SiloStatus:
         policy, decisions, ledger = self._home.policy, self._home.registry.now(), self._home.ledger
-        cap, now = cost_of(policy.epsilon_total, policy.delta), datetime.now(UTC)
+        now = datetime.now(UTC)
         return wire.SiloStatus(
             trusted=decisions.trusted,
             datasets=[
-                wire.Dataset(
-                    task=dataset.task,
-                    name=name,
-                    cost_left=cap - ledger.committed(name),
-                    cost_per_year=cost_of(policy.yearly_epsilon, policy.delta),
-                    cost_cap=cap,
-                    cost_per_job=cost_of(policy.epsilon_per_job, policy.delta),
-                )
+                limits_of(self._home, dataset)
                 for name, dataset in decisions.datasets.items()
                 if policy.offers(dataset.task, name)
             ],
@@ -71,6 +65,8 @@ class Responder:
 
     def follow(self, instruction: wire.Instruction) -> wire.Report:
         """Like `answer`, but raises a refusal and does not log it."""
+        if instruction.WhichOneof("kind") not in (None, "outcome"):
+            self._witness.check_only_copy()
         match instruction.WhichOneof("kind"):
             case "job_offer":
                 admit(self._home, instruction.job_offer.spec)
@@ -110,7 +106,7 @@ class Responder:
         if self._current is None or self._current.job_hash != job:
             with self._repeats.limited(job):
                 self._current = None  # Frees one job's units before the next one's are read.
-                self._current = Participation(self._home, job, spec, self._fetch)
+                self._current = Participation(self._home, job, spec, self._fetch, self._witness)
         self._declared = declared
         logs.info("joining a cohort", job=spec.number, members=len(members))
         return offer_to_wire(self._current.propose(members))

@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from fedkg.privacy.params import ReleaseParams
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
+from fedkg_crypto.tally import Tally
 
 pytestmark = pytest.mark.promises
 
@@ -28,7 +29,16 @@ AGREEING = [X25519PrivateKey.from_private_bytes(bytes.fromhex(m["x25519_key"])) 
 def test_the_product_gives_the_published_masks(step):
     keys = [IdentityKey(key) for key in SIGNING]
     members = [key.identity for key in keys]
-    handshakes = [Handshake(k, JOB, members, known_answer_key=x) for k, x in zip(keys, AGREEING, strict=True)]
+    tallies = [
+        Tally.sign(key, m["total"], m["time"], [*map(bytes.fromhex, m["marks"])])
+        for key, m in zip(keys, VECTORS["members"], strict=True)
+    ]
+    seen = {member: [tally] for member, tally in zip(members, tallies, strict=True)}
+    handshakes = [
+        Handshake(key, JOB, members, tally=tally, seen=seen, known_answer_key=x)
+        for key, tally, x in zip(keys, tallies, AGREEING, strict=True)
+    ]
+    assert handshakes[0].offer.sightings[members[1]].signature.hex() == VECTORS["first_sights_second"]
     request = ReleaseParams(**step["params"]).request(MODEL)
     assert request.hex() == step["request"]
     assert [member.fingerprint for member in members] == [m["fingerprint"] for m in VECTORS["members"]]
@@ -46,10 +56,20 @@ def frame(*fields):
 def test_the_documented_recipe_gives_the_published_masks(step):
     names = [key.public_key().public_bytes_raw() for key in SIGNING]
     publics = [key.public_key().public_bytes_raw() for key in AGREEING]
-    signatures = [
-        key.sign(frame(b"fedkg cohort 1", JOB, public, *sorted(names)))
-        for key, public in zip(SIGNING, publics, strict=True)
+    bodies = [
+        struct.pack(">2d", m["total"], m["time"]) + bytes.fromhex("".join(m["marks"]))
+        for m in VECTORS["members"]
     ]
+    tallies = [
+        key.sign(frame(b"fedkg total 1", body)) + body for key, body in zip(SIGNING, bodies, strict=True)
+    ]
+    signatures = [
+        key.sign(frame(b"fedkg cohort 2", JOB, public, tally, *sorted(names)))
+        for key, public, tally in zip(SIGNING, publics, tallies, strict=True)
+    ]
+    assert [each.hex() for each in signatures] == [m["signature"] for m in VECTORS["members"]]
+    sighting = SIGNING[0].sign(frame(b"fedkg sighting 1", publics[0], names[1], tallies[1]))
+    assert sighting.hex() == VECTORS["first_sights_second"]
     offers = sorted(zip(names, publics, signatures, strict=True))
     transcript = hashlib.sha256(frame(JOB, *(frame(*offer) for offer in offers))).digest()
     assert transcript.hex() == VECTORS["transcript"]

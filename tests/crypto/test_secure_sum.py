@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedkg.simulation import form_cohort
-from fedkg_crypto.cohort import Handshake, Offer, _statement
+from fedkg_crypto.cohort import Handshake, Offer, Sighting, _sighting_statement, _statement
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.identity import Identity, IdentityKey, parse_fingerprint
 from fedkg_crypto.noise import rounded_gaussian
 from fedkg_crypto.secure_sum import RunningSum, to_words
+from fedkg_crypto.tally import Tally
 
 pytestmark = pytest.mark.promises
 
@@ -76,7 +77,9 @@ class TestHandshake:
     members = tuple(key.identity for key in keys)
 
     def signed(self, key, job=b"job"):
-        return Offer(self.members[2], key, self.keys[2].sign(_statement(job, self.members, key)))
+        own, tally = self.keys[2], Tally.sign(self.keys[2], 0, 0, [bytes(8)])
+        seen = {each: Sighting([], own.sign(_sighting_statement(key, each, []))) for each in self.members}
+        return Offer(own.identity, key, tally, own.sign(_statement(job, self.members, key, tally)), seen)
 
     @pytest.mark.parametrize(
         "fault",
@@ -97,6 +100,25 @@ class TestHandshake:
         }[fault]
         with pytest.raises(SecurityError):
             handshakes[0].complete(offers)
+
+    def test_a_coordinator_can_neither_hide_nor_swap_what_a_witness_has_seen(self):
+        me, witness = self.members[0], self.keys[1]
+        seen = {me: [Tally.sign(self.keys[0], 0.7, 1, [b"a" * 8])]}
+        earlier = Handshake(witness, b"job", self.members).offer
+        own, third = (Handshake(key, b"job", self.members) for key in self.keys[::2])
+        second = Handshake(
+            witness, b"job", self.members, tally=Tally.sign(witness, 2, 1, [b"b" * 8]), seen=seen
+        ).offer
+        for changes in (
+            {"sightings": {}},
+            {"sightings": earlier.sightings},
+            {"sightings": {me: replace(second.sightings[me], tallies=[])}},
+            {"sightings": {me: second.sightings[self.members[2]]}},
+            {"tally": earlier.tally},
+        ):
+            with pytest.raises(SecurityError):
+                own.complete([own.offer, replace(second, **changes), third.offer])
+        assert own.complete([offer.addressed_to(me) for offer in (own.offer, second, third.offer)])
 
     @pytest.mark.parametrize("chosen", [(0, 1, 1), (1, 2), (0,)])
     def test_bad_member_lists_are_refused(self, chosen):

@@ -16,6 +16,7 @@ from fedkg_cli.federation import COORDINATOR
 from fedkg_coordinator.home import Home
 from fedkg_crypto.certificates import Authority, TlsKey
 from fedkg_silo import doctor
+from fedkg_silo.id_space import IdSpace
 from stand_ins import credentials_from, set_policy
 
 pytestmark = pytest.mark.operations
@@ -133,7 +134,7 @@ def test_the_doctor_tells_problems_apart(federation, start_proxy, monkeypatch, t
     federation.admin("revoke", "a")
     assert problems() == ["revocation"]
     (federation.data / "silos/a.csv").write_text("something,else\n1,2\n")
-    silo.ledger.reserve(b"job", number=1, dataset="poi", colluders=1, cost=2, cap=3)
+    silo.ledger.reserve(b"job", number=1, space=IdSpace("poi", "user", None), colluders=1, cost=2)
     set_policy(silo, epsilon_total=8)
     assert problems() == ["revocation", "data", "budget"]
     with pytest.raises(FedkgError, match="problems with: revocation, data, budget"):

@@ -30,7 +30,7 @@ def summed(query, *inputs, clip=1.0):
     if isinstance(query, Statistic):
         total.add_statistics(units)
     else:
-        for gradients, losses in unit_gradients(query, batched(units), CPU, count_as_zero):
+        for gradients, losses, _ in unit_gradients(query, batched(units), CPU, count_as_zero):
             total.add_gradients(gradients.detach().numpy(), losses.numpy())
     return total.total
 

@@ -142,7 +142,7 @@ def test_a_loss_leaves_no_tensor_behind_on_the_cpu(case):
         pytest.skip("statistics are summed on the CPU")
     batch = next(batches(job, units, step, state))
     with OneDevice():
-        [(vectors, losses)] = gradients.unit_gradients(query, [batch], torch.device("meta"), faults.stop)
+        [(vectors, losses, _)] = gradients.unit_gradients(query, [batch], torch.device("meta"), faults.stop)
     assert vectors.is_meta and losses.is_meta and len(vectors) == len(batch.used)
 
 

@@ -27,6 +27,7 @@ def sums(task, folder):
     for step in job.spec.steps:
         for each in (single, sharded) if step.index == 12 else ():
             each.drop(set(units.ids[::5]))
+            each.count_only([at % 3 > 0 for at in range(len(units))])
         query = step.stage.query(job.context, state)
         pair = [each.clipped_sum(step, state, query) for each in (single, sharded)]
         yield f"{task.name}-{step.index}", np.array(pair) / step.stage.clip

@@ -277,7 +277,7 @@ def test_a_missing_or_damaged_ledger_stops_the_silo(hub, tmp_path, damage):
                 entry.number,
             ),
             "row cut out": ("DELETE FROM journal WHERE number = ?", entry.number),
-            "newer format": ("PRAGMA user_version = 2",),
+            "newer format": ("PRAGMA user_version = 3",),
         }[damage]
         home.database.run(*statement)
     with pytest.raises(StateError):

@@ -137,7 +137,8 @@ def test_a_silo_has_no_field_for_an_error_text_a_count_or_a_score():
         *(f"Dataset.{name}" for name in ("task", "name", "period")),
         *(f"Dataset.cost_{name}" for name in ("left", "per_year", "cap", "per_job")),
         *(f"Expiry.{name}" for name in ("time", "cost")),
-        *(f"Offer.{name}" for name in ("identity", "key", "signature")),
+        *(f"Offer.{name}" for name in ("identity", "key", "signature", "tally")),
+        *(f"Sighting.{name}" for name in ("member", "tallies", "signature")),
         *(f"Piece.{name}" for name in ("offset", "whole_length", "data", "data_digest")),
         "Accepted.next_step",
     }

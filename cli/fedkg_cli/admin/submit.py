@@ -1,6 +1,6 @@
 """The admin's commands that make jobs: now, at a time, or by cron."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -32,6 +32,10 @@ def submit(
     ] = None,
     epsilon: job.Epsilon = 4.0,
     delta: float = 1e-6,
+    period: Annotated[
+        str | None,
+        typer.Option(help="Read only this period: 2026, 2026-Q3, 2026-07, or last-month, -quarter or -year."),
+    ] = None,
     start_from: Annotated[
         str | None, typer.Option("--from", metavar="JOB|latest", help="Start from an earlier job's model.")
     ] = None,
@@ -73,6 +77,7 @@ def submit(
     choices: dict[str, Any] = {
         "task": task,
         "dataset": dataset,
+        "period": period,
         "epsilon": epsilon,
         "delta": delta,
         "settings": settings,
@@ -86,6 +91,12 @@ def submit(
     }
     request = JobRequest.parse(choices, "the job")
     request.task_settings()
+    named = request.at(datetime.fromisoformat(at) if at and _moment(at) else datetime.now(UTC))
+    if cron and period and named.period == period:
+        raise InputError(
+            "with --cron, each run needs a period of its own: last-month, last-quarter or last-year"
+        )
+    request = request if cron else named
     if (catalog is None) != (get_task(task).public_file is None):
         raise InputError(f"a {task} job {'takes no --catalog' if catalog else 'needs --catalog FILE'}")
     public = get_task(task).pack_public(catalog, options) if catalog else b""

@@ -1,12 +1,14 @@
-"""The operator's commands for the ledger, job approval and the audit log."""
+"""The operator's commands for the ledger, backups, job approval and the audit log."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedkg.errors import InputError
-from fedkg_cli.display import AsJson, EarlierHeads, next_step, note, print_audit, print_records
+from fedkg_cli.display import AsJson, EarlierHeads, next_step, note, print_audit, print_json, print_records
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
+from fedkg_cli.passphrase import PassphraseFile, for_backup, for_restore, note_backup
 
 app = typer.Typer()
 
@@ -15,21 +17,52 @@ _ID_LENGTH = 16
 
 @app.command()
 def budget(
-    jobs: Annotated[bool, typer.Option("--jobs", help="List each job's part instead.")] = False,
+    jobs: Annotated[bool, typer.Option("--jobs", help="List the jobs, with their dates, instead.")] = False,
     as_json: AsJson = False,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
-    """Show the privacy budget that each data set has spent and has left."""
+    """Show how many users or series can pay for how many more jobs. Keep it inside the silo."""
     from dataclasses import asdict
 
-    from fedkg_silo.budget import budgets, job_costs
+    from fedkg_silo.budget import budgets, charges_in_words, in_words, job_costs
     from fedkg_silo.home import Home
 
     silo = Home(home / "silo")
-    records = [asdict(each) for each in (job_costs(silo) if jobs else budgets(silo))]
-    print_records(
-        records if as_json else [r | {"delta": f"{r['delta']:g}"} for r in records], as_json, none="None yet."
-    )
+    if jobs:
+        records = [asdict(each) for each in job_costs(silo)]
+        shown = records if as_json else [each | {"delta": f"{each['delta']:g}"} for each in records]
+        print_records(shown, as_json, none="None yet.")
+    elif as_json:
+        print_json([asdict(each) for each in budgets(silo)])
+    else:
+        print("\n\n".join("\n".join(in_words(each)) for each in budgets(silo)) or "No data is registered.")
+    for words in charges_in_words(silo):
+        note(words)
+
+
+@app.command()
+def backup(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
+    """Write the silo's keys, policy, ledger and shared models to one encrypted file. Safe while running."""
+    from fedkg_silo.backup import back_up
+    from fedkg_silo.home import Home
+
+    silo, passphrase = Home(home / "silo"), for_backup(passphrase_file, home)
+    back_up(silo, file, passphrase)
+    note_backup(file, passphrase)
+    next_step(f"fedkg silo restore {file} --passphrase-file FILE", "To use it, once this silo is gone")
+
+
+@app.command()
+def restore(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
+    """Rebuild a silo from a backup. Its peers then tell it what it has spent since."""
+    from fedkg_silo import backup
+
+    for number in backup.restore(file, home / "silo", for_restore(passphrase_file, file, home)):
+        note(f"Job {number} was under way at the backup, and counts as wholly spent.")
+    note("Restored. At its next job, the silo is charged for the jobs that it joined after the backup.")
+    note("First repeat every `silo forget` and `silo trust --remove`, and every policy change, since then.")
+    next_step(command(home, "silo doctor"))
+    next_step(command(home, "silo run"), "Then, with the old agent stopped for good")
 
 
 @app.command()
