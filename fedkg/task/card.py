@@ -22,6 +22,8 @@ class ModelCard(Settings):
     created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     guarantee: Guarantee | None
     """Covers every job that the model descends from. None for methods without privacy."""
+    own_guarantee: Guarantee | None = None
+    """Set by a silo: the most that jobs so far have cost any one of its own units. It stops at their cap."""
     metric: str
     scores: dict[str, float]
     metrics: dict[str, float] = Field(alias="readings")

@@ -93,13 +93,20 @@ class Fit:
         return self.comparison is None or not self.comparison.is_worse
 
     def carded(
-        self, *, task: str, method: str, guarantee: Guarantee | None, newest_row: str | None = None
+        self,
+        *,
+        task: str,
+        method: str,
+        guarantee: Guarantee | None,
+        own_guarantee: Guarantee | None = None,
+        newest_row: str | None = None,
     ) -> Model:
         """The model with its card, ready to be saved."""
         card = ModelCard(
             task=task,
             method=method,
             guarantee=guarantee,
+            own_guarantee=own_guarantee,
             metric=self.metric,
             scores=_finite(self.scores),
             metrics=_finite(self.metrics),

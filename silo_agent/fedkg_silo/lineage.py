@@ -31,7 +31,9 @@ def known_jobs(home: Home, dataset: str) -> dict[bytes, Lineage]:
     ledger, registrations = home.ledger, dict(home.ledger.record().registrations)
     names = [name for name, other in registrations.items() if other["task"] == registrations[dataset]["task"]]
     lost = {b"charge %d" % at: Lineage(each.cost, 1) for at, each in enumerate(ledger.charges())}
-    released = {job: Lineage(a.spent, a.colluders) for job, a in ledger.accounts().items() if a.dataset in names}
+    released = {
+        job: Lineage(a.spent, a.colluders) for job, a in ledger.accounts().items() if a.dataset in names
+    }
     received = {job: each.lineage for name in names for job, each in ledger.receipts(name).items()}
     return lost | released | received
 

@@ -9,7 +9,7 @@ from fedkg.privacy.lineage import Lineage
 from fedkg.task.registry import get_task, load
 from fedkg_silo import datasets
 from fedkg_silo.home import Home
-from fedkg_silo.lineage import known_jobs
+from fedkg_silo.lineage import known_jobs, own_units_lineage
 from fedkg_silo.shared_model import SharedModel, stored_job
 from fedkg_silo.upgrade import correct_cards
 from fedkg_silo.versions import Versions
@@ -28,9 +28,17 @@ def refit(home: Home, shared: SharedModel, table: Any, *, force: bool = False) -
         if fit.promotable or force:
             lineage = Lineage.of(known_jobs(home, job.spec.dataset).values())
             guarantee = lineage_guarantee(lineage, delta=home.policy.delta, unit=job.task.unit)
+            own = own_units_lineage(home, versions.dataset)
+            own_guarantee = lineage_guarantee(own, delta=home.policy.delta, unit=job.task.unit)
             newest_row = job.task.describe(table)["last"]
             version = versions.promote(
-                fit.carded(task=job.task.name, method="private", guarantee=guarantee, newest_row=newest_row)
+                fit.carded(
+                    task=job.task.name,
+                    method="private",
+                    guarantee=guarantee,
+                    own_guarantee=own_guarantee,
+                    newest_row=newest_row,
+                )
             )
         if shared.final:
             home.journal.append("fitted", dataset=job.spec.dataset, job=shared.job_hash.hex())
