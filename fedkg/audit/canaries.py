@@ -59,7 +59,9 @@ class _CanaryGradient(_Canaries):
 
     def query(self, context: Context, state: State) -> Gradient:
         sign, layer = float(state["sign"]), nn.Linear(CANARIES, 1, bias=False)
-        return Gradient(layer, lambda module, batch: sign * module(batch["vector"])[:, 0], max_loss=1.0)
+        return Gradient(
+            layer, lambda module, batch: sign * module(batch["vector"])[:, 0], max_loss=1.0, hooks=True
+        )
 
 
 def _requests(job: Job) -> Iterator[StepRequest]:

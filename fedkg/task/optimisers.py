@@ -22,12 +22,19 @@ def step_scale(state: State) -> float:
     return float(state.get(STEP_SCALE, 1.0))
 
 
+def _trainable(module: nn.Module, name: str) -> dict[str, Tensor]:
+    """By their names in the state. A tied weight appears once."""
+    return {f"{name}.{key}": weight for key, weight in module.named_parameters() if weight.requires_grad}
+
+
 def weights_of(module: nn.Module, name: str) -> dict[str, Tensor]:
-    return {f"{name}.{key}": tensor.detach().clone() for key, tensor in module.state_dict().items()}
+    """Frozen parameters and buffers stay out of the state: every silo builds its own."""
+    return {key: weight.detach().clone() for key, weight in _trainable(module, name).items()}
 
 
 def with_weights(module: Module, state: Mapping[str, Tensor], name: str) -> Module:
-    module.load_state_dict({key: state[f"{name}.{key}"] for key in module.state_dict()})
+    weights = {key.removeprefix(f"{name}."): state[key] for key in _trainable(module, name)}
+    module.load_state_dict(weights, strict=False)
     return module
 
 
@@ -45,7 +52,7 @@ def adam_step(
     The moments live in the state, so committing the state is all that crash recovery needs.
     """
     prefix = f"{COORDINATOR_ONLY}adam.{name}."
-    trainable = [f"{name}.{key}" for key, parameter in module.named_parameters() if parameter.requires_grad]
+    trainable = _trainable(module, name)
     weights = torch.cat([state[key].flatten() for key in trainable])
     mean, square = (state.get(prefix + key, torch.zeros_like(gradient)).clone() for key in ("mean", "square"))
     count = state.get(prefix + "count", torch.tensor(0)).to(torch.float32, copy=True)

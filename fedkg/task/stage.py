@@ -60,11 +60,15 @@ class Gradient:
     """Asks for the sum of the units' clipped gradients of `loss` in the module's trainable parameters."""
 
     module: nn.Module
-    """Every layer that has trainable parameters must see the unit on axis 0."""
+    """Frozen parameters get no gradient and no noise. Dropout draws from each unit's key."""
     loss: Callable[[Any, Batch], Tensor]
     """(module, batch) -> one loss per unit, of shape [units]. It reads no tensor but theirs."""
     max_loss: float
     """A unit's loss is cut to [0, max_loss] for the dashboard. Its gradient is not affected."""
+    hooks: bool = False
+    """Use Opacus's hooks in place of `torch.func.vmap`. The loss then gets many units at once, so every layer
+    must keep them on axis 0 and apart, use its weights only in its own `forward`, and have no dropout.
+    """
 
 
 @dataclass(frozen=True)

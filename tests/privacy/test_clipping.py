@@ -45,7 +45,7 @@ def linear_loss(module, batch):
     return module(batch["x"]).sum((1, 2))
 
 
-LINEAR = Gradient(nn.Linear(1, 1, bias=False), linear_loss, max_loss=1.0)
+LINEAR = Gradient(nn.Linear(1, 1, bias=False), linear_loss, max_loss=1.0, hooks=True)
 
 
 @given(st.lists(st.tuples(st.integers(-1, 5), st.floats(width=32)), max_size=12), st.floats(0.01, 100))
@@ -96,7 +96,7 @@ def twice(module, batch):
 )
 def test_a_model_that_could_escape_clipping_is_refused(module, loss):
     with pytest.raises(RefusedError):
-        summed(Gradient(module, loss, 1.0), rows(1, 2, 3), rows(4, 5, 6))
+        summed(Gradient(module, loss, 1.0, hooks=True), rows(1, 2, 3), rows(4, 5, 6))
 
 
 def test_a_long_unit_cannot_silence_short_ones_through_padding():

@@ -136,7 +136,7 @@ class Recommender(Stage[_Sampling]):
         return {name: padded(tensor.numpy(), length) for name, tensor in inputs.items()}
 
     def query(self, context: Context, state: State) -> Gradient:
-        return Gradient(natural_gradient.BasisProjection(state), _loss, max_loss=6.0)
+        return Gradient(natural_gradient.BasisProjection(state), _loss, max_loss=6.0, hooks=True)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if step.position == 0:

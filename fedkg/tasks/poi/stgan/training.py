@@ -152,7 +152,9 @@ class Likelihood(_StGanStage):
         return _padded_moves(generator.move_features(paths, rows, index, rng)) if len(rows) else None
 
     def query(self, context: Context, state: State) -> Gradient:
-        return Gradient(with_weights(generator.Generator(), state, generator.NAME), _likelihood_loss, 10.0)
+        return Gradient(
+            with_weights(generator.Generator(), state, generator.NAME), _likelihood_loss, 10.0, hooks=True
+        )
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if total is not None:
@@ -169,7 +171,7 @@ class Adversarial(_StGanStage):
         return {"real": discriminator.sequences_of(paths)[0]} if len(paths.moves()) else None
 
     def query(self, context: Context, state: State) -> Gradient:
-        return Gradient(_PairLoss(state), lambda loss, batch: loss(batch), 3.0)
+        return Gradient(_PairLoss(state), lambda loss, batch: loss(batch), 3.0, hooks=True)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if total is not None:

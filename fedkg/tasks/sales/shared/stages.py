@@ -199,7 +199,7 @@ class TeacherTraining(Stage[Teacher]):
     def query(self, context: Context, state: State) -> Gradient:
         windows_per_step = min(max(_TARGETS_PER_STEP // context.settings.periods_ahead, 2), 16)
         module = with_weights(_new_teacher(context), state, TEACHER)
-        return Gradient(module, partial(_loss, windows_per_step), max_loss=_LOSS_SCALE / 2)
+        return Gradient(module, partial(_loss, windows_per_step), max_loss=_LOSS_SCALE / 2, hooks=True)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
         if total is None:
