@@ -13,7 +13,7 @@ CONDITIONS = "(delta {{delta}}, c = {{c}}, unit: {{unit}})"
 RECENT = "[$__rate_interval]"
 BUDGET_COLOURS: Colours = [(None, "red"), (0.2, "orange"), (0.5, "green")]
 EXPIRY_COLOURS: Colours = [(None, "red"), (7 * 86_400, "green")]
-BUDGET_LEFT = "The part of the cap, in mu², that is neither spent nor reserved. It never renews."
+BUDGET_LEFT = "The mean part of the cap, in mu², that users or series have neither spent nor reserved."
 OWN = 'silo=~"$silo"'
 
 
@@ -101,7 +101,7 @@ def budgets() -> Dashboard:
             lines("Epsilon of the job", "With its lost steps, and the jobs that it descends from.", "none",
                   {"{{dataset}} spent " + CONDITIONS: "fedkg_job_epsilon_spent",
                    "{{dataset}} planned " + CONDITIONS: "fedkg_job_epsilon_planned"}).min(0),
-            lines("Epsilon of all jobs", f"By each silo's ledger, which is what counts. {inside}", "none",
+            lines("Epsilon of all jobs", f"The most that any user or series has spent. {inside}", "none",
                   {f"{at_silo} spent {CONDITIONS}": "fedkg_silo_epsilon_spent",
                    f"{at_silo} cap {CONDITIONS}": "fedkg_silo_epsilon_cap"}).min(0),
         ],
@@ -111,6 +111,13 @@ def budgets() -> Dashboard:
             number("Epsilon left for one job",
                    f"Costs add in mu², so it exceeds cap less spent. {inside}", "none",
                    {f"{at_silo} {CONDITIONS}": "fedkg_silo_epsilon_left"}).decimals(2),
+        ],
+        [
+            lines("Who can pay", f"Users or series who can pay for a job like the latest. {inside}", "short",
+                  {f"{at_silo} can pay": "fedkg_silo_units_able_to_pay",
+                   f"{at_silo} all": "fedkg_silo_units"}).min(0),
+            number("Jobs left this year", f"Like the latest, under `epsilon_per_year`. {inside}", "none",
+                   {at_silo: "fedkg_silo_jobs_left_this_year"}),
         ],
     ]  # fmt: skip
     return board(
@@ -146,7 +153,7 @@ def silo() -> Dashboard:
                    [(None, "green"), (14 * 86_400, "red")]),
             number("Data age", "Of the newest row that the model in use has seen.", "s",
                    {"{{dataset}}": f"time() - fedkg_silo_data_newest_timestamp_seconds{own}"}),
-            number("Epsilon spent", "By all jobs so far.", "none",
+            number("Epsilon spent", "The most that any user or series has spent.", "none",
                    {"{{dataset}} " + CONDITIONS: f"fedkg_silo_epsilon_spent{own}"}).decimals(2),
             number("Epsilon of the model", "Over all jobs that the model in use descends from.", "none",
                    {"{{dataset}} " + CONDITIONS: f"fedkg_silo_model_epsilon{own}"}).decimals(2),

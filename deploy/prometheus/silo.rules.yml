@@ -30,12 +30,19 @@ groups:
           runbook: docs/monitoring.md#fedkgcoordinatormoving
 
       - alert: FedkgBudgetNearlySpent
-        expr: fedkg_silo_budget_left_ratio < 0.2
+        expr: fedkg_silo_units_able_to_pay < 0.2 * fedkg_silo_units
         for: 5m
         labels: *own
         annotations:
-          summary: "{{ $labels.silo }} has less than a fifth of its budget for {{ $labels.dataset }} left."
+          summary: "At {{ $labels.silo }}, under a fifth of {{ $labels.dataset }} can pay for another job."
           runbook: docs/monitoring.md#fedkgbudgetnearlyspent
+
+      - alert: FedkgSiloRestored
+        expr: time() - fedkg_silo_record_charged_timestamp_seconds < 86400
+        labels: *own
+        annotations:
+          summary: "Peers showed that {{ $labels.silo }} was restored or copied."
+          runbook: docs/monitoring.md#fedkgsilorestored
 
       - alert: FedkgCertificateExpiring
         expr: fedkg_silo_certificate_expiry_timestamp_seconds - time() < 7 * 86400

@@ -42,7 +42,7 @@ class Budget:
     units: int
     kind: str | None
     job_epsilon: float
-    """The largest job that the policy allows, by which the next two count."""
+    """Of the latest job or, before the first, the largest allowed. The next two count in such jobs."""
     units_by_jobs_left: dict[int, int]
     """How many units can pay for exactly so many more jobs. `MAX_JOBS_COUNTED` means at least so many."""
     jobs_left_this_year: int
@@ -79,15 +79,16 @@ def _units_now(home: Home, dataset: Dataset) -> UnitSpans | None:
 def _budget(home: Home, dataset: Dataset, spans: UnitSpans | None) -> Budget:
     policy, ledger, space = home.policy, home.ledger, home.id_space(dataset)
     delta, length = policy.delta, policy.period_length(dataset.name)
-    cap, job_epsilon = cost_of(policy.epsilon_total, delta), min(policy.epsilon_per_job, policy.epsilon_total)
-    job_cost = cost_of(job_epsilon, delta) * _PLANNED
+    cap, accounts = cost_of(policy.epsilon_total, delta), ledger.accounts_on(space)
+    largest = min(cost_of(policy.epsilon_per_job, delta), cap) * _PLANNED
+    job_cost = min(accounts[-1].reserved, largest) if accounts else largest
     costs = home.balances.costs(space, spans)
     units = len(costs.spent) if costs else 0
     if not (costs and units):
         # With no units to go by, the figures are those of one that was in every job.
         costs = Costs(np.array([ledger.spent(dataset.name)]), np.array([ledger.committed(dataset.name)]))
     spent, committed, left = costs.spent.max(), costs.committed.max(), np.maximum(cap - costs.committed, 0)
-    accounts, by_period = ledger.accounts_on(space), {}
+    by_period = {}
     if length:
         named = sorted({each for a in accounts if a.period for each in _parts(a.period, length)})
         by_period = {str(period): ledger.in_period(space, period, reserved=False) for period in named}
@@ -112,7 +113,7 @@ def _budget(home: Home, dataset: Dataset, spans: UnitSpans | None) -> Budget:
         c=min((account.colluders for account in accounts), default=None),
         units=units,
         kind=space.kind,
-        job_epsilon=job_epsilon,
+        job_epsilon=epsilon_of(job_cost, delta),
         units_by_jobs_left={jobs: count for jobs, count in enumerate(jobs_left.tolist()) if count},
         jobs_left_this_year=int(year_left // job_cost),
         epsilon_last_year=epsilon_of(year_spent, delta),
@@ -193,13 +194,13 @@ def in_words(budget: Budget) -> list[str]:
             f"The most that any {one} has spent in one {budget.period} is {spent}, of {cap}.",
             f"Over all its periods together, that is epsilon {budget.epsilon_all_periods:.3g}.",
             *(f"  {period}: epsilon {epsilon:.3g}" for period, epsilon in budget.epsilon_by_period.items()),
-            f"At epsilon {budget.job_epsilon:g} a job, in a new {budget.period}:",
+            f"At epsilon {budget.job_epsilon:.3g} a job, in a new {budget.period}:",
         ]
     else:
         lines = [f"The most that any {one} has spent is {spent}, of {cap} for life."]
         if budget.epsilon_with_reserved > budget.epsilon_spent:
             lines.append(f"With what open jobs have reserved, it is {budget.epsilon_with_reserved:.3g}.")
-        lines += [f"At epsilon {budget.job_epsilon:g} a job:"] if budget.units else []
+        lines += [f"At epsilon {budget.job_epsilon:.3g} a job:"] if budget.units else []
     lines += [
         f"  {count:,} {one if count == 1 else many} can pay for {_more_jobs(jobs)}"
         for jobs, count in sorted(budget.units_by_jobs_left.items(), reverse=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedkg.errors import InputError, RefusedError
+from fedkg.errors import InputError
 from fedkg.service.names import checked_name
 from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task, usable_tasks
@@ -37,10 +37,6 @@ def check_registrable(decisions: Decisions, new: Dataset) -> None:
     for old in decisions.datasets.values():
         if old.name == new.name and old.task != new.task:
             raise InputError(f"the data set {old.name} is for {old.task}; choose another name with --dataset")
-        if old.name != new.name and old.path.resolve() == new.path.resolve():
-            raise RefusedError(
-                f"{new.path} is already the data set {old.name}; a new name would renew its budget"
-            )
 
 
 def register(home: Home, dataset: Dataset) -> None:

@@ -7,6 +7,7 @@ import ssl
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from datetime import date, timedelta
 from urllib.parse import unquote, urlsplit
 
 from fedkg.errors import FedkgError, RefusedError
@@ -197,10 +198,12 @@ def _budget(home: Home) -> Iterator[Finding]:
     for budget in found:
         detail = (
             f"{budget.dataset}: {budget.units_able_to_pay:,} of {budget.units:,} users or series can pay for "
-            f"a job at epsilon {budget.job_epsilon:g}, and the yearly limit allows "
+            f"a job at epsilon {budget.job_epsilon:.3g}, and the yearly limit allows "
             f"{budget.jobs_left_this_year:,} (delta {budget.delta:g}, unit: {budget.unit}, c: the job's)"
         )
-        ok = budget.jobs_left_this_year > 0 and 2 * budget.units_able_to_pay >= budget.units
+        # A monthly schedule that uses the whole yearly limit has room again by its next run.
+        soon = budget.next_expiry and date.fromisoformat(budget.next_expiry) <= date.today() + timedelta(31)
+        ok = bool(budget.jobs_left_this_year or soon) and 5 * budget.units_able_to_pay >= budget.units
         remedy = (
             "See `fedkg silo budget`. Ask the admin for smaller jobs, or to cancel unended ones. "
             "`fedkg silo refresh` costs nothing."

@@ -22,7 +22,7 @@ _COUNTS = [
     ("fedkg_silo_units", "Users or series in the data set, when it was last read.", attrgetter("units")),
     (
         "fedkg_silo_units_able_to_pay",
-        "Those who can pay for one more job at epsilon_per_job.",
+        "Those who can pay for one more job like the latest.",
         attrgetter("units_able_to_pay"),
     ),
     (
@@ -105,10 +105,11 @@ class SiloMetrics:
         )
         for name, meaning, value in _COUNTS:
             yield gauge(name, meaning, ["dataset"], [([each.dataset], value(each)) for each in found])
-        yield CounterMetricFamily(
-            "fedkg_silo_record_charges",
-            "Times that peers showed the silo to have been restored or copied.",
-            len(self._home.ledger.charges()),
+        yield gauge(
+            "fedkg_silo_record_charged_timestamp_seconds",
+            "When peers last showed that the silo was restored or copied, or 0.",
+            [],
+            [([], max((charge.time for charge in self._home.ledger.charges()), default=0))],
         )
 
     def _models(self) -> Iterator[Metric]:

@@ -68,7 +68,6 @@ def state(folder):
         ("silo join good.invitation --home new --data headless.csv", 2, "timestamp"),
         ("silo join good.invitation --home new --policy epsilon_totl=3", 2, "epsilon_totl"),
         ("silo join good.invitation --home new", 4, "no service from"),
-        ("silo join --data data/silos/silo.csv --dataset again", 3, "would renew its budget"),
         ("silo join --data data/silos/other.csv --dataset ../up", 2, "cannot be a name"),
         ("silo trust aaaa-aaaa-aaaa-aaaa-aaaa-aaaa-aaaa-aaaa 1234", 2, "'1234' is not a fingerprint"),
         ("silo budget --home new", 5, "silo join"),

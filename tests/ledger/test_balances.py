@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+from fedkg.engine.planning import plan_job
 from fedkg.errors import StateError
 from fedkg.privacy.accounting import cost_of, epsilon_of
 from fedkg.privacy.population import Population
 from fedkg.tables.options import ReadOptions
-from fedkg.task.registry import get_task
+from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.registry import get_task, usable_tasks
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets, personal
 from fedkg_silo.budget import budgets
@@ -197,7 +199,6 @@ def test_with_turnover_monthly_jobs_still_run_in_the_fifth_year(hub, clock, monk
         hub.remove({person for person, _ in hub.rows if rng.random() < 1 / 30})
         took_part.append(len(hub.run(steps=5)))
         clock.advance(365 / 12)
-    print(took_part, max(hub.sent.values()) / cap)
     assert min(took_part[48:]) >= 40
     assert 0.95 * cap < max(hub.sent.values()) <= cap
     bound = own_units_lineage(home, home.registry.now().dataset("poi")).cost
@@ -233,3 +234,15 @@ def test_the_balances_hold_no_id_and_do_not_grow_with_jobs(hub):
         [(stored,)] = hub.homes["a"].database.run("SELECT piece FROM balances")
         sizes.append(len(stored))
     assert sizes[-1] == sizes[1] < 40 * 300 and b"p299" not in stored
+
+
+@pytest.mark.parametrize("task", usable_tasks(), ids=lambda task: task.name)
+def test_every_task_tells_the_ledger_of_all_its_units_and_their_id_column(tmp_path, task):
+    settings = task.write_demo_data(tmp_path)
+    table = task.read(next(iter(silo_files(tmp_path).values())))
+    job, spans = (
+        plan_job(task, [table] * 3, public_file(task, tmp_path), settings=settings),
+        task.unit_spans(table),
+    )
+    assert sorted(spans.ids) == sorted(job.units(table).ids) and (spans.first <= spans.last).all()
+    assert task.unit_identity(table.options.columns)[1] in {None, *table.options.columns.values()}

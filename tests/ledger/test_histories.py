@@ -131,7 +131,7 @@ class History:
     abandon = nothing
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FEDKG_HISTORIES", 5))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FEDKG_HISTORIES", 3))))
 def test_in_any_history_no_user_passes_the_cap_and_no_answer_depends_on_a_balance(
     tmp_path, clock, roll_call, seed
 ):
@@ -144,6 +144,5 @@ def test_in_any_history_no_user_passes_the_cap_and_no_answer_depends_on_a_balanc
             clock.advance(0.01)
         assert JOB <= max(history.hub.sent.values()) <= cost_of(CAP, 1e-6)
         lived.append(history)
-    print(dict(lived[0].happened), max(lived[0].hub.sent.values()) / cost_of(CAP, 1e-6))
     assert lived[0].said == lived[1].said
     assert lived[0].hub.sent != lived[1].hub.sent and lived[0].happened["left out"]

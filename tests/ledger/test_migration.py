@@ -82,4 +82,3 @@ def test_silo_budget_keeps_its_released_fields_and_speaks_plainly(old):
     assert missing_file["epsilon_spent"] == budget["epsilon_spent"] == pytest.approx(job["epsilon_spent"])
     assert "5 users can pay for 10 or more jobs" in run()
     assert job["accepted"] in run("--jobs")
-    print(run(), run("--jobs"))

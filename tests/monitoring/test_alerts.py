@@ -40,6 +40,7 @@ def expiring(side, actor, series):
 WAITING, DONE = 'fedkg_job_state{dataset="poi", state="waiting"}', f"fedkg_job_steps_done{POI}"
 CHANGE, ERROR = f"fedkg_job_loss_change{STAGE}", f"fedkg_job_loss_change_standard_error{STAGE}"
 BEST = f"fedkg_job_best_signal_to_noise_ratio{POI}"
+ABLE, UNITS = f"fedkg_silo_units_able_to_pay{NORTH}", f"fedkg_silo_units{NORTH}"
 DOWN, RESTART = "1x15 0x4", "1x19 0"
 CASES = [
     single("coordinator", "FedkgCoordinatorDown", "admin", 'up{job="fedkg-coordinator"}', DOWN, RESTART),
@@ -66,8 +67,10 @@ CASES = [
     single("silo", "FedkgSiloCutOff", OPERATOR, f"fedkg_silo_connected{NORTH}", "1x10 0x9", "1x17 0x2"),
     single("silo", "FedkgCoordinatorMoving", OPERATOR, f"fedkg_silo_move_awaiting_approval{NORTH}",
            "0x5 1x14", "0x20", "0x15 1x4"),
-    single("silo", "FedkgBudgetNearlySpent", OPERATOR, f"fedkg_silo_budget_left_ratio{NORTH}",
-           "0.1x20", "0.4x20"),
+    Case("silo", "FedkgBudgetNearlySpent", OPERATOR, {ABLE: "19x20", UNITS: "100x20"},
+         [{ABLE: "21x20"}, {ABLE: "0x20", UNITS: "0x20"}]),
+    single("silo", "FedkgSiloRestored", OPERATOR, f"fedkg_silo_record_charged_timestamp_seconds{NORTH}",
+           "600x20", f"{-2 * DAY}x20"),
     expiring("silo", OPERATOR, f"fedkg_silo_certificate_expiry_timestamp_seconds{NORTH}"),
     single("silo", "FedkgModelStale", OPERATOR, f"fedkg_silo_model_created_timestamp_seconds{NORTH}",
            f"{-15 * DAY}x20", f"{-13 * DAY}x20"),

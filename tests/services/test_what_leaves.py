@@ -11,12 +11,13 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from federations import QUICK, wait_for
 from fedkg.engine.spec import JobRequest
-from fedkg.errors import InputError, RefusedError
+from fedkg.errors import InputError
 from fedkg.privacy import release
 from fedkg.privacy.accounting import cost_of
 from fedkg.tables.options import ReadOptions
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo import datasets, joining, personal
+from fedkg_silo.budget import budgets
 from fedkg_silo.policy import Policy
 from stand_ins import StandInCoordinator
 
@@ -107,8 +108,9 @@ def test_neither_new_data_nor_a_new_name_renews_the_cap(hub, tmp_path):
     home, file = hub.homes["a"], hub.data / "silos/a.csv"
     last_step(hub)
     spent = home.ledger.committed("poi")
-    with pytest.raises(RefusedError, match="renew its budget"):
-        datasets.register(home, datasets.examine(file, ReadOptions(), task="poi", name="again"))
+    datasets.register(home, datasets.examine(file, ReadOptions(), task="poi", name="again"))
+    first, again = budgets(home)
+    assert again.epsilon_spent == first.epsilon_spent > 0 and again.epsilon_left == first.epsilon_left
     datasets.register(home, datasets.examine(hub.data / "silos/b.csv", ReadOptions(), task="poi", name=None))
     assert home.ledger.committed("poi") == spent > 0
 

@@ -18,7 +18,7 @@ policy: {}
 # Taking one out withdraws nothing: also run `fedkg silo trust --remove`.
 trust: []
 
-# Holds the ledger and the keys. It outlives the release. Never restore it from an old snapshot.
+# Holds the ledger and the keys. It outlives the release. Back it up with `fedkg silo backup`.
 state:
   size: 10Gi
   storageClass: ""
