@@ -41,7 +41,7 @@ def served(task, file, fit):
         federation.start_coordinator()
         federation.enrol({"silo": ["--task", task, "--data", file]})
         model = fit.carded(task=task, method="alone", guarantee=None)
-        Versions(Home(federation.home("silo") / "silo"), task).promote(model)
+        Versions(Home(federation.home("silo") / "silo"), task).promote(model, forgotten=0)
         address = federation.free_address()
         federation.services["silo"] = federation.launch("silo", ["silo", "serve", "--listen", address])
         while "listening" not in federation.log("silo").read_text():

@@ -66,3 +66,27 @@ groups:
         annotations:
           summary: "{{ $labels.silo }} could not fit its personal model."
           runbook: docs/monitoring.md#fedkgrefitfailed
+
+      # The agent and a server both export the next two, since either may run alone.
+      - alert: FedkgDataRejected
+        expr: max by (silo, dataset) (fedkg_silo_data_rejected) == 1
+        for: 1m
+        labels: *own
+        annotations:
+          summary: "The file of {{ $labels.silo }} for {{ $labels.dataset }} is missing, unreadable or has collapsed."
+          runbook: docs/monitoring.md#fedkgdatarejected
+
+      - alert: FedkgErasureOverdue
+        expr: max by (silo, dataset) (fedkg_silo_erasure_wait_seconds) > 6 * 3600
+        labels: *own
+        annotations:
+          summary: "An erasure at {{ $labels.silo }} has waited over six hours for a refit of {{ $labels.dataset }}."
+          runbook: docs/monitoring.md#fedkgerasureoverdue
+
+      - alert: FedkgSwapFailing
+        expr: fedkg_serve_swap_failing == 1
+        for: 5m
+        labels: *own
+        annotations:
+          summary: "The server of {{ $labels.silo }} cannot load the new {{ $labels.part }} for {{ $labels.dataset }}."
+          runbook: docs/monitoring.md#fedkgswapfailing

@@ -54,3 +54,21 @@ def locked(path: Path, *, holder: str | None = None) -> Iterator[None]:
         except BlockingIOError:
             raise StateError(f"{holder} is already running in {path.parent}") from None
         yield
+
+
+@contextmanager
+def read_locked(path: Path) -> Iterator[None]:
+    """A lock that any number of processes may hold together."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        yield
+
+
+def has_readers(path: Path) -> bool:
+    """Whether some process is inside `read_locked`."""
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

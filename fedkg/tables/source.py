@@ -44,6 +44,8 @@ def open_table(source: Any, schema: Schema, options: ReadOptions, *, strict: boo
     loader = _Loader(schema, options, strict)
     try:
         yield loader.file(Path(source)) if is_file else loader.arrow(read_frame(source, options.decimal))
+    except MemoryError:
+        raise  # Arrow's is an ArrowException too, but no fault of the file's.
     except (InputError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
         raise InputError(f"{name}: {str(error).splitlines()[0]}") from None
     except OSError as error:
@@ -88,6 +90,8 @@ class _Loader:
             parquet = pyarrow.parquet.ParquetFile(file)
             self._limit(parquet.metadata.num_rows)
             return self.arrow(parquet.read())
+        except MemoryError:
+            raise
         except pa.ArrowException as error:
             raise InputError(f"not readable as Parquet: {error}") from None
 

@@ -54,6 +54,8 @@ class Endpoint(Generic[TableT, ModelT]):
     response: type[BaseModel]
     answer: Callable[[ModelT, TableT, Any], BaseModel]
     """(model, the silo's table, request). The table serves a request that carries no history."""
+    reads_table: Callable[[Any], bool] = lambda request: True
+    """Where this is false of a request, `answer` may be given None for the table."""
 
 
 class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
@@ -103,7 +105,7 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
         return None, columns.get("unit_id")
 
     def unit_spans(self, table: TableT) -> UnitSpans:
-        """Each unit's id, as in `units`, and the times of its first and last row. The default has none."""
+        """Each unit's id, as in `units`, with its number of rows and their times. The default has none."""
         from fedkg.task.units import UnitSpans
 
         ids: dict[str, None] = {}

@@ -2,10 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from fedkg.errors import InputError
 from fedkg.privacy.guarantee import Guarantee, in_brief
@@ -14,12 +14,35 @@ from fedkg.storage.files import replacing
 from fedkg.task.card import CARD_FILE, ModelCard
 
 
+@dataclass(frozen=True, kw_only=True)
+class Erasures:
+    """The users or series that a silo had forgotten at one moment."""
+
+    contains: Callable[[str], bool]
+    count: int
+    columns: Mapping[str, str]
+    """`ReadOptions.columns` of the silo's file, which say where the ids are."""
+    current: Callable[[], Any]
+    """Gives the model with those that are forgotten by now."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(ABC):
     """A silo's personal model. Subclasses are frozen dataclasses with `eq=False, repr=False`."""
 
     card: ModelCard | None = field(default=None, kw_only=True)
     """Its task, method, scores and privacy guarantee. `fedkg.load` and `fedkg.simulate` set it."""
+    erasures: Erasures | None = field(default=None, kw_only=True)
+    """Set on a model in a silo's own folder. No answer may read these units' rows from a history."""
+
+    def without(self, forgotten: Callable[[str], bool]) -> Self:
+        """The model less whatever it stores by unit, for use until a refit. By default it stores nothing."""
+        return self
+
+    def current(self) -> Self:
+        """The model less the units that its silo has forgotten since it was loaded. Answer with this one."""
+        model: Self = self.erasures.current() if self.erasures else self
+        return model
 
     @abstractmethod
     def write(self, folder: Path) -> None:
@@ -42,7 +65,7 @@ class Model(ABC):
             raise InputError(f"{folder} holds something other than a model; choose a new or empty folder")
         with replacing(folder) as draft:
             draft.mkdir()
-            self.write(draft)
+            self.current().write(draft)
             (draft / CARD_FILE).write_text(self.card.model_dump_json(indent=2), encoding="utf-8")
             write_checksums(draft)
 
@@ -57,7 +80,7 @@ class Model(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """A new model's score beside the previous model's, on the same validation rows."""
+    """A new model's score beside the previous model's, on validation rows that neither was trained on."""
 
     metric: str
     new: float
@@ -71,6 +94,10 @@ class Comparison:
         """False where a score is NaN because there was nothing to validate on."""
         loss = self.previous - self.new if self.higher_is_better else self.new - self.previous
         return loss > self.margin
+
+    def scores(self) -> dict[str, Any]:
+        """As JSON values."""
+        return {"metric": self.metric} | _finite({"new": self.new, "previous": self.previous})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,11 +25,13 @@ class UnitSpans:
     ids: Sequence[str]
     first: NDArray[np.float64]
     last: NDArray[np.float64]
+    rows: NDArray[np.int64]
+    """How many it has, or 1 if the task does not say."""
 
     @classmethod
     def undated(cls, ids: Sequence[str]) -> "UnitSpans":
         """Rows with no date could be of any age."""
-        return cls(ids, np.full(len(ids), -np.inf), np.full(len(ids), np.inf))
+        return cls(ids, np.full(len(ids), -np.inf), np.full(len(ids), np.inf), np.ones(len(ids), np.int64))
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Units:
 
     ids: Sequence[str]
     rows_of: Callable[[int], Rows]
+
+    @classmethod
+    def none(cls) -> "Units":
+        return cls([], lambda _: {})
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -132,7 +132,7 @@ def admit(home: Home, text: bytes) -> JobSpec:
     home.ledger.reserve(
         job,
         number=spec.number,
-        space=home.id_space(home.registry.now().dataset(spec.dataset)),
+        space=home.id_space(home.registry.now().even_if_removed(spec.dataset)),
         colluders=spec.colluders,
         cost=cost,
         period=spec.period,

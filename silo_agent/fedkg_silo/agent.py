@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from fedkg.errors import FedkgError, UnreachableError
+from fedkg.errors import FedkgError, InputError, UnreachableError
 from fedkg.privacy.faults import is_out_of_memory
 from fedkg.service import logs
 from fedkg.service.metrics import serving_metrics
@@ -38,10 +38,11 @@ def run(home: Home, metrics_address: str) -> None:
         home.database.check()
         home.balances.check()
         for dataset in home.registry.now().datasets.values():
-            # So that a file which cannot be read at all stops the agent before it accepts a job.
-            table = datasets.read(home, dataset, strict=False)
-            home.balances.note(dataset.name, get_task(dataset.task).unit_spans(table))
-            del table
+            # The worker reports a file that cannot be read. It must not stop the other data sets' jobs.
+            with suppress(InputError, MemoryError):
+                table = datasets.read(home, dataset, strict=False)
+                home.balances.note(dataset.name, get_task(dataset.task).unit_spans(table))
+                del table
         worker = Worker(home)
         worker.start()
         metrics = SiloMetrics(home, worker)

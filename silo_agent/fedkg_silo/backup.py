@@ -11,6 +11,7 @@ from fedkg.storage.archive import ArchiveFormat, Passphrase
 from fedkg.storage.files import replacing
 from fedkg_crypto.errors import SecurityError
 from fedkg_silo.home import LEDGER, Home
+from fedkg_silo.intake import Intake
 
 _FORMAT = ArchiveFormat(kind="silo", version=1)
 
@@ -23,6 +24,8 @@ def back_up(home: Home, path: Path, passphrase: Passphrase) -> None:
         for name in home.registry.now().datasets:
             for file, data in _whole(home.dataset_folder(name) / "shared").items():
                 archive.add(str(file.relative_to(home.folder)), data)
+            if (status := Intake(home, name).path).exists():
+                archive.add(str(status.relative_to(home.folder)), status.read_bytes())
         archive.add(LEDGER, home.database)
         kept = home.policy_path, home.identity_path, home.credentials_path
         for file in (*kept, *filter(Path.exists, [home.token_path])):

@@ -34,7 +34,7 @@ def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | N
 
 
 def check_registrable(decisions: Decisions, new: Dataset) -> None:
-    for old in decisions.datasets.values():
+    for old in (decisions.removed | decisions.datasets).values():
         if old.name == new.name and old.task != new.task:
             raise InputError(f"the data set {old.name} is for {old.task}; choose another name with --dataset")
 

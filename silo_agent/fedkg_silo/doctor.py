@@ -18,10 +18,11 @@ from fedkg.transport.member import awaiting_approval
 from fedkg_crypto.certificates import CLOCK_TOLERANCE
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import datasets
 from fedkg_silo.admission import least_colluders
 from fedkg_silo.budget import budgets, charges_in_words
+from fedkg_silo.erasure import a_service_refits
 from fedkg_silo.home import Home
+from fedkg_silo.intake import Intake
 
 _TIMEOUT_S = 8
 _SECOND_COPY_NOTICE_S = 86_400
@@ -176,11 +177,18 @@ def _data(home: Home) -> Iterator[Finding]:
         yield Finding("data", False, "none is registered", "Run `fedkg silo join --data FILE`.")
     for dataset in registered:
         try:
-            datasets.read(home, dataset, strict=True)
+            Intake(home, dataset.name).read(strict=True)
             yield Finding("data", True, f"{dataset.name}: {dataset.path} reads cleanly")
         except FedkgError as error:
-            remedy = "Mend the file or, if its format changed, run `fedkg silo join --data FILE` again."
+            remedy = (
+                "Mend the file or, if its format changed, run `fedkg silo join --data FILE` again. "
+                f"If it is retired, run `fedkg silo remove {dataset.name}`."
+            )
             yield Finding("data", False, f"{dataset.name}: {error}", remedy)
+        if pending := dataset.pending_erasures:
+            detail = f"{dataset.name}: its models have waited for a refit since {pending[0].time}"
+            attended = a_service_refits(home, dataset.name)
+            yield Finding("erasure", attended, detail, "" if attended else "Run `fedkg silo refresh`.")
 
 
 def _budget(home: Home) -> Iterator[Finding]:

@@ -64,6 +64,11 @@ class Home:
         self._policy: tuple[bytes, Policy] | None = None
 
     @staticmethod
+    def is_at(folder: Path) -> bool:
+        """True too of one that has lost its ledger, which must not pass for an ordinary folder."""
+        return any((folder / name).exists() for name in (LEDGER, _POLICY, _IDENTITY))
+
+    @staticmethod
     def create(folder: Path, policy: Policy, identity: IdentityKey, credentials: Credentials) -> None:
         """All at once, so that a folder without a ledger can only mean that the ledger was lost."""
         with replacing(folder) as draft:

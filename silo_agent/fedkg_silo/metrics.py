@@ -15,6 +15,7 @@ from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.admission import least_colluders
 from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
+from fedkg_silo.upkeep_metrics import upkeep_metrics
 from fedkg_silo.versions import Versions
 from fedkg_silo.worker import Worker
 
@@ -81,6 +82,7 @@ class SiloMetrics:
         yield CounterMetricFamily("fedkg_silo_refit_failures", "Refits that failed.", self._worker.failures)
         yield from self._budgets()
         yield from self._models()
+        yield from upkeep_metrics(self._home, self._home.registry.now().datasets.values())
 
     def _budgets(self) -> Iterator[Metric]:
         found, least = budgets(self._home, read_data=False), least_colluders(self._home)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from fedkg.engine.job import Job
 from fedkg.engine.snapshot import Snapshot
 from fedkg.engine.spec import JobSpec
+from fedkg.errors import InputError
 from fedkg.privacy.accounting import cost_of
 from fedkg.privacy.params import ReleaseParams
 from fedkg.privacy.release import make_release
 from fedkg.service import logs
+from fedkg.task.units import Units, UnitSpans
 from fedkg_crypto.cohort import Handshake, Offer
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
@@ -46,10 +48,15 @@ class Participation:
         self.job_hash = job_hash
         self.job = open_job(spec, fetch)
         self.snapshot = self.job.start().for_silos
-        self._dataset = home.registry.now().dataset(spec.dataset)
+        self._dataset = home.registry.now().even_if_removed(spec.dataset)
         self._forgotten = home.forgotten.hashes(self._dataset)
-        self.table = datasets.read(home, self._dataset, strict=False)
-        units = self.job.units(self.table)
+        try:
+            self.table = datasets.read(home, self._dataset, strict=False)
+        except InputError as error:
+            # Whether a file can be read may depend on its rows, so the silo answers as if it had none.
+            logs.warning("taking part with no users or series", dataset=spec.dataset, cause=str(error))
+            self.table = None
+        units = Units.none() if self.table is None else self.job.units(self.table)
         self._ids = units.ids
         self._population = ranks.population(self.job, self._dataset, units, secret=home.job_secret(job_hash))
         if len(units) > spec.max_units:
@@ -136,7 +143,8 @@ class Participation:
         cap = cost_of(home.policy.epsilon_total, home.policy.delta)
         if (terms := (cap, len(home.ledger.charges()))) == self._terms:
             return
-        period, spans = paying_period(home, self.job.spec), self.job.task.unit_spans(self.table)
+        period = paying_period(home, self.job.spec)
+        spans = UnitSpans.undated([]) if self.table is None else self.job.task.unit_spans(self.table)
         admitted = home.balances.admit(
             self.job_hash, spans, self._ids, cap=cap, closed_from=period.start if period else math.inf
         )
@@ -145,7 +153,7 @@ class Participation:
 
     def _drop_forgotten(self) -> None:
         forgotten = self._home.forgotten.hashes(self._dataset)
-        if forgotten != self._forgotten:
+        if forgotten != self._forgotten and self.table is not None:
             self.table = datasets.without_forgotten(self._home, self._dataset, self.table)
             self._forgotten, self._prepared = forgotten, {}
             self._population.drop({unit for unit in self._ids if self._home.unit_hash(unit) in forgotten})

@@ -1,75 +1,110 @@
 """The personal track in a silo. It spends no budget, and nothing that it makes feeds a release."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from fedkg.errors import InputError
 from fedkg.privacy.accounting import lineage_guarantee
+from fedkg.privacy.faults import is_out_of_memory
 from fedkg.privacy.lineage import Lineage
-from fedkg.task.registry import get_task, load
-from fedkg_silo import datasets
+from fedkg.service import logs
+from fedkg.task.model import Comparison
+from fedkg.task.registry import read_model
 from fedkg_silo.home import Home
+from fedkg_silo.intake import Intake
 from fedkg_silo.lineage import known_jobs, own_units_lineage
 from fedkg_silo.shared_model import SharedModel, stored_job
 from fedkg_silo.upgrade import correct_cards
 from fedkg_silo.versions import Versions
 
+OnComparison = Callable[[Comparison], None]
 
-def refit(home: Home, shared: SharedModel, table: Any, *, force: bool = False) -> int | None:
-    """The new version, or None if the model in use did better on the silo's latest data and stays."""
-    job = shared.job
-    versions = Versions(home, job.spec.dataset)
-    correct_cards(home, job.spec.dataset)
+
+def _log(comparison: Comparison) -> None:
+    logs.info("compared with the model in use", **comparison.scores())
+
+
+def refresh(home: Home, name: str | None, *, force: bool = False, report: OnComparison = _log) -> int | None:
+    """The new version, or None if the model in use did better. The new data is served either way."""
+    versions = _versions(home, name)
     with versions.changing():
-        table = datasets.without_forgotten(home, versions.dataset, table)
-        in_use = versions.in_use()
-        fit = job.task.fit(table, job.context, shared.state, load(in_use) if in_use else None)
-        version = None
-        if fit.promotable or force:
-            lineage = Lineage.of(known_jobs(home, job.spec.dataset).values())
-            guarantee = lineage_guarantee(lineage, delta=home.policy.delta, unit=job.task.unit)
-            own = own_units_lineage(home, versions.dataset)
-            own_guarantee = lineage_guarantee(own, delta=home.policy.delta, unit=job.task.unit)
-            newest_row = job.task.describe(table)["last"]
-            version = versions.promote(
-                fit.carded(
-                    task=job.task.name,
-                    method="private",
-                    guarantee=guarantee,
-                    own_guarantee=own_guarantee,
-                    newest_row=newest_row,
-                )
-            )
-        if shared.final:
-            home.journal.append("fitted", dataset=job.spec.dataset, job=shared.job_hash.hex())
-        return version
+        return _Refit(home, versions, strict=True, force=force, report=report).run()
 
 
-def refresh(home: Home, name: str | None, *, force: bool = False) -> int | None:
-    dataset = home.registry.now().dataset(name)
-    shared = SharedModel.stored(home, dataset.name)
-    return refit(home, shared, datasets.read(home, dataset, strict=True), force=force)
-
-
-def forget(home: Home, name: str | None, units: Sequence[str], *, absent: bool = False) -> int | None:
-    """Leave these units out from now on, purge every model that may know them, and fit a new one."""
-    dataset = home.registry.now().dataset(name)
-    table = datasets.read(home, dataset, strict=False)
-    unknown = {unit for unit in units if not home.forgotten.contains(dataset, unit)}
-
-    def note_present(unit: str) -> bool:
-        unknown.discard(unit)
-        return False
-
-    get_task(dataset.task).without(table, note_present)
-    if unknown and not absent:
-        raise InputError(
-            f"{dataset.path} has no id {min(unknown)!r}; if its rows are already deleted, add --absent"
-        )
-    versions = Versions(home, dataset.name)
+def refit(home: Home, shared: SharedModel) -> int | None:
+    """From a shared model that is not stored, because its job is still running."""
+    versions = _versions(home, shared.job.spec.dataset)
     with versions.changing():
-        home.forgotten.add(dataset, units)
+        return _Refit(home, versions, shared=shared).run()
+
+
+def is_behind(home: Home, name: str) -> bool:
+    """Whether a finished job or an erasure waits for `catch_up`."""
+    versions, job = Versions(home, name), stored_job(home, name)
+    unfitted = job and (job.hex() != versions.dataset.fitted_job or not versions.in_use())
+    return bool(unfitted) or versions.know_forgotten_units()
+
+
+def catch_up(home: Home, name: str) -> int | None:
+    """One refit for all that waits. None if nothing does, as when another process has seen to it."""
+    versions = _versions(home, name)
+    with versions.changing():
         versions.prune()
-    return (
-        refit(home, SharedModel.stored(home, dataset.name), table) if stored_job(home, dataset.name) else None
-    )
+        return _Refit(home, versions).run() if is_behind(home, name) else None
+
+
+def _versions(home: Home, name: str | None) -> Versions:
+    name = home.registry.now().dataset(name).name
+    correct_cards(home, name)
+    return Versions(home, name)
+
+
+@dataclass(frozen=True)
+class _Refit:
+    home: Home
+    versions: Versions
+    shared: SharedModel | None = None
+    strict: bool = False
+    force: bool = False
+    report: OnComparison = _log
+
+    def run(self) -> int | None:
+        try:
+            return self._fit_and_promote()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise MemoryError from error
+            raise
+
+    def _fit_and_promote(self) -> int | None:
+        home, versions = self.home, self.versions
+        # Taken before the file is read, so that a unit which is forgotten meanwhile gets another refit.
+        dataset = versions.dataset
+        table, _ = Intake(home, dataset.name).accept(strict=self.strict, force=self.force)
+        shared = self.shared or SharedModel.stored(home, dataset.name)
+        # A new model may learn from the previous one, and so would inherit what that knows.
+        previous = None if dataset.pending_erasures else versions.in_use()
+        task = shared.job.task
+        fit = task.fit(table, shared.job.context, shared.state, read_model(previous) if previous else None)
+        if fit.comparison:
+            self.report(fit.comparison)
+        version = None
+        if fit.promotable or self.force:
+            lineages = Lineage.of(known_jobs(home, dataset.name).values()), own_units_lineage(home, dataset)
+            whole, own = (
+                lineage_guarantee(each, delta=home.policy.delta, unit=task.unit) for each in lineages
+            )
+            model = fit.carded(
+                task=task.name,
+                method="private",
+                guarantee=whole,
+                own_guarantee=own,
+                newest_row=task.describe(table)["last"],
+            )
+            version = versions.promote(model, forgotten=len(dataset.forgotten))
+            logs.info("promoted a model", dataset=dataset.name, version=version)
+        elif fit.comparison:
+            versions.reject(fit.comparison)
+            logs.info("kept the model in use", dataset=dataset.name, version=dataset.version)
+        if shared.final:
+            home.journal.append("fitted", dataset=dataset.name, job=shared.job_hash.hex())
+        return version

@@ -87,10 +87,11 @@ def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> lis
     """Returns the first message that is not one of this job's steps."""
     job, (path, options, ids) = Job(JobSpec.from_bytes(spec), public), json.loads(source)
     # By rank 0's list, so that none is counted twice or after being forgotten, even if the file has changed.
-    listed = set(ids)
-    table = job.task.read(Path(path), ReadOptions.parse(options), strict=False)
-    table = job.task.without(table, lambda unit: unit not in listed)
-    own = _Share(job, job.units(table), ids, secret)
+    listed, units = set(ids), Units.none()
+    if listed:  # Otherwise rank 0 may have been unable to read the file.
+        table = job.task.read(Path(path), ReadOptions.parse(options), strict=False)
+        units = job.units(job.task.without(table, lambda unit: unit not in listed))
+    own = _Share(job, units, ids, secret)
     share = own.population
     state: State = {}
     while (message := _broadcast())[0] in (_PREPARE, _STEP, _DROP, _COUNT):

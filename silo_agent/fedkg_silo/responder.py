@@ -130,7 +130,7 @@ class Responder:
             receipt = receipt_for(self._home, current.job_hash, spec, self._declared, final=False)
             self._home.ledger.record_receipt(current.job_hash, receipt)
             shared = SharedModel(current.job_hash, current.job, current.snapshot.state, final=False)
-            self._worker.refit(spec.dataset, shared, current.table)
+            self._worker.refit(shared)
         return piece_of(current.last_release, 0)
 
     def _in_stage_of(self, current: Participation, step: wire.Step) -> AbstractContextManager[None]:
@@ -167,4 +167,4 @@ class Responder:
         shared = SharedModel(job_hash, job, snapshot.state, final=True)
         shared.store(self._home)
         logs.info("received a finished job's model", job=spec.number)
-        self._worker.refit(spec.dataset, shared, current.table if current else None)
+        self._worker.refit(shared)

@@ -4,73 +4,33 @@ import codecs
 import secrets
 import socket
 import threading
-import time
-from dataclasses import dataclass
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 from cryptography.hazmat.primitives.constant_time import bytes_eq
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, Histogram, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, Histogram, Metric, generate_latest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fedkg.errors import InputError, RefusedError
 from fedkg.service import logs
-from fedkg.service.metrics import new_registry
+from fedkg.service.metrics import AtScrape, gauge, new_registry
 from fedkg.storage.files import locked, write_private
 from fedkg.task.base import Task
-from fedkg.task.registry import get_task, load
+from fedkg.task.registry import get_task
 from fedkg.transport.address import host_and_port
-from fedkg_silo import datasets
 from fedkg_silo.home import Home
-from fedkg_silo.versions import Versions
+from fedkg_silo.in_use import InUse, Unavailable
+from fedkg_silo.upkeep_metrics import upkeep_metrics
 
 _LARGEST_BODY = 8 << 20
 _SHORTEST_TOKEN = 16
-_LOOK_AGAIN_S = 0.5
-
-
-@dataclass(frozen=True)
-class _Loaded:
-    version: int
-    model: Any
-    table: Any
-
-
-class ModelInUse:
-    """A request takes one whole model, and a new one is swapped in only when it is ready."""
-
-    def __init__(self, home: Home, dataset: str) -> None:
-        self._home, self._versions = home, Versions(home, dataset)
-        self._loaded: _Loaded | None = None
-        self._tried = 0
-        self._look()
-
-    def get(self) -> _Loaded:
-        loaded = self._loaded
-        if loaded is None or loaded.version < self._versions.dataset.oldest_clean_version:
-            raise HTTPException(503, "there is no model yet, or it is being rebuilt after `silo forget`")
-        return loaded
-
-    def _look(self) -> None:
-        dataset = self._versions.dataset
-        if dataset.version != self._tried and dataset.version >= dataset.oldest_clean_version:
-            self._tried = dataset.version
-            model = load(self._versions.path(dataset.version))
-            self._loaded = _Loaded(dataset.version, model, datasets.read(self._home, dataset, strict=False))
-            logs.info("serving", dataset=dataset.name, version=dataset.version)
-
-    def follow(self) -> None:
-        while True:
-            time.sleep(_LOOK_AGAIN_S)
-            try:
-                self._look()
-            except Exception:
-                logs.exception("the new model cannot be loaded, so the last one goes on serving")
+_NO_DATA = "the silo's own histories are unavailable because its file was rejected; see the server's log"
 
 
 class _Guard:
@@ -96,7 +56,7 @@ class _Guard:
         return None
 
 
-def build_app(task: Task, in_use: ModelInUse, token: bytes) -> FastAPI:
+def build_app(task: Task, in_use: InUse, token: bytes, *collectors: AtScrape) -> FastAPI:
     # The interactive pages would load scripts from outside the firewall.
     app = FastAPI(title=f"fedkg {task.name}", version=version("fedkg"), docs_url=None, redoc_url=None)
     app.add_middleware(_Guard, token=token)
@@ -108,18 +68,30 @@ def build_app(task: Task, in_use: ModelInUse, token: bytes) -> FastAPI:
         registry=registry,
     )
 
+    for collector in collectors:
+        registry.register(collector)
+
     def answer(request: Any, response: Response) -> Any:
-        loaded = in_use.get()
-        response.headers["Model-Version"] = str(loaded.version)
         with seconds.time():
-            return serving.answer(loaded.model, loaded.table, request)
+            while True:
+                loaded = in_use.get()
+                if loaded.table is None and serving.reads_table(request):
+                    raise Unavailable(_NO_DATA)
+                found = serving.answer(loaded.model, loaded.table, request)
+                # Otherwise a unit was forgotten, or the model swapped, while the answer was worked out.
+                if in_use.get().model is loaded.model:
+                    response.headers["Model-Version"] = str(loaded.version)
+                    return found
 
     answer.__annotations__ |= {"request": serving.request, "return": serving.response}
     app.post(serving.route)(answer)
 
     @app.get("/health")
     def health() -> dict[str, int]:
-        return {"version": in_use.get().version}
+        loaded = in_use.get()
+        if loaded.table is None:
+            raise Unavailable(_NO_DATA)
+        return {"version": loaded.version}
 
     @app.get("/metrics", response_class=Response)
     def metrics() -> Response:
@@ -127,6 +99,7 @@ def build_app(task: Task, in_use: ModelInUse, token: bytes) -> FastAPI:
 
     for kind in InputError, RequestValidationError:
         app.exception_handler(kind)(_bad_request)
+    app.exception_handler(Unavailable)(lambda _, error: JSONResponse({"detail": str(error)}, 503))
     return app
 
 
@@ -138,6 +111,13 @@ def _bad_request(_: Request, error: Exception) -> Response:
         )
         return JSONResponse({"detail": detail}, 422)
     return JSONResponse({"detail": str(error)}, 422)
+
+
+def _state(home: Home, name: str, in_use: InUse) -> Iterator[Metric]:
+    meaning = "1 while the new model or data cannot be loaded."
+    parts = [([name, part], float(part in in_use.failing)) for part in ("model", "data")]
+    yield gauge("fedkg_serve_swap_failing", meaning, ["dataset", "part"], parts)
+    yield from upkeep_metrics(home, (d for d in home.registry.now().datasets.values() if d.name == name))
 
 
 def _own_token_file(home: Home) -> Path:
@@ -167,8 +147,10 @@ def run(home: Home, name: str | None, address: str, token_file: Path | None) -> 
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     # asyncio sets this only on sockets that it made itself. Without it, each answer waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    in_use = ModelInUse(home, dataset.name)
-    threading.Thread(target=in_use.follow, daemon=True).start()
-    app = build_app(get_task(dataset.task), in_use, token)
+    in_use = InUse(home, dataset.name)
+    for work in in_use.follow, in_use.refit_after_erasures:
+        threading.Thread(target=work, daemon=True).start()
+    state = AtScrape(lambda: _state(home, dataset.name, in_use))
+    app = build_app(get_task(dataset.task), in_use, token, state)
     logs.info("listening", url=f"http://{address}/openapi.json", token_file=str(token_file))
     uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedkg.errors import InputError
 from fedkg.storage.files import locked
 from fedkg.task.card import ModelCard, read_card
-from fedkg.task.model import Model
+from fedkg.task.model import Comparison, Model
 from fedkg_silo.home import Home
 from fedkg_silo.registry import Dataset
 
@@ -21,7 +21,7 @@ class Versions:
 
     @property
     def dataset(self) -> Dataset:
-        return self._home.registry.now().dataset(self._name)
+        return self._home.registry.now().even_if_removed(self._name)
 
     def changing(self) -> AbstractContextManager[None]:
         """The agent's worker and the operator's commands take turns."""
@@ -42,12 +42,23 @@ class Versions:
     def cards(self) -> dict[int, ModelCard]:
         return {version: read_card(self.path(version)) for version in self.usable()}
 
-    def promote(self, model: Model) -> int:
+    def know_forgotten_units(self) -> bool:
+        """Whether an erasure waits for a refit, or a crash came between the refit and pruning."""
+        dataset = self.dataset
+        kept = (int(path.name) for path in self._folder.glob("[0-9]*"))
+        return bool(dataset.pending_erasures) or any(each < dataset.oldest_clean_version for each in kept)
+
+    def promote(self, model: Model, *, forgotten: int) -> int:
+        """`forgotten` is how many units had been forgotten when the model's data was read."""
         version = self.dataset.newest_version + 1
         model.save(self.path(version))
-        self._home.journal.append("promote", dataset=self._name, version=version)
+        self._home.journal.append("promote", dataset=self._name, version=version, forgotten=forgotten)
         self.prune()
         return version
+
+    def reject(self, comparison: Comparison) -> None:
+        in_use = self.dataset.version
+        self._home.journal.append("reject", dataset=self._name, in_use=in_use, **comparison.scores())
 
     def roll_back(self, version: int | None) -> int:
         with self.changing():
@@ -61,7 +72,7 @@ class Versions:
         return version
 
     def prune(self) -> None:
-        """Removes old versions, those that may know a forgotten unit, and drafts left by a crash."""
+        """Removes old versions, those that an erasure has replaced, and drafts left by a crash."""
         kept = {*map(self.path, self.usable()[-_KEPT:]), self.in_use()}
         for path in set(self._folder.glob("*")) - kept:
             shutil.rmtree(path)

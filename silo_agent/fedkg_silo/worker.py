@@ -1,55 +1,105 @@
-"""Refits personal models beside the agent, so that no step waits for one."""
+"""Checks the data and refits personal models beside the agent, so that no step waits for either.
+
+Whatever fails here depends on the data, so the coordinator must not see it, not even as an outage.
+"""
 
 import threading
-from typing import Any
 
 from fedkg.service import logs
-from fedkg_silo import datasets, personal
+from fedkg_silo import erasure, personal
 from fedkg_silo.home import Home
+from fedkg_silo.intake import DataFault, Intake, stamp_of
+from fedkg_silo.pacing import Debounce, refit_backoff
+from fedkg_silo.registry import Dataset
 from fedkg_silo.shared_model import SharedModel, stored_job
 from fedkg_silo.upgrade import correct_cards
-from fedkg_silo.versions import Versions
+
+_LOOK_AGAIN_S = 1.0
 
 
 class Worker:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._changed = threading.Condition()
-        self._waiting: dict[str, tuple[SharedModel, Any]] = {}
+        self._waiting: dict[str, SharedModel] = {}
+        self._upkeep: dict[str, _Upkeep] = {}
+        self._stopping = False
+        self._thread = threading.Thread(target=self._work, name="personal track", daemon=True)
         self.failures = 0
 
     def start(self) -> None:
         """Also takes up what a crash or an upgrade left undone."""
-        for name, dataset in self._home.registry.now().datasets.items():
+        for name in self._home.registry.now().datasets:
             correct_cards(self._home, name)
-            job = stored_job(self._home, name)
-            if job and (job.hex() != dataset.fitted_job or not Versions(self._home, name).in_use()):
-                self.refit(name, SharedModel.stored(self._home, name), None)
-        threading.Thread(target=self._work, name="personal track", daemon=True).start()
+        self._thread.start()
 
-    def refit(self, dataset: str, shared: SharedModel, table: Any | None) -> None:
+    def stop(self) -> None:
+        """Waits for the work in hand."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+        self._thread.join()
+
+    def refit(self, shared: SharedModel) -> None:
         """A newer shared model takes the place of one that is still waiting."""
         with self._changed:
-            self._waiting[dataset] = shared, table
+            self._waiting[shared.job.spec.dataset] = shared
             self._changed.notify()
 
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting)
-            self._refit_next()
+        with erasure.taking_up_refits(self._home):
+            while not self._stopping:
+                with self._changed:
+                    waiting, self._waiting = self._waiting, {}
+                for name, dataset in self._home.registry.now().datasets.items():
+                    self._tend(dataset, waiting.get(name))
+                with self._changed:
+                    self._changed.wait_for(lambda: self._waiting or self._stopping, _LOOK_AGAIN_S)
 
-    def _refit_next(self) -> None:
-        with self._changed:
-            name, (shared, table) = self._waiting.popitem()
+    def _tend(self, dataset: Dataset, shared: SharedModel | None) -> None:
+        name = dataset.name
+        upkeep = self._upkeep.setdefault(name, _Upkeep(self._home, dataset))
         try:
-            if table is None:
-                table = datasets.read(self._home, self._home.registry.now().dataset(name), strict=False)
-            version = personal.refit(self._home, shared, table)
-            logs.info(
-                "promoted a model" if version else "kept the model in use", dataset=name, version=version
-            )
+            upkeep.run(dataset, shared)
+        except DataFault as fault:
+            logs.warning("rejected the data", dataset=name, cause=str(fault))
+        except MemoryError:
+            self.failures += 1
+            logs.exception("memory ran out, so reading or refitting failed", dataset=name)
         except Exception:
-            # A failure here depends on the data, so the coordinator must not see it as an outage.
             self.failures += 1
             logs.exception("refitting the personal model failed", dataset=name)
+
+
+class _Upkeep:
+    """What is due for one data set."""
+
+    def __init__(self, home: Home, dataset: Dataset) -> None:
+        self._home, self._backoff = home, refit_backoff()
+        self._erasures, self._file = Debounce(len(dataset.forgotten)), Debounce(stamp_of(dataset))
+        self._read: str | None = None
+        """The stamp of the file that was last read."""
+
+    def run(self, dataset: Dataset, shared: SharedModel | None) -> None:
+        home, name, stamp = self._home, dataset.name, stamp_of(dataset)
+        # A file that has just changed may be half written.
+        file_settled = self._file.is_settled(stamp)
+        settled = self._erasures.is_settled(len(dataset.forgotten)) and file_settled
+        if shared and not shared.final:
+            self._read = stamp
+            personal.refit(home, shared)
+        elif shared or (settled and self._backoff.allows(stamp)):
+            self._catch_up(name, stamp)
+        if file_settled and stamp != self._read:
+            self._read = stamp
+            Intake(home, name).check()
+
+    def _catch_up(self, name: str, stamp: str) -> None:
+        try:
+            if stored_job(self._home, name) and personal.is_behind(self._home, name):
+                self._read = stamp
+                personal.catch_up(self._home, name)
+        except Exception:
+            self._backoff.failed()
+            raise
+        self._backoff.succeeded()

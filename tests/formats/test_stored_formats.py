@@ -2,6 +2,7 @@
 
 import tarfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,6 @@ from fedkg_coordinator.server import assemble
 from fedkg_silo import datasets, personal
 from fedkg_silo.budget import job_costs
 from fedkg_silo.home import Home
-from fedkg_silo.shared_model import SharedModel
 from fedkg_silo.versions import Versions
 
 
@@ -45,7 +45,8 @@ def test_a_silo_opens_with_its_keys_ledger_and_models(stored):
     assert fedkg.load(Versions(silo, "poi").in_use())
     table = get_task("poi").read(stored / "poi-data/silos/a.csv", fedkg.ReadOptions.parse(dataset.options))
     assert len(datasets.without_forgotten(silo, dataset, table).users) == 5
-    assert personal.refit(silo, SharedModel.stored(silo, "poi"), table, force=True) == dataset.version + 1
+    datasets.register(silo, replace(dataset, path=stored / "poi-data/silos/a.csv"))
+    assert personal.refresh(silo, "poi", force=True) == dataset.version + 1
 
 
 @pytest.mark.parametrize("source", ["coordinator", "hub.backup"])

@@ -11,7 +11,7 @@ from fedkg.tables.options import ReadOptions
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, usable_tasks
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import datasets, personal
+from fedkg_silo import datasets, erasure, personal
 from fedkg_silo.budget import budgets
 from fedkg_silo.id_space import IdSpace
 from fedkg_silo.lineage import own_units_lineage
@@ -34,7 +34,7 @@ def test_exhausted_users_drop_out_silently_and_new_ones_bring_new_budget(hub):
 def test_a_copied_file_neither_renews_the_budget_nor_brings_a_forgotten_user_back(hub):
     hub.add([1, 2])
     hub.run()
-    personal.forget(hub.homes["a"], "poi", ["p2"])
+    erasure.forget(hub.homes["a"], "poi", ["p2"])
     hub.register("poi2027", column="User ID")
     assert [each.epsilon_spent for each in budgets(hub.homes["a"])] == [pytest.approx(epsilon_for(1))] * 2
     hub.add([3])
@@ -69,7 +69,7 @@ def test_the_same_users_under_another_task_are_charged_and_stay_forgotten(hub):
     home, path = hub.homes["a"], hub.folder / "spending.csv"
     hub.add([1])
     hub.run()
-    personal.forget(home, "poi", ["p1"])
+    erasure.forget(home, "poi", ["p1"])
     for name, column in ("spending", "user_id"), ("products", "series_id"):
         rows = "".join(f"{each},2029-01-0{day},1\n" for each in ("p0", "p1") for day in (1, 2, 3))
         (path := path.with_stem(name)).write_text(f"{column},date,sales\n{rows}")

@@ -11,7 +11,7 @@ from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import Identity
 from fedkg_crypto.tally import Tally
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import backup, personal
+from fedkg_silo import backup, erasure, personal
 from fedkg_silo.budget import budgets, charges_in_words
 from fedkg_silo.home import Home
 from fedkg_silo.lineage import known_jobs
@@ -127,7 +127,7 @@ def test_a_backup_is_encrypted_holds_no_users_rows_and_restores_a_working_silo(t
     hub, file, folder = StandInCoordinator(tmp_path), tmp_path / "backup", tmp_path / "restored"
     home = hub.homes["a"]
     hub.hand_over("a")
-    personal.forget(home, None, ["a-user-0"])
+    erasure.forget(home, None, ["a-user-0"])
     hub.plan()
     hub.form()
     hub.step("a", 0)

@@ -76,6 +76,10 @@ CASES = [
            f"{-15 * DAY}x20", f"{-13 * DAY}x20"),
     single("silo", "FedkgRefitFailed", OPERATOR, f"fedkg_silo_refit_failures_total{NORTH}",
            "0x10 1x9", "1x20"),
+    single("silo", "FedkgDataRejected", OPERATOR, f"fedkg_silo_data_rejected{NORTH}", "0x15 1x4", "1x15 0x4"),
+    single("silo", "FedkgErasureOverdue", OPERATOR, f"fedkg_silo_erasure_wait_seconds{NORTH}",
+           f"{DAY}x20", "600x20"),
+    single("silo", "FedkgSwapFailing", OPERATOR, f"fedkg_serve_swap_failing{NORTH}", "0x10 1x9", "0x17 1x2"),
 ]  # fmt: skip
 
 

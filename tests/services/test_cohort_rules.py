@@ -13,7 +13,7 @@ from fedkg_coordinator import clock, mailbox
 from fedkg_coordinator.cohort_states import TRANSITIONS, Event, Phase
 from fedkg_coordinator.losses import lost_share, must_pause
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import participation, personal
+from fedkg_silo import erasure, participation
 from stand_ins import StandInCoordinator
 
 ACCEPTED = {"accepted": wire.Accepted(), "session": b""}
@@ -130,7 +130,7 @@ def test_a_prepared_release_is_dropped_for_new_keys_another_step_or_a_forgotten_
     prepare(hub, "a", 1)
     hub.total(2, [hub.step(name, 2) for name in "abc"])
     prepare(hub, "a", 3)
-    personal.forget(hub.homes["a"], None, ["a-user-0"])
+    erasure.forget(hub.homes["a"], None, ["a-user-0"])
     assert hub.step("a", 3).HasField("release") and made.count(3) == 2
 
 

@@ -17,7 +17,7 @@ from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import IdentityKey
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import joining, personal
+from fedkg_silo import erasure, joining
 from fedkg_silo.home import Home
 from fedkg_silo.refusal import Refusal
 from stand_ins import StandInCoordinator, set_policy
@@ -251,7 +251,7 @@ def test_a_silos_data_changes_nothing_but_the_bytes_of_its_release(hub):
 
 def test_a_forgotten_unit_leaves_the_job_that_is_running(hub):
     hub.form()
-    personal.forget(hub.homes["a"], None, ["a-user-0"])
+    erasure.forget(hub.homes["a"], None, ["a-user-0"])
     hub.step("a", 0)
     assert list(hub.silos["a"]._current.table.users) == [f"a-user-{n}" for n in range(1, 6)]
 

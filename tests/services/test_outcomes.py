@@ -26,7 +26,7 @@ def hub(tmp_path):
     hub = StandInCoordinator(tmp_path)
     hub.refits = []
     for worker in hub.workers.values():
-        worker.refit = lambda _, shared, table: hub.refits.append(shared.job_hash)
+        worker.refit = lambda shared: hub.refits.append(shared.job_hash)
     return hub
 
 

@@ -1,8 +1,6 @@
-"""A silo's life after a job: versions, refresh, forget and serving, all without a coordinator."""
+"""A silo's life after a job: versions, refresh and serving, all without a coordinator."""
 
-import http.client
 import json
-import subprocess
 import threading
 from dataclasses import replace
 from functools import partial
@@ -10,45 +8,33 @@ from functools import partial
 import pytest
 
 import fedkg
-from federations import Federation, wait_for
+from federations import wait_for
 from fedkg.errors import FedkgError, InputError
-from fedkg.simulation import private_steps
 from fedkg.task.model import Comparison
 from fedkg.task.registry import get_task
-from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import datasets, personal
+from fedkg_silo import personal
 from fedkg_silo.versions import Versions
-from fedkg_silo.worker import Worker
+from lone_silo import Operator, Server, add_rows, after_a_job, request_to
 from stand_ins import StandInCoordinator
 
 SECRET = "a-token-of-some-length"
+WORSE = Comparison(metric="NDCG@10", new=0.1, previous=0.2, margin=0.05, higher_is_better=True)
 
 
 @pytest.fixture
 def hub(tmp_path):
-    """Silo `silo` took no part in the job, and has just fetched its model."""
-    hub = StandInCoordinator(tmp_path, ["silo", "b", "c"])
-    tables = [get_task("poi").read(hub.data / f"silos/{name}.csv") for name in "bc"]
-    *_, (_, snapshot, _) = private_steps(hub.job, tables)
-    outcome = wire.Outcome(job=hub.hash, spec=hub.text, model=hub.model(snapshot.for_silos.state))
-    assert hub.ask("silo", outcome=outcome).HasField("accepted")
-    hub.home, hub.versions = hub.homes["silo"], Versions(hub.homes["silo"], "poi")
+    hub = after_a_job(tmp_path)
     # As after a crash between receiving the model and fitting.
-    Worker(hub.home).start()
+    hub.workers["silo"].start()
     wait_for(lambda: hub.versions.dataset.fitted_job)
+    hub.workers["silo"].stop()
     return hub
 
 
 @pytest.fixture
 def operator(tmp_path, hub):
-    with Federation(tmp_path) as commands:
-        commands.home = lambda name: tmp_path
+    with Operator(tmp_path) as commands:
         yield commands
-
-
-def add_rows(hub, user, place, count=12):
-    with (hub.data / "silos/silo.csv").open("a") as file:
-        file.writelines(f"{user},2025-02-{day + 1:02}T12:00:00Z,{place},48.5,11.5\n" for day in range(count))
 
 
 def all_places(model):
@@ -75,38 +61,39 @@ def test_refresh_learns_new_places_for_free_and_versions_never_change(hub, opera
 @pytest.mark.promises
 def test_a_model_that_validates_worse_is_not_promoted(hub, monkeypatch):
     fit = get_task("poi").fit
-    worse = Comparison(metric="NDCG@10", new=0.1, previous=0.2, margin=0.05, higher_is_better=True)
-    monkeypatch.setattr(get_task("poi"), "fit", lambda *given: replace(fit(*given), comparison=worse))
+    monkeypatch.setattr(get_task("poi"), "fit", lambda *given: replace(fit(*given), comparison=WORSE))
     assert personal.refresh(hub.home, None) is None
     assert hub.versions.usable() == [1]
 
 
-def test_a_forgotten_unit_leaves_only_a_keyed_hash_and_stays_gone(hub, operator):
-    def traces():
-        # In another process, because closing a file here would drop SQLite's locks on it.
-        return subprocess.run(["grep", "-rl", "shy-", hub.home.folder], capture_output=True).stdout
+def never_better():
+    fit = get_task("poi").fit
+    get_task("poi").fit = lambda *given: replace(fit(*given), comparison=WORSE)
 
-    add_rows(hub, "shy-person", "shy-hideout")
+
+def test_a_rejected_fit_is_listed_with_both_scores_and_its_data_is_served(hub, operator):
+    server, operator.faults["command"] = Server(operator), never_better
+    add_rows(hub, "newcomer", "place-3")
+    code, printed = operator.command("refresh")
+    assert code == 0 and "new 0.1000, in use 0.2000" in printed
+    wait_for(lambda: server.answer("/recommend", user_id="newcomer")["history_rows"] == 12)
+    assert server.version() == server.metric("fedkg_silo_fits_rejected") == 1
+    [fit] = json.loads(operator.command("models", "--rejected", "--json")[1])
+    assert (fit["score"], fit["score_in_use"], fit["version_in_use"]) == (0.1, 0.2, 1)
+    assert "score in use" in operator.command("models")[1]
+    [listed] = json.loads(operator.command("models", "--json")[1])
+    assert list(listed) == ["version", "in_use", "created", "metric", "scores", "privacy", "path"]
+
+
+def test_a_server_tries_a_failed_swap_again(hub, operator):
     personal.refresh(hub.home, None, force=True)
-    assert traces()
-    with pytest.raises(InputError, match="no id 'shy-persno'"):
-        personal.forget(hub.home, None, ["shy-persno"])
-    operator.run("", "silo", "forget", "shy-person")
-    assert [path.name for path in hub.versions.path(3).parent.iterdir()] == ["3"]
-    assert (
-        hub.versions.dataset.forgotten
-        == {hub.home.unit_hash("shy-person")}
-        != {hub.homes["b"].unit_hash("shy-person")}
-    )
-    with pytest.raises(InputError):
-        hub.versions.roll_back(2)
-    operator.run("", "silo", "join", "--data", hub.data / "silos/silo.csv")
-    personal.refresh(hub.home, None, force=True)
-    hub.plan()
-    hub.form(["silo", "b", "c"])
-    assert "shy-person" not in hub.silos["silo"]._current.table.users
-    assert "shy-person" not in datasets.read(hub.home, hub.versions.dataset, strict=True).users
-    assert not traces()
+    server, checksums = Server(operator), hub.versions.path(1) / "SHA256SUMS"
+    aside = checksums.rename(hub.data / "aside")
+    hub.versions.roll_back(1)
+    wait_for(lambda: server.metric("fedkg_serve_swap_failing", part="model"))
+    assert server.version() == 2
+    aside.rename(checksums)
+    wait_for(lambda: server.version() == 1 and not server.metric("fedkg_serve_swap_failing", part="model"))
 
 
 @pytest.mark.promises
@@ -120,28 +107,11 @@ def test_a_silo_refits_between_rounds_if_the_job_asks_and_no_step_waits_for_it(t
         assert all(hub.step("a", step.index).HasField("release") for step in hub.job.spec.steps)
         assert not versions.in_use()
     assert fedkg.load(wait_for(versions.in_use)) and not versions.dataset.fitted_job
-
-
-def request_to(address, path, body=None, **headers):
-    connection = http.client.HTTPConnection(address, timeout=60)
-    try:
-        text = body if isinstance(body, str | None) else json.dumps(body)
-        connection.request(
-            "POST" if text else "GET", path, text, {"Content-Type": "application/json", **headers}
-        )
-        answer = connection.getresponse()
-        return answer.status, answer.read().decode(), answer.getheader("Model-Version")
-    except ConnectionError:
-        return None, "", None
-    finally:
-        connection.close()
+    hub.workers["a"].stop()
 
 
 def serve(operator, *options):
-    address = operator.free_address()
-    operator.launch("", ["silo", "serve", "--listen", address, *options])
-    wait_for(lambda: request_to(address, "/health")[0] == 200)
-    return address
+    return Server(operator, *options).address
 
 
 def test_serving_answers_and_swaps_models_without_dropping_a_request(hub, operator):

@@ -1,14 +1,17 @@
 """The operator's commands for the personal model. None needs the coordinator or spends budget."""
 
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedkg.errors import FedkgError, InputError
 from fedkg_cli.display import AsJson, moment_text, next_step, note, print_records
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
 
 if TYPE_CHECKING:
+    from fedkg.task.model import Comparison
     from fedkg_silo.versions import Versions
 
 app = typer.Typer()
@@ -30,9 +33,22 @@ def _versions(home: Path, dataset: str | None) -> "Versions":
 
 
 @app.command()
-def models(dataset: DatasetName = None, as_json: AsJson = False, home: HomeFolder = DEFAULT_HOME) -> None:
-    """List the versions of the personal model."""
+def models(
+    rejected: Annotated[bool, typer.Option("--rejected", help="List only the rejected fits.")] = False,
+    dataset: DatasetName = None,
+    as_json: AsJson = False,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """List the versions of the personal model, and the latest fits that were rejected."""
     versions = _versions(home, dataset)
+    fits = [
+        {"rejected": moment_text(datetime.fromisoformat(fit["time"]).timestamp()), "metric": fit["metric"]}
+        | {"score": fit.get("new"), "version_in_use": fit["in_use"], "score_in_use": fit.get("previous")}
+        for fit in versions.dataset.rejected
+    ]
+    if rejected:
+        print_records(fits, as_json, none="No fit was rejected.")
+        return
     cards = versions.cards()
     records = [
         {
@@ -47,6 +63,11 @@ def models(dataset: DatasetName = None, as_json: AsJson = False, home: HomeFolde
         for version, card in cards.items()
     ]
     print_records(records, as_json, none="No model yet: the first comes with the first job.")
+    if fits and not as_json:
+        print()
+        print_records(fits, as_json, none="")
+    if versions.dataset.pending_erasures:
+        note("These versions leave forgotten ids out, and will be deleted after the next refit.")
 
 
 @app.command()
@@ -68,18 +89,28 @@ def _announce(home: Path, version: int) -> None:
 
 @app.command()
 def refresh(
-    force: Annotated[bool, typer.Option("--force", help="Promote it even if it validates worse.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Accept collapsed data, and a model that validates worse.")
+    ] = False,
     dataset: DatasetName = None,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
-    """Refit the personal model on the data as it is now."""
+    """Check the data as it is now, have it served, and refit the personal model on it."""
     from fedkg_silo import personal
     from fedkg_silo.home import Home
 
-    if version := personal.refresh(Home(home / "silo"), dataset, force=force):
+    if version := personal.refresh(Home(home / "silo"), dataset, force=force, report=_print_comparison):
         _announce(home, version)
     else:
-        note("The model in use did better on the latest data, and stays. --force replaces it anyway.")
+        note("The model in use did better, and stays with the new data. --force replaces it anyway.")
+
+
+def _print_comparison(comparison: "Comparison") -> None:
+    better = "higher" if comparison.higher_is_better else "lower"
+    print(
+        f"{comparison.metric} on rows that neither model was trained on ({better} is better): "
+        f"new {comparison.new:.4f}, in use {comparison.previous:.4f}"
+    )
 
 
 @app.command()
@@ -90,17 +121,59 @@ def forget(
     absent: Annotated[
         bool, typer.Option("--absent", help="Accept ids that are no longer in the file.")
     ] = False,
+    wait: Annotated[
+        bool | None,
+        typer.Option(
+            "--wait/--no-wait", help="Whether to refit now. Default: only if no agent or server will do it."
+        ),
+    ] = None,
     dataset: DatasetName = None,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
-    """Leave users or series out from now on, purge every model that knows them, and fit a new one."""
-    from fedkg_silo import personal
+    """Leave users or series out from now on, and have the models that know them replaced."""
+    from fedkg_silo import erasure
+    from fedkg_silo.home import Home
+    from fedkg_silo.versions import Versions
+
+    silo = Home(home / "silo")
+    if erasure.forget(silo, dataset, units, absent=absent):
+        note("Forgotten. Your own file is untouched, and so are copies of models that you made.")
+    else:
+        note("Already forgotten.")
+    failures = []
+    for name in silo.registry.now().datasets:
+        if not Versions(silo, name).know_forgotten_units():
+            continue
+        if wait is False or (wait is None and erasure.a_service_refits(silo, name)):
+            note(f"The models of {name} leave them out, and will be deleted after the next refit.")
+            continue
+        from fedkg_silo import personal  # This loads torch.
+
+        try:
+            if version := personal.catch_up(silo, name):
+                _announce(home, version)
+        except FedkgError as error:
+            failures.append(error)
+            note(f"The models of {name} leave them out, but cannot be replaced yet.")
+    if failures:
+        raise failures[0]
+
+
+@app.command()
+def remove(
+    name: Annotated[str | None, typer.Argument(metavar="DATASET", help="The data set's name.")] = None,
+    dataset: Annotated[str | None, typer.Option("--dataset", help="The same, as an option.")] = None,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Retire a data set, and delete its models. What was spent, and who is forgotten, stays on record."""
+    from fedkg_silo import removal
     from fedkg_silo.home import Home
 
-    version = personal.forget(Home(home / "silo"), dataset, units, absent=absent)
-    note("Forgotten. Your own file is untouched, and so are copies of models that you made.")
-    if version:
-        _announce(home, version)
+    silo, names = Home(home / "silo"), {name, dataset} - {None}
+    if len(names) != 1:
+        raise InputError(f"name one data set to remove: {', '.join(silo.registry.now().datasets) or 'none'}")
+    removal.remove(silo, str(name or dataset))
+    note(f"Removed the data set {name or dataset} and its models. Your own file is untouched.")
 
 
 @app.command()

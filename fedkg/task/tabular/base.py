@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fedkg.task.tabular.common.shared_model import SharedModel
     from fedkg.task.tabular.data.table import RowTable
     from fedkg.task.tabular.personal.model import TabularModel
-    from fedkg.task.units import Units
+    from fedkg.task.units import Units, UnitSpans
 
 # The histograms' part of the job's mu². Tuned.
 _HISTOGRAM_SHARE = 0.1
@@ -116,6 +116,9 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
     def without(self, table: RowTable, forgotten: Callable[[str], bool]) -> RowTable:
         return table.without(forgotten)
 
+    def unit_spans(self, table: RowTable) -> UnitSpans:
+        return table.unit_spans()
+
     def describe(self, table: RowTable, public: None = None) -> dict[str, Any]:
         return table.describe()
 
@@ -162,7 +165,9 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
     def endpoint(self) -> Endpoint[RowTable, TabularModel]:
         from fedkg.task.tabular.serving import Request, Response, answer
 
-        return Endpoint(route="/predict", request=Request, response=Response, answer=answer)
+        return Endpoint(
+            route="/predict", request=Request, response=Response, answer=answer, reads_table=lambda _: False
+        )
 
     # For `simulate`, `demo`, `audit` and `split`
 

@@ -73,12 +73,16 @@ class Response(Settings):
     places: list[Place] = Field(description="Best first. Fewer than k only if no more fit the request.")
 
 
+def reads_table(request: Request) -> bool:
+    return request.history is None and request.user_id is not None
+
+
 def answer(model: PlaceModel, table: CheckIns, request: Request) -> Response:
     user_id = request.user_id or ""
-    if request.history is not None:
-        table = _table(user_id, request.history)
+    if not reads_table(request):
+        table = _table(user_id, request.history or [])
     time, utc_offset = _seconds_and_offsets([request.timestamp or datetime.datetime.now(datetime.UTC)])
-    rows = model.feature_store.own_places.rows_of(table, user_id)
+    rows = model.history_of(table, user_id)
     earlier = {name: column[rows["time"] < time[0]] for name, column in rows.items()}
     (found,) = model.suggest(table, user_id, time, utc_offset, request.k, _filters(model, request, earlier))
     return Response(history_rows=len(earlier["time"]), places=[Place(**place._asdict()) for place in found])

@@ -121,9 +121,11 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
         return PlaceModel.load(folder, SasRecRanker.load(folder))
 
     def endpoint(self) -> Endpoint[CheckIns, PlaceModel]:
-        from fedkg.tasks.poi.serving import Request, Response, answer
+        from fedkg.tasks.poi.serving import Request, Response, answer, reads_table
 
-        return Endpoint(route="/recommend", request=Request, response=Response, answer=answer)
+        return Endpoint(
+            route="/recommend", request=Request, response=Response, answer=answer, reads_table=reads_table
+        )
 
     def concatenate(self, tables: Iterable[CheckIns]) -> CheckIns:
         from fedkg.tasks.poi.data.check_ins import CheckIns

@@ -52,11 +52,15 @@ class Response(Settings):
     forecasts: list[ForecastRow] = Field(description="By date, each with an 80% interval.")
 
 
+def reads_table(request: Request) -> bool:
+    return request.history is None
+
+
 def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
     if request.history is None:
         history = table.only(request.series_id)
     else:
-        history = _table(model, request.series_id, request.history)
+        history = model.without_erased(_table(model, request.series_id, request.history))
     result = model.forecast_tables(history, _table(model, request.series_id, request.future))
     rows = zip(result.day.tolist(), result.forecast, result.lower, result.upper, strict=True)
     forecasts = [ForecastRow(date=day, forecast=mean, lower=low, upper=high) for day, mean, low, high in rows]

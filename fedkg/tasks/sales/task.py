@@ -115,9 +115,11 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         return SalesModel.read(folder)
 
     def endpoint(self) -> Endpoint[SalesTable, SalesModel]:
-        from fedkg.tasks.sales.serving import Request, Response, answer
+        from fedkg.tasks.sales.serving import Request, Response, answer, reads_table
 
-        return Endpoint(route="/forecast", request=Request, response=Response, answer=answer)
+        return Endpoint(
+            route="/forecast", request=Request, response=Response, answer=answer, reads_table=reads_table
+        )
 
     def baselines(self) -> Mapping[str, Baseline]:
         from fedkg.tasks.sales.baselines import fedavg, pooled

@@ -19,7 +19,7 @@ from fedkg.tables.numbers import parse_number
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tables.stats import ReadStats
 from fedkg.task.tabular.columns import SharedColumn
-from fedkg.task.units import Rows, Units
+from fedkg.task.units import Rows, Units, UnitSpans
 
 _is_plain_number = re.compile(r"-?[0-9]+(\.[0-9]+)?").fullmatch
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0+$")
@@ -130,6 +130,10 @@ class RowTable:
     def without(self, forgotten: Callable[[str], bool]) -> Self:
         gone = self.unit.map(forgotten, False, bool)
         return self.select(~gone) if gone.any() else self
+
+    def unit_spans(self) -> UnitSpans:
+        ids = self.unit.words.tolist()
+        return replace(UnitSpans.undated(ids), rows=np.bincount(self.unit.codes, minlength=len(ids)))
 
     def units(self, arrays: Rows, usable: NDArray[np.bool_] | None = None) -> Units:
         """Cut arrays that have one entry a row into units. A unit gets its `usable` rows, in their order."""

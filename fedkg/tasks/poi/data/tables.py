@@ -77,7 +77,9 @@ def within(table: CheckIns, start: float, end: float) -> CheckIns:
 
 def unit_spans(table: CheckIns) -> UnitSpans:
     first, last = table.time[table.starts[:-1]], table.time[table.starts[1:] - 1]
-    return UnitSpans(table.users.tolist(), first.astype(np.float64), last.astype(np.float64))
+    return UnitSpans(
+        table.users.tolist(), first.astype(np.float64), last.astype(np.float64), np.diff(table.starts)
+    )
 
 
 def pack_public(source: Any, options: ReadOptions | None = None) -> bytes:

@@ -4,7 +4,7 @@ They read the whole silo, so only the personal scorer has them. Their tables are
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -62,6 +62,24 @@ class Visits:
     def of(cls, histories: Iterable[History]) -> Self:
         rows = [(*_visits(user, history), *_moves(user, history)) for user, history in enumerate(histories)]
         return cls(*(np.concatenate(column) for column in zip(_NO_ROWS, *rows, strict=True)))
+
+    def of_users(self, kept: Array) -> "Visits":
+        """The rows of the users for whom `kept` is true, who are numbered afresh."""
+        number, visit, move = _renumbered(kept), kept[self.user], kept[self.mover]
+        visits = number[self.user[visit]], self.place[visit], self.pattern[visit]
+        moves = number[self.mover[move]], self.origin[move], self.destination[move], self.move_weight[move]
+        return Visits(*visits, *moves)
+
+    def with_places(self, kept: Array) -> Self:
+        """The same rows, once only the places for which `kept` is true have numbers."""
+        number = _renumbered(kept)
+        return replace(
+            self, place=number[self.place], origin=number[self.origin], destination=number[self.destination]
+        )
+
+
+def _renumbered(kept: Array) -> Array:
+    return np.cumsum(kept, dtype=np.int32) - 1
 
 
 def _visits(user: int, history: History) -> tuple[Array, ...]:

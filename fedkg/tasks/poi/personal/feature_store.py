@@ -1,8 +1,9 @@
 """A silo's inputs to the features: its own users' visits, combined with the released counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,6 +21,8 @@ from fedkg.tasks.poi.personal.collaborative_features import CollaborativeSet, Vi
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 
 MAX_USERS = 50_000
+_ROUNDING = 1e-5
+"""What float32 may leave of a count that is subtracted again."""
 
 
 class UserRequest(NamedTuple):
@@ -45,14 +48,29 @@ class FeatureStore:
         places = own_places.places
         chosen = np.random.default_rng(seed).permutation(table.users)[:MAX_USERS].tolist()
         visits = Visits.of(History.of(latest(own_places.rows_of(table, user)), places) for user in chosen)
-        counts = np.zeros(statistics.size(places))
-        starts = np.searchsorted(visits.user, np.arange(1, len(chosen)))
-        for rows in np.split(np.arange(len(visits.user)), starts):
-            index, value = statistics.contribution(visits.place[rows], visits.pattern[rows], places)
-            counts[index] += value
+        counts = _counts(visits, places)
         if state is not None:
             counts += _other_silos(counts, state, places, len(catalog))
         return cls(own_places, PlaceCounts.of(counts, places), visits, chosen)
+
+    def without(self, forgotten: Callable[[str], bool]) -> "FeatureStore":
+        """Less these users' visits and counts, and the places that no other user's visit is left for."""
+        gone = np.fromiter(map(forgotten, self.users), bool, len(self.users))
+        # Users beyond the sample have added places, but nothing says which.
+        if not gone.any() and len(self.users) < MAX_USERS:
+            return self
+        places, visits = self.own_places.places, self.visits.of_users(~gone)
+        held = np.concatenate([self.counts.popularity, self.counts.categories[:-1].ravel()])
+        left = held - _counts(self.visits.of_users(gone), places)
+        left[left < _ROUNDING] = 0
+        own_places, kept_places, kept_categories = self.own_places.only(visits.place)
+        kept = np.concatenate([kept_places, np.repeat(kept_categories, statistics.COLUMNS)])
+        return FeatureStore(
+            own_places,
+            PlaceCounts.of(left[kept], own_places.places),
+            visits.with_places(kept_places),
+            list(compress(self.users, ~gone)),
+        )
 
     @cached_property
     def place_index(self) -> PlaceIndex:
@@ -73,6 +91,14 @@ class FeatureStore:
         history = History.of(request.rows, self.own_places.places)
         queries = history.queries(request.time, request.utc_offset)
         return CollaborativeSet(self._visit_index, user, history, queries, self.place_index, here, also)
+
+
+def _counts(visits: Visits, places: Places) -> Array:
+    counts = np.zeros(statistics.size(places))
+    for rows in np.split(np.arange(len(visits.user)), np.flatnonzero(np.diff(visits.user)) + 1):
+        index, value = statistics.contribution(visits.place[rows], visits.pattern[rows], places)
+        counts[index] += value
+    return counts
 
 
 def _other_silos(own: Array, state: State, places: Places, listed: int) -> Array:

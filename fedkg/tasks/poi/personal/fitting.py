@@ -1,7 +1,7 @@
 """Fits and validates a silo's personal model."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from datetime import datetime
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,11 +47,9 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
     ranks["personal"] = over_cases(lambda case: case.ranks(ranker))
     new = over_cases(lambda case: case.new)
     validation = {name: evaluation.score(rank, new) for name, rank in ranks.items()}
-    comparison = None
-    if previous and splits.cases:
-        comparison = _compare(ranks["personal"], over_cases(partial(_ranks_of, previous, table)))
     generator = synthesis.generator_state(state) if state and settings.stgan else {}
     model, scores = PlaceModel(store, ranker, generator, validation), evaluation.acc1_scores(validation)
+    comparison = _compare(model, previous, table, splits.cases) if previous and splits.cases else None
     return Fit(model=model, metric="Acc@1", scores=scores, comparison=comparison, metrics=metrics)
 
 
@@ -60,9 +58,22 @@ def _ranks_of(model: PlaceModel, table: CheckIns, case: ValidationCase) -> list[
     return list(map(evaluation.rank_of, case.poi_id, ([place.poi_id for place in each] for each in answers)))
 
 
-def _compare(ranks: Array, previous: Array) -> Comparison:
-    """By NDCG@10, within one standard error: otherwise chance would refuse every other refresh."""
-    new, old = evaluation.gains(ranks), evaluation.gains(previous)
+def _compare(
+    model: PlaceModel, previous: PlaceModel, table: CheckIns, cases: Sequence[ValidationCase]
+) -> Comparison:
+    """By NDCG@10 of what each would answer, within one standard error: chance would refuse every other fit.
+
+    The previous model won its place on the check-ins that it held out, so only later ones count. With too
+    few of those, as after a new job on the same data, all held-out check-ins do. Neither was trained on any.
+    """
+    newest = previous.card.newest_row if previous.card else None
+    times = np.concatenate([case.request.time for case in cases])
+    later = times > (datetime.fromisoformat(newest).timestamp() if newest else np.inf)
+    counted = later if later.sum() >= MIN_HELD_OUT else slice(None)
+    new, old = (
+        evaluation.gains(np.concatenate([_ranks_of(each, table, case) for case in cases]))[counted]
+        for each in (model, previous)
+    )
     margin = float((new - old).std() / np.sqrt(len(new)))
     return Comparison(
         metric="NDCG@10",

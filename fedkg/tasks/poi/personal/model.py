@@ -1,7 +1,7 @@
 """A silo's personal next-place model."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -100,7 +100,8 @@ class PlaceModel(Model):
             k: How many distinct places each request gets.
             options: How to read both tables, where their columns or formats need it.
         """
-        places = len(self.feature_store.own_places.places)
+        model = self.current()
+        places = len(model.feature_store.own_places.places)
         if not 1 <= k <= places:
             raise InputError(f"k must lie between 1 and the model's {places:,} places, not {k}")
         table = history if isinstance(history, CheckIns) else read(history, options)
@@ -110,7 +111,7 @@ class PlaceModel(Model):
             by_user.setdefault(user_id, []).append(request)
         answers: dict[int, list[Suggestion]] = {}
         for user_id, own in by_user.items():
-            found = self.suggest(table, user_id, asked.time[own], asked.utc_offset[own], k)
+            found = model.suggest(table, user_id, asked.time[own], asked.utc_offset[own], k)
             answers.update(zip(own, found, strict=True))
         return Recommendations(asked, [answers[request] for request in range(len(asked))])
 
@@ -135,7 +136,7 @@ class PlaceModel(Model):
         """
         store, names = self.feature_store, self.feature_store.own_places.names
         ranked: dict[int, list[RankedPlace]] = {}
-        for rows, some in windows(store.own_places.rows_of(table, user_id), time):
+        for rows, some in windows(self.history_of(table, user_id), time):
             request = UserRequest(user_id, rows, time[some], utc_offset[some])
             ranked.update(zip(some, self.ranker.rank(store, request, k, filters), strict=True))
         return [
@@ -145,6 +146,15 @@ class PlaceModel(Model):
             ]
             for query in range(len(time))
         ]
+
+    def history_of(self, table: CheckIns, user_id: str) -> dict[str, Array]:
+        """The user's rows, of which one who is forgotten has none."""
+        rows = self.feature_store.own_places.rows_of(table, user_id)
+        forgotten = self.erasures and self.erasures.contains(user_id)
+        return {name: column[:0] for name, column in rows.items()} if forgotten else rows
+
+    def without(self, forgotten: Callable[[str], bool]) -> Self:
+        return replace(self, feature_store=self.feature_store.without(forgotten))
 
     def _padded(
         self, ranked: list[RankedPlace], k: int, filters: CandidateFilter | None

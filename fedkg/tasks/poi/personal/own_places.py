@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -42,6 +43,22 @@ class OwnPlaces:
         number = {name: i for i, name in enumerate([*catalog.categories, *further])}
         codes = np.array([*map(number.get, table.categories), -1], np.int32)
         return cls(catalog, ids.tolist(), index, position, codes[table.category[rows]], further)
+
+    def only(self, visited: Array) -> tuple["OwnPlaces", Array, Array]:
+        """With the entries of the `visited` places alone, and masks of the places and categories left."""
+        kept, listed = np.isin(self.index, visited), len(self.catalog.categories)
+        place, category = np.arange(len(self.places)), np.arange(len(self.categories))
+        places = (place < len(self.catalog)) | np.isin(place, visited)
+        categories = (category < listed) | np.isin(category, self.category[kept])
+        own = OwnPlaces(
+            self.catalog,
+            list(compress(self.ids, kept)),
+            (np.cumsum(places) - 1)[self.index[kept]].astype(self.index.dtype),
+            self.position[kept],
+            np.append(np.cumsum(categories) - 1, -1)[self.category[kept]].astype(np.int32),
+            list(compress(self.further_categories, categories[listed:])),
+        )
+        return own, places, categories
 
     @cached_property
     def categories(self) -> list[str]:

@@ -64,7 +64,8 @@ def unit_spans(table: SalesTable) -> UnitSpans:
     first, last = np.full(len(ids), np.inf), np.full(len(ids), -np.inf)
     np.minimum.at(first, unit, table.day[table.starts[:-1]] * _DAY_S)
     np.maximum.at(last, unit, table.day[table.starts[1:] - 1] * _DAY_S)
-    return UnitSpans(ids.tolist(), first, last)
+    rows = np.bincount(unit, np.diff(table.starts), len(ids)).astype(np.int64)
+    return UnitSpans(ids.tolist(), first, last, rows)
 
 
 def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,10 +66,16 @@ class StudentDataset:
         scores = {name: wape(held_out["sales"], forecast) for name, forecast in forecasts.items()}
         kinds = {column.name: column.kind for column in self.schema.columns if table.find(column.name)}
         return Fit(
-            model=SalesModel(replace(forecaster, weights=final), forecaster, kinds, _typical_sales(table)),
+            model=SalesModel(
+                replace(forecaster, weights=final),
+                forecaster,
+                kinds,
+                _typical_sales(table),
+                self.split.cutoff,
+            ),
             metric="WAPE",
             scores=scores,
-            comparison=self._compare(scores["personal"], previous.trial) if previous else None,
+            comparison=self._compare(forecaster, previous) if previous else None,
             metrics={"soft_label_weight": forecaster.calibration.soft_label_weight} if self.teacher else {},
         )
 
@@ -84,11 +90,18 @@ class StudentDataset:
         latest = held_out if short else concatenate([held_out, self._since(origins.max() - year)])
         return calibration.fit_stretch(forward_numpy(trial, latest), latest)
 
-    def _compare(self, score: float, earlier: Forecaster) -> Comparison | None:
-        if earlier.schema.frequency != self.schema.frequency:
+    def _compare(self, trial: Forecaster, model: SalesModel) -> Comparison | None:
+        """None if the previous model could not answer from this table, and so has to go."""
+        earlier, split = model.trial, self.split
+        if earlier.schema.frequency != self.schema.frequency or not all(map(split.table.find, model.kinds)):
             return None
-        windows = earlier.windows(self.split.held_out().windows)
-        previous = wape(windows["sales"], earlier.predict(windows)[0])
+        # A longer history has a longer validation span, on whose start the earlier model was trained.
+        cutoff = max(split.cutoff, model.trial_cutoff or split.cutoff)
+        new, old = self._since(cutoff), earlier.windows(replace(split, cutoff=cutoff).held_out().windows)
+        score, previous = (
+            wape(new["sales"], trial.predict(new)[0]),
+            wape(old["sales"], earlier.predict(old)[0]),
+        )
         margin = _PROMOTION_MARGIN * previous
         return Comparison(metric="WAPE", new=score, previous=previous, margin=margin, higher_is_better=False)
 

@@ -20,6 +20,7 @@ from fedkg.tasks.sales.common.teacher import Teacher, add_prefix, strip_prefix
 from fedkg.tasks.sales.common.windows import Windows, build_windows
 from fedkg.tasks.sales.data.reading import read_future, read_sales
 from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.data.tables import without
 from fedkg.tasks.sales.personal.calibration import Calibration
 from fedkg.tasks.sales.personal.forecaster import Forecaster
 from fedkg.tasks.sales.personal.splits import SeriesLoader, cached_calendar
@@ -60,6 +61,7 @@ class _Metadata(Settings):
     choices: Calibration
     kinds: dict[str, Kind]
     usual_sales: tuple[float, float, float]
+    trial_cutoff: int | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,6 +75,8 @@ class SalesModel(Model):
     """The silo's columns that the model reads."""
     typical_sales: tuple[float, float, float]
     """The median, first and last decile of the series' mean sales, for a series with no history."""
+    trial_cutoff: int | None = None
+    """The first period that `trial` was not trained on."""
 
     def forecast(
         self, history: "Source | None", future: "Source", options: ReadOptions | None = None
@@ -87,8 +91,22 @@ class SalesModel(Model):
         """
         fixed = {"kinds": self.kinds, "frequency": self.forecaster.schema.frequency}
         options = (options or ReadOptions()).model_copy(update=fixed)
-        past = None if history is None else read_sales(history, options, strict=True)
-        return self.forecast_tables(past, read_future(future, options))
+        model, past = self.current(), None
+        if history is not None:
+            columns, erasures = options.columns, model.erasures
+            if erasures and erasures.count and "unit" in erasures.columns:
+                # The silo forgets whole stores, say, so it must be known whose each series is.
+                columns = {"unit": erasures.columns["unit"]} | columns
+            past = read_sales(history, options.model_copy(update={"columns": columns}), strict=True)
+            past = model.without_erased(past)
+        return model.forecast_tables(past, read_future(future, options))
+
+    def without_erased(self, history: SalesTable) -> SalesTable:
+        """The history less the series that the model's silo has forgotten."""
+        erasures = self.erasures
+        if not erasures or ("unit" in erasures.columns and history.unit is None):
+            return history
+        return without(history, erasures.contains)
 
     def forecast_tables(self, history: SalesTable | None, future: SalesTable) -> Forecast:
         """`forecast` for `history` and `future` that have already been read."""
@@ -148,6 +166,7 @@ class SalesModel(Model):
             choices=student.calibration,
             kinds=self.kinds,
             usual_sales=self.typical_sales,
+            trial_cutoff=self.trial_cutoff,
         )
         (folder / _METADATA_FILE).write_text(metadata.model_dump_json(indent=1), encoding="utf-8")
         (folder / _WEIGHTS_FILE).write_bytes(weights)
@@ -162,4 +181,4 @@ class SalesModel(Model):
             Forecaster(metadata.layout, strip_prefix(name, tensors), teacher, metadata.choices)
             for name in ("student", "trial")
         )
-        return cls(final, trial, metadata.kinds, metadata.usual_sales)
+        return cls(final, trial, metadata.kinds, metadata.usual_sales, metadata.trial_cutoff)
