@@ -53,6 +53,7 @@ CREATE TABLE schedules (
             "ALTER TABLE attendance ADD COLUMN identity BLOB",
             "UPDATE attendance SET identity = (SELECT identity FROM members WHERE name = silo)",
             "CREATE TABLE statuses (silo TEXT PRIMARY KEY, status BLOB NOT NULL) STRICT",
+            "ALTER TABLE schedules ADD COLUMN ends REAL",
         ],
         [
             "CREATE TABLE check_ins (name TEXT PRIMARY KEY, issuer TEXT, approved_address TEXT) STRICT",

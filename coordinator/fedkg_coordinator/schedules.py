@@ -1,14 +1,12 @@
 """Jobs that repeat. Runs missed while the coordinator was down become one run when it is back.
 
-A run is skipped while the schedule's last job has not ended, so that runs never pile up.
+A run is skipped while the schedule's last job has not ended, so that runs never pile up. A schedule with a
+span is removed once its last run is due.
 """
 
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-
-from cronsim import CronSim, CronSimError
 
 from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
@@ -18,23 +16,8 @@ from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.states import UNENDED
 from fedkg_coordinator.submissions import Submissions
+from fedkg_coordinator.timetable import Timetable, first_run
 from fedkg_crypto.hashing import sha256
-
-
-def runs(cron: str, timezone: str, after: float) -> Iterator[datetime]:
-    """The times of a schedule's runs, each strictly later than `after`."""
-    try:
-        times = CronSim(cron, datetime.fromtimestamp(after, checked_zone(timezone)))
-    except (CronSimError, ValueError) as error:
-        raise InputError(f"{cron!r:.80} is not a cron expression: {error}") from None
-    # In the hour that repeats when clocks go back, cronsim gives times from its first pass.
-    return (run for run in times if run.timestamp() > after)
-
-
-def first_run(cron: str, timezone: str, after: float) -> float:
-    if (run := next(runs(cron, timezone, after), None)) is None:
-        raise InputError(f"{cron!r} matches no future time")
-    return run.timestamp()
 
 
 @dataclass(frozen=True)
@@ -45,10 +28,17 @@ class Schedule:
     cron: str
     timezone: str
     next_run: float
+    ends: float | None
+    """No run is due after this time."""
 
     @property
     def request(self) -> JobRequest:
         return JobRequest.parse(self.request_text)
+
+    @property
+    def timetable(self) -> Timetable:
+        """The runs that are still to come."""
+        return Timetable.repeating(self.cron, self.timezone, self.next_run - 1, self.ends)
 
 
 class Schedules:
@@ -58,20 +48,32 @@ class Schedules:
     def all(self) -> list[Schedule]:
         return [Schedule(*row) for row in self._db.run("SELECT * FROM schedules ORDER BY number")]
 
-    def add(self, request: JobRequest, public: bytes, cron: str, timezone: str, *, by: str) -> int:
+    def add(
+        self,
+        request: JobRequest,
+        public: bytes,
+        cron: str,
+        timezone: str,
+        *,
+        ends: float | None = None,
+        by: str,
+    ) -> int:
         with self._db.transaction():
             self._jobs.blobs.put(sha256(public), public)
             number = self._db.value(
-                "INSERT INTO schedules VALUES (NULL, ?, ?, ?, ?, ?) RETURNING number",
+                "INSERT INTO schedules VALUES (NULL, ?, ?, ?, ?, ?, ?) RETURNING number",
                 *(
                     request.model_dump_json(),
                     sha256(public),
                     cron,
                     timezone,
                     first_run(cron, timezone, time.time()),
+                    ends,
                 ),
             )
-            self._home.journal.append("schedule", schedule=number, cron=cron, timezone=timezone, by=by)
+            self._home.journal.append(
+                "schedule", schedule=number, cron=cron, timezone=timezone, ends=ends, by=by
+            )
         return int(number)
 
     def remove(self, number: int, *, by: str) -> None:
@@ -93,6 +95,8 @@ class Schedules:
                     except InputError as error:
                         logs.warning("a scheduled run was skipped", schedule=schedule.number, why=str(error))
                         self._home.journal.append("skip", schedule=schedule.number, why=str(error))
+                    if schedule.ends and following > schedule.ends:
+                        self.remove(schedule.number, by="its span")
 
     def _queue(self, schedule: Schedule) -> None:
         if any(job.schedule == schedule.number for job in self._jobs.in_states(UNENDED)):

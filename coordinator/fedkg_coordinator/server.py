@@ -25,6 +25,7 @@ from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.mailbox import TICK_S, Mailboxes
 from fedkg_coordinator.metrics import CoordinatorMetrics
 from fedkg_coordinator.outcomes import outcomes_for
+from fedkg_coordinator.planner import Planner
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.runner import Runner
 from fedkg_coordinator.schedules import Schedules
@@ -66,7 +67,8 @@ def assemble(home: Home) -> Assembly:
     metrics, submissions = CoordinatorMetrics(jobs, roster, mailboxes), Submissions(jobs, roster, mailboxes)
     schedules = Schedules(home, jobs, submissions)
     runner = Runner(jobs, roster, mailboxes, metrics, submissions, sharing)
-    service = Service(home, roster, jobs, mailboxes, submissions, schedules, runner, sharing)
+    planner = Planner(jobs, roster, mailboxes, submissions, schedules)
+    service = Service(home, roster, jobs, mailboxes, submissions, schedules, planner, runner, sharing)
     return Assembly(service, Gate(roster, metrics.calls), metrics)
 
 

@@ -13,12 +13,14 @@ from fedkg_coordinator.access import CALLER, ISSUER
 from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.mailbox import Mailboxes
+from fedkg_coordinator.planner import Planner
 from fedkg_coordinator.roster import Roster, Standing
 from fedkg_coordinator.runner import Runner
-from fedkg_coordinator.schedules import Schedules, first_run
+from fedkg_coordinator.schedules import Schedules
 from fedkg_coordinator.sharing import Sharing
 from fedkg_coordinator.states import STATE_OF_ACTION, JobState
 from fedkg_coordinator.submissions import Submissions
+from fedkg_coordinator.timetable import Timetable, span_end
 from fedkg_crypto.certificates import Certificate, Role
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_proto.fedkg_pb2_grpc import CoordinatorServicer
@@ -35,6 +37,7 @@ class Service(CoordinatorServicer):
     mailboxes: Mailboxes
     submissions: Submissions
     schedules: Schedules
+    planner: Planner
     runner: Runner
     sharing: Sharing
 
@@ -103,9 +106,7 @@ class Service(CoordinatorServicer):
 
     async def ListSchedules(self, request: wire.Empty, _: object) -> wire.Schedules:
         return wire.Schedules(
-            schedules=[
-                views.schedule_view(self.jobs, self.submissions, each) for each in self.schedules.all()
-            ]
+            schedules=[views.schedule_view(self.planner, each) for each in self.schedules.all()]
         )
 
     async def MakeReport(self, request: wire.JobChoice, _: object) -> wire.Blob:
@@ -146,14 +147,24 @@ class Service(CoordinatorServicer):
         )
         if not 0 <= request.not_before < 2**33:
             raise InputError("the job's start is not a usable time")
-        if request.cron:
-            first_run(request.cron, request.timezone, time.time())
+        now = time.time()
+        timetable = _timetable(request, now)
+        forecast = self.planner.forecast(wanted, public, timetable, now)
+        if request.plan_epsilon:
+            wanted = wanted.model_copy(update={"epsilon": forecast.largest_epsilon()})
+            forecast = self.planner.forecast(wanted, public, timetable, now)
+        forecast.check()
         submission = await asyncio.to_thread(self.submissions.preview, wanted, public)
+        submission.notes.extend(forecast.notes())
+        if timetable.ends:
+            submission.runs, submission.last_run = len(timetable.runs), timetable.times[-1]
         by = CALLER.get().name
         if request.dry_run:
             return submission
         if request.cron:
-            submission.number = self.schedules.add(wanted, public, request.cron, request.timezone, by=by)
+            submission.number = self.schedules.add(
+                wanted, public, request.cron, request.timezone, ends=timetable.ends, by=by
+            )
         else:
             submission.number = self.submissions.queue(wanted, public, not_before=request.not_before, by=by)
         return submission
@@ -172,3 +183,12 @@ class Service(CoordinatorServicer):
     async def Unschedule(self, request: wire.ScheduleChoice, _: object) -> wire.Empty:
         self.schedules.remove(request.number, by=CALLER.get().name)
         return wire.Empty()
+
+
+def _timetable(request: wire.SubmitRequest, now: float) -> Timetable:
+    if request.cron:
+        ends = span_end(request.span, request.timezone, now) if request.span else None
+        return Timetable.repeating(request.cron, request.timezone, now, ends)
+    if request.span or request.plan_epsilon:
+        raise InputError("--for goes with --cron")
+    return Timetable.once(max(request.not_before, now))

@@ -92,7 +92,7 @@ class Submissions:
         )
 
     def runs_left(self, spec: JobSpec) -> dict[str, int]:
-        """For the silos that have said, since the coordinator started, what their ledgers have left."""
+        """For the silos that have said, since the coordinator started, what their yearly limits have left."""
         cost = spec.cost_of(spec.steps)
         return {
             silo: int(min(max(dataset.cost_left / cost, 0), 10**6))

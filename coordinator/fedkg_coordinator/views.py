@@ -3,16 +3,16 @@
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from itertools import islice
 
 from fedkg.engine.job import Job
 from fedkg.errors import InputError
 from fedkg.reports.run import Run
 from fedkg_coordinator.jobs import JobRecord, Jobs, model_guarantee
 from fedkg_coordinator.losses import lost_share
-from fedkg_coordinator.schedules import Schedule, runs
+from fedkg_coordinator.planner import Planner
+from fedkg_coordinator.schedules import Schedule
 from fedkg_coordinator.states import JobState
-from fedkg_coordinator.submissions import Submissions, planned_guarantee
+from fedkg_coordinator.submissions import planned_guarantee
 from fedkg_proto import fedkg_pb2 as wire
 
 
@@ -45,32 +45,22 @@ def _why_queued(jobs: Jobs, job: JobRecord) -> str:
     return "".join(f"behind job {other.number}" for other in jobs.in_states([JobState.RUNNING])[:1])
 
 
-def schedule_view(jobs: Jobs, submissions: Submissions, schedule: Schedule) -> wire.Schedule:
+def schedule_view(planner: Planner, schedule: Schedule) -> wire.Schedule:
+    request, public = schedule.request, planner.jobs.blobs.get(schedule.public)
     try:
-        spec = submissions.fix(schedule.request, jobs.blobs.get(schedule.public))
-        budget = _budget_end(schedule, submissions.runs_left(spec), spec.least_cohort)
+        budget = planner.forecast(request, public, schedule.timetable, time.time(), schedule.number).summary()
     except InputError as error:
         budget = f"cannot run: {error}"
     return wire.Schedule(
         number=schedule.number,
-        task=schedule.request.task,
+        task=request.task,
+        epsilon=request.epsilon,
         cron=schedule.cron,
         timezone=schedule.timezone,
         next_run=schedule.next_run,
+        ends=schedule.ends or 0,
         budget=budget,
     )
-
-
-def _budget_end(schedule: Schedule, runs_left: dict[str, int], least_cohort: int) -> str:
-    if len(runs_left) < least_cohort:
-        return "unknown until enough silos have connected"
-    paid = sorted(runs_left.values(), reverse=True)[least_cohort - 1]
-    if not paid:
-        return "already too little for one run"
-    *_, last = islice(runs(schedule.cron, schedule.timezone, schedule.next_run - 1), min(paid, 1000))
-    poorest = min(runs_left, key=runs_left.__getitem__)
-    sooner = f"; {poorest} drops out after run {runs_left[poorest]}" if runs_left[poorest] < paid else ""
-    return f"ends with run {paid}" + (f", on {last:%Y-%m-%d %H:%M}" if paid <= 1000 else "") + sooner
 
 
 def released_run(jobs: Jobs, record: JobRecord) -> Run:

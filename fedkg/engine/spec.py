@@ -20,7 +20,8 @@ from fedkg_crypto.hashing import sha256
 from fedkg_proto import PROTOCOL
 
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
-Epsilon = Annotated[float, Field(ge=0.01, le=100)]
+MIN_EPSILON, MAX_EPSILON = 0.01, 100
+Epsilon = Annotated[float, Field(ge=MIN_EPSILON, le=MAX_EPSILON)]
 Delta = Annotated[float, Field(ge=1e-12, le=1e-3)]
 MAX_SILOS = 200
 

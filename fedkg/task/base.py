@@ -153,8 +153,12 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
         """`earlier` is the job that this one starts from. `fedkg.task.pooling` combines their statistics."""
 
     def cannot_continue(self, settings: SettingsT, earlier: SettingsT) -> str | None:
-        """Why a job cannot start from one with the `earlier` settings, as in "it has other columns"."""
-        return None
+        """Why a job cannot start from one with the `earlier` settings, as in "it has other columns".
+
+        A task whose `initial_state` keeps the earlier weights overrides this, and returns None where it can.
+        Otherwise new weights would be trained with the short steps that suit trained ones.
+        """
+        return f"the task {self.name} does not build on earlier jobs"
 
     def carried_over(self, context: Context[SettingsT, PublicT], earlier: Context[SettingsT, PublicT]) -> str:
         """What a job takes from the earlier one, in words for the admin, if there is anything to say."""

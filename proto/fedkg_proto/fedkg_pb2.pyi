@@ -1210,6 +1210,8 @@ class SubmitRequest(_message.Message):
     NOT_BEFORE_FIELD_NUMBER: _builtins.int
     CRON_FIELD_NUMBER: _builtins.int
     TIMEZONE_FIELD_NUMBER: _builtins.int
+    SPAN_FIELD_NUMBER: _builtins.int
+    PLAN_EPSILON_FIELD_NUMBER: _builtins.int
     request: _builtins.str
     """JSON."""
     public: _builtins.bytes
@@ -1219,6 +1221,10 @@ class SubmitRequest(_message.Message):
     cron: _builtins.str
     """Makes a schedule instead of a job."""
     timezone: _builtins.str
+    span: _builtins.str
+    """How long the schedule lasts, as in 24m. Empty: until it is removed."""
+    plan_epsilon: _builtins.bool
+    """Use the largest epsilon that its runs can afford, not the request's."""
     def __init__(
         self,
         *,
@@ -1228,10 +1234,12 @@ class SubmitRequest(_message.Message):
         not_before: _builtins.float = ...,
         cron: _builtins.str = ...,
         timezone: _builtins.str = ...,
+        span: _builtins.str = ...,
+        plan_epsilon: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cron", b"cron", "dry_run", b"dry_run", "not_before", b"not_before", "public", b"public", "request", b"request", "timezone", b"timezone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cron", b"cron", "dry_run", b"dry_run", "not_before", b"not_before", "plan_epsilon", b"plan_epsilon", "public", b"public", "request", b"request", "span", b"span", "timezone", b"timezone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1279,7 +1287,7 @@ class Budget(_message.Message):
     RUNS_LEFT_FIELD_NUMBER: _builtins.int
     silo: _builtins.str
     runs_left: _builtins.int
-    """How many jobs like this one its ledger can still pay for."""
+    """How many jobs like this one its yearly limit has room for now."""
     def __init__(
         self,
         *,
@@ -1304,10 +1312,17 @@ class Submission(_message.Message):
     BUDGETS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    LAST_RUN_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Of the job or the schedule; 0 for a dry run."""
     start: _builtins.str
     """What it would start from now, in words."""
+    runs: _builtins.int
+    """Of a schedule with a span,"""
+    last_run: _builtins.float
+    """and the time of the last."""
     @_builtins.property
     def planned(self) -> Global___Guarantee: ...
     @_builtins.property
@@ -1318,6 +1333,10 @@ class Submission(_message.Message):
     def model(self) -> Global___Guarantee:
         """Of the whole job and all the jobs that it would descend from."""
 
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Who cannot pay, and from when."""
+
     def __init__(
         self,
         *,
@@ -1327,10 +1346,13 @@ class Submission(_message.Message):
         budgets: _abc.Iterable[Global___Budget] | None = ...,
         model: Global___Guarantee | None = ...,
         start: _builtins.str = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+        runs: _builtins.int = ...,
+        last_run: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "planned", b"planned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "model", b"model", "number", b"number", "planned", b"planned", "stages", b"stages", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "last_run", b"last_run", "model", b"model", "notes", b"notes", "number", b"number", "planned", b"planned", "runs", b"runs", "stages", b"stages", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1388,13 +1410,18 @@ class Schedule(_message.Message):
     TIMEZONE_FIELD_NUMBER: _builtins.int
     NEXT_RUN_FIELD_NUMBER: _builtins.int
     BUDGET_FIELD_NUMBER: _builtins.int
+    EPSILON_FIELD_NUMBER: _builtins.int
+    ENDS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     task: _builtins.str
     cron: _builtins.str
     timezone: _builtins.str
     next_run: _builtins.float
     budget: _builtins.str
-    """When it will end, in words."""
+    """How many runs the silos can pay for, in words."""
+    epsilon: _builtins.float
+    ends: _builtins.float
+    """0 if it has no span."""
     def __init__(
         self,
         *,
@@ -1404,10 +1431,12 @@ class Schedule(_message.Message):
         timezone: _builtins.str = ...,
         next_run: _builtins.float = ...,
         budget: _builtins.str = ...,
+        epsilon: _builtins.float = ...,
+        ends: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "cron", b"cron", "next_run", b"next_run", "number", b"number", "task", b"task", "timezone", b"timezone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "cron", b"cron", "ends", b"ends", "epsilon", b"epsilon", "next_run", b"next_run", "number", b"number", "task", b"task", "timezone", b"timezone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

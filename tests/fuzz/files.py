@@ -126,7 +126,7 @@ class Target:
                 views.job_view(service.jobs, job)
                 views.released_run(service.jobs, job)
             for schedule in service.schedules.all():
-                views.schedule_view(service.jobs, service.submissions, schedule)
+                views.schedule_view(service.planner, schedule)
 
     def _restore(self, path):
         backup.restore(path, path.with_name("restored"))

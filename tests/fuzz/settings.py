@@ -14,8 +14,8 @@ from fedkg.service.settings import toml_value
 from fedkg.storage.files import write_private
 from fedkg.transport.credentials import Credentials
 from fedkg_cli.job_options import assignments
-from fedkg_coordinator.schedules import first_run
 from fedkg_coordinator.settings import CoordinatorSettings
+from fedkg_coordinator.timetable import first_run
 from fedkg_crypto.certificates import Authority, Certificate, Role, Subject, TlsKey
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.identity import IdentityKey, parse_fingerprint

@@ -272,7 +272,7 @@ def test_a_job_starts_at_its_time_from_an_earlier_jobs_model(hub_process, silos,
     assert "holds only what the silos released" in page and "-user-" not in page
 
 
-def test_a_dry_run_shows_the_plan_and_a_schedule_says_when_the_budget_ends(hub_process, silos):
+def test_a_dry_run_shows_the_plan_and_a_schedule_says_what_is_paid_for(hub_process, silos):
     words, before = (
         ("submit", "poi", "--catalog", hub_process.data / "catalog.csv"),
         hub_process.admin("jobs", "--json"),
@@ -284,9 +284,7 @@ def test_a_dry_run_shows_the_plan_and_a_schedule_says_when_the_budget_ends(hub_p
     hub_process.admin(*words, "--cron", "0 2 1 1 *", "--zone", "Asia/Tokyo")
     [schedule] = hub_process.listed(COORDINATOR, "admin", "schedule")
     assert schedule["next_run"].endswith("-12-31T17:00:00Z")
-    assert schedule["budget"].startswith(
-        f"ends with run {sorted(b['runs_left'] for b in plan['budgets'])[1]}, on "
-    )
+    assert schedule["budget"].startswith("pays for the next 50 runs")
     assert json.loads(hub_process.admin("schedule", "--remove", schedule["number"], "--json")) == []
     assert hub_process.admin("jobs", "--json") == before
 

@@ -234,3 +234,11 @@ def test_a_job_that_cannot_continue_the_latest_starts_afresh_and_says_why(hub):
     assert plan.model == plan.planned
     with pytest.raises(InputError, match="cannot start from job 1: it has another frequency"):
         preview(1)
+
+
+def test_a_task_that_keeps_no_weights_starts_afresh_with_full_steps(hub):
+    settings = {"shared": [{"name": "age", "kind": "number"}]}
+    request = JobRequest(task="tabular", settings=settings, start_from="latest")
+    _, second = (hub.finish(hub.service.submissions.queue(request, b"", by="test")) for _ in range(2))
+    assert not hub.jobs.ancestors(hub.jobs.get(second))
+    assert hub.service.submissions.preview(request, b"").start.endswith("does not build on earlier jobs")

@@ -16,10 +16,11 @@ from fedkg_coordinator.home import Home
 from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
-from fedkg_coordinator.schedules import Schedules, first_run, runs
+from fedkg_coordinator.schedules import Schedules
 from fedkg_coordinator.settings import CoordinatorSettings
 from fedkg_coordinator.states import JobState
 from fedkg_coordinator.submissions import Submissions
+from fedkg_coordinator.timetable import first_run, runs
 from fedkg_coordinator.training import open_job
 from fedkg_silo.policy import Policy
 

@@ -88,6 +88,9 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return initial_state(context, earlier)
 
+    def cannot_continue(self, settings: PlaceSettings, earlier: PlaceSettings) -> str | None:
+        return None
+
     def carried_over(
         self, context: Context[PlaceSettings, Catalog], earlier: Context[PlaceSettings, Catalog]
     ) -> str:
