@@ -33,3 +33,10 @@ class JobError(FedkgError):
     """A job that was being watched failed or was cancelled."""
 
     exit_code = 6
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's classes go by name, so that commands which read only the ledger need not load torch."""
+    # Its CPU allocator has no exception class of its own.
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fedkg.errors import FedkgError, RefusedError
+from fedkg.errors import FedkgError, RefusedError, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +20,6 @@ def count_as_zero(error: Exception) -> None:
 def stop(error: Exception) -> None:
     """In `simulate`, where nobody is watching and a fault should be found."""
     raise FedkgError(f"a user's or series' contribution could not be computed: {error}") from error
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator has no exception class of its own.
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def raise_unless_the_units_own(error: Exception) -> None:

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from fedkg.errors import FedkgError, InputError, UnreachableError
-from fedkg.privacy.faults import is_out_of_memory
+from fedkg.errors import FedkgError, InputError, UnreachableError, is_out_of_memory
 from fedkg.service import logs
 from fedkg.service.metrics import serving_metrics
 from fedkg.storage.files import locked

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from fedkg.errors import is_out_of_memory
 from fedkg.privacy.accounting import lineage_guarantee
-from fedkg.privacy.faults import is_out_of_memory
 from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
 from fedkg.task.model import Comparison

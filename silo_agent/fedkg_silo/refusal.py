@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedkg.errors import StateError, UnreachableError
-from fedkg.privacy.faults import is_out_of_memory
+from fedkg.errors import StateError, UnreachableError, is_out_of_memory
 from fedkg.transport.reasons import reason_in_words
 from fedkg_proto import fedkg_pb2 as wire
 
