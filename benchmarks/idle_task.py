@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 import fedkg
@@ -10,7 +11,7 @@ import fedkg
 class Idle(fedkg.Stage):
     @staticmethod
     def encode(prepared, unit, rng):
-        return None
+        return {"index": np.zeros(1, int), "value": np.ones(1)}
 
     def query(self, context, state):
         return fedkg.Statistic(len(state["model"]))
@@ -22,13 +23,18 @@ class Idle(fedkg.Stage):
 
 class IdleTask(fedkg.Task):
     def read(self, source, options=None, *, strict=True):
-        return SimpleNamespace(options=fedkg.ReadOptions())
+        return SimpleNamespace(options=fedkg.ReadOptions(), ids=["one", "two"])
 
     def units(self, table, context):
-        return fedkg.Units([], lambda number: {})
+        return fedkg.Units(table.ids, lambda number: {})
 
     def without(self, table, forgotten):
-        return table
+        return SimpleNamespace(options=table.options, ids=[each for each in table.ids if not forgotten(each)])
+
+    def write_demo_data(self, folder):
+        (folder / "silos").mkdir(parents=True)
+        (folder / "silos/unread.csv").touch()
+        return {}
 
     def stages(self, settings):
         return [Idle(name="idle", rounds=1000, steps=10, weight=1)]

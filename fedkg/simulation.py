@@ -13,6 +13,7 @@ from fedkg.engine.history import StepRecord
 from fedkg.engine.job import Job, Summed, advance
 from fedkg.engine.planning import plan_job
 from fedkg.engine.snapshot import Snapshot
+from fedkg.engine.task_check import require_sound
 from fedkg.errors import InputError
 from fedkg.privacy import faults
 from fedkg.privacy.accounting import guarantee_of
@@ -97,6 +98,8 @@ def simulate(
     baselines = {} if method == "private" else {**DEFAULT_BASELINES, **kind.baselines()}
     if method not in ("private", *baselines):
         raise InputError(f"unknown method {method!r}; choose from private, {', '.join(baselines)}")
+    if method == "private":
+        require_sound(kind)
     if not isinstance(data, Mapping):
         public = public_file(kind, Path(data)) if public is None else public
         data = silo_files(Path(data))

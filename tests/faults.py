@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 
 import torch
@@ -66,3 +67,8 @@ def impatient(work_limit_deadlines):
     """For a coordinator: the same rules on a shorter time scale."""
     mailbox.WORK_LIMIT_DEADLINES = cohort.WORK_LIMIT_DEADLINES = work_limit_deadlines
     runner.STOP_GRACE_S = 1
+
+
+def import_first_from(folder):
+    """The service gets that folder's copy of a package, in place of the one that the others have."""
+    sys.path.insert(0, str(folder))

@@ -25,6 +25,7 @@ _COMMANDS = {
     "predict": ("predict", "predict"),
     "synthesize": ("synthesize", "synthesize"),
     "data": ("data", "app"),
+    "task": ("task", "app"),
     "coordinator": ("coordinator", "app"),
     "admin": ("admin", "app"),
     "silo": ("silo", "app"),

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 command_line: list[str] = []
-"""If set, only a command that it names gets the tasks' flags, so that the others import no task."""
+"""If set, only a command that it names gets the tasks' flags, so that the others import no task.
+
+A user's task adds its flags only if it is named here too.
+"""
 
 
 def option_group(
@@ -34,7 +37,7 @@ def option_group(
         if not command_line or command.__name__ in command_line:
             from fedkg.task.options import task_options
 
-            declared = task_options(declared_in)
+            declared = task_options(declared_in, [word.removeprefix("--task=") for word in command_line])
         every = {**{flag: _annotation(option) for flag, option in declared.items()}, **flags}
 
         @functools.wraps(command)

@@ -4,7 +4,9 @@ import math
 
 from fedkg.engine.job import Job, StepRequest
 from fedkg.engine.spec import JobRequest, JobSpec, third_of
+from fedkg.engine.task_check import require_sound
 from fedkg.privacy.accounting import cost_of, guarantee_of
+from fedkg.task.registry import get_task
 from fedkg_coordinator.jobs import JobRecord, Jobs, model_guarantee
 from fedkg_coordinator.mailbox import Mailboxes
 from fedkg_coordinator.roster import Roster
@@ -74,6 +76,7 @@ class Submissions:
 
     def preview(self, request: JobRequest, public: bytes) -> wire.Submission:
         spec = self.fix(request, public)
+        require_sound(get_task(spec.task))
         job, origin = Job(spec, public), self._jobs.origin(spec, request.start_from)
         earlier, start = None, f"afresh: {origin.why_afresh}"
         if origin.job:

@@ -14,7 +14,7 @@ from fedkg.engine.plan import lay_out
 from fedkg.errors import InputError, RefusedError
 from fedkg.service.names import NAME
 from fedkg.service.settings import Settings
-from fedkg.task.registry import get_task
+from fedkg.task.registry import get_task, pinned_digest
 from fedkg.task.stage import Step
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import PROTOCOL
@@ -77,6 +77,7 @@ class JobRequest(_Choices):
             | {
                 "protocol": PROTOCOL,
                 "task_version": get_task(self.task).version,
+                "task_digest": pinned_digest(self.task),
                 "number": number,
                 "nonce": os.urandom(16).hex(),
                 "dataset": self.dataset or self.task,
@@ -98,6 +99,8 @@ def cohort_is_safe(members: int, colluders: int, *, pairs: bool) -> bool:
 class JobSpec(_Choices):
     protocol: int
     task_version: int
+    task_digest: str | None = Field(default=None, pattern="^[0-9a-f]{64}$")
+    """Of a user's task's source. A built-in task has none, and its jobs leave the field out."""
     number: int = Field(ge=0, lt=2**63)
     nonce: str = Field(max_length=64)
     """Keeps jobs apart even when a restored coordinator uses a number again."""
@@ -116,7 +119,7 @@ class JobSpec(_Choices):
         return cls.parse(text, "the job")
 
     def to_bytes(self) -> bytes:
-        return self.model_dump_json().encode()
+        return self.model_dump_json(exclude=None if self.task_digest else {"task_digest"}).encode()
 
     def check_versions(self, *, finished: bool = False) -> None:
         """Raises unless this release can run the job or, if it has `finished`, use its model."""
@@ -127,6 +130,12 @@ class JobSpec(_Choices):
             raise RefusedError(
                 f"the job needs protocol {self.protocol} and {self.task} version {self.task_version}; "
                 f"this fedkg has protocol {PROTOCOL} and {self.task} version {ours}"
+            )
+        # A finished model goes by the version alone, so that an edited comment does not strand it.
+        if not finished and self.task_digest != (digest := pinned_digest(self.task)):
+            raise RefusedError(
+                f"the job needs the task {self.task} with the source {self.task_digest!s:.12}, and this "
+                f"process runs {digest!s:.12}; install the same package, and restart"
             )
 
     @cached_property

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from fedkg.service.settings import Settings
-from fedkg.task.options import task_options
+from fedkg.task.options import check_read_option
 
 Kind = Literal["number", "text"]
 
@@ -34,7 +34,5 @@ class ReadOptions(Settings):
     @model_validator(mode="after")
     def _check_task_options(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if not (option := task_options("read_options").get(name)):
-                raise ValueError(f"{name}: no such option")
-            option.check(value)
+            check_read_option(name, value)
         return self

@@ -1,10 +1,10 @@
 """Command-line options that a task declares. Importing this is quick."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, Literal
 
-from fedkg.task.installed import usable_classes
+from fedkg.task.installed import built_in_names, task_names, usable_classes
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,25 @@ class Option:
             raise ValueError(f"{self.name}: expected a {self.type.__name__}")
 
 
-@cache
-def task_options(group: Literal["read_options", "setting_options"]) -> dict[str, Option]:
-    """The options that the installed tasks declare, by name. Choices under one name are merged."""
+def task_options(
+    group: Literal["read_options", "setting_options"], named: Collection[str] = ()
+) -> dict[str, Option]:
+    """The options of the built-in tasks and of the `named` ones. Choices under one name are merged."""
     options: dict[str, Option] = {}
-    for name, task in usable_classes().items():
+    wanted = {*built_in_names(), *named}
+    for name, task in usable_classes(filter(wanted.__contains__, task_names())).items():
         for option in getattr(task, group, ()):
             known = options.get(option.name, replace(option, help="", choices=()))
             text = f"{known.help} For {name}: {option.help}".strip()
             options[option.name] = replace(known, help=text, choices=(*known.choices, *option.choices))
     return options
+
+
+def check_read_option(name: str, value: Any) -> None:
+    """Users' tasks are imported only for an option, or a choice, that no built-in task has."""
+    option = task_options("read_options").get(name)
+    if not option or (option.choices and value not in (None, *option.choices)):
+        option = task_options("read_options", task_names()).get(name)
+    if not option:
+        raise ValueError(f"{name}: no such option")
+    option.check(value)

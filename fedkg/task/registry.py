@@ -1,5 +1,6 @@
 """Finds the installed tasks by their entry points, and opens a saved model with the task that made it."""
 
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -9,9 +10,12 @@ from fedkg.errors import InputError
 from fedkg.storage.checksums import check_checksums
 from fedkg.task.base import Task
 from fedkg.task.card import read_card
-from fedkg.task.installed import GROUP, task_class, usable_classes
+from fedkg.task.installed import GROUP, is_built_in, task_class, usable_classes
 from fedkg.task.installed import task_names as task_names
 from fedkg.task.model import Model
+from fedkg.task.source_digest import source_digest
+
+_digests: dict[str, str | None] = {}
 
 _GUARDS = "fedkg.model_guards"
 """Functions (folder, model) -> model, by which a silo applies its erasures to its own models."""
@@ -22,11 +26,20 @@ def get_task(name: str) -> Task:
     found = task_class(name)
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"the entry point {name} in {GROUP} does not name a subclass of fedkg.Task")
+    # Now, while the files are those that were imported: a service may outlive an upgrade of the package.
+    _digests[name] = None if is_built_in(name) else source_digest(found)
     return found(name)
 
 
-def usable_tasks() -> list[Task]:
-    return [get_task(name) for name, found in usable_classes().items() if issubclass(found, Task)]
+def pinned_digest(name: str) -> str | None:
+    """Of the source that this process runs. A built-in task has none, so that fedkg's releases can mix."""
+    return _digests[get_task(name).name]
+
+
+def usable_tasks(names: Iterable[str] | None = None) -> list[Task]:
+    """By default it imports every installed task."""
+    classes = usable_classes(task_names() if names is None else names)
+    return [get_task(name) for name, found in classes.items() if issubclass(found, Task)]
 
 
 def load(folder: str | Path, task: str | None = None) -> Any:

@@ -4,7 +4,8 @@ from fedkg_proto import fedkg_pb2 as wire
 
 _WORDS = {
     wire.MALFORMED: "it cannot read the job",
-    wire.VERSION: "it runs another version of the task",
+    wire.VERSION: "it runs another version of the task; compare `fedkg task list`",
+    wire.UNSOUND_TASK: "the task failed `fedkg task check` there",
     wire.NOT_ON_OFFER: "it does not offer this task and data set",
     wire.OVER_JOB_CAP: "the job is over its cap on epsilon per job",
     wire.OVER_TOTAL_CAP: "its privacy budget cannot pay for the job",

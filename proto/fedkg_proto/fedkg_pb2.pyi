@@ -51,6 +51,7 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     PERIOD_CLOSED: _Reason.ValueType  # 31
     RECORD_BEHIND: _Reason.ValueType  # 32
     SECOND_COPY: _Reason.ValueType  # 33
+    UNSOUND_TASK: _Reason.ValueType  # 50
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
 
@@ -78,6 +79,7 @@ NEEDS_PERIOD: Reason.ValueType  # 30
 PERIOD_CLOSED: Reason.ValueType  # 31
 RECORD_BEHIND: Reason.ValueType  # 32
 SECOND_COPY: Reason.ValueType  # 33
+UNSOUND_TASK: Reason.ValueType  # 50
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 @_typing.final

@@ -124,11 +124,15 @@ def limits_of(home: Home, dataset: Dataset) -> wire.Dataset:
 
 def admit(home: Home, text: bytes) -> JobSpec:
     """Accept a job and reserve its cost. Accepting twice changes nothing."""
+    from fedkg.engine.task_check import require_sound  # Loads torch, which only an agent needs.
+
     job, spec = sha256(text), read_spec(text)
     cost = check_job(home, job, spec)
     receipt = home.ledger.receipts(spec.dataset).get(job)
     if receipt and receipt.final:
         raise Refusal(wire.JOB_ENDED)
+    with refusing(wire.UNSOUND_TASK):
+        require_sound(get_task(spec.task))
     home.ledger.reserve(
         job,
         number=spec.number,

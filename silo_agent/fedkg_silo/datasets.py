@@ -6,22 +6,32 @@ from typing import Any
 from fedkg.errors import InputError
 from fedkg.service.names import checked_name
 from fedkg.tables.options import ReadOptions
+from fedkg.task.base import Task
+from fedkg.task.installed import is_built_in, task_names
 from fedkg.task.registry import get_task, usable_tasks
 from fedkg_silo.home import Home
 from fedkg_silo.registry import Dataset, Decisions
+
+
+def _recognising(built_in: bool) -> list[Task]:
+    """The tasks that can tell their own tables from others'."""
+    tasks = usable_tasks(name for name in task_names() if is_built_in(name) == built_in)
+    return [task for task in tasks if not task.reads_any_table]
 
 
 def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | None) -> Dataset:
     """Read the file strictly. Without `task`, it must be one that exactly one task can read."""
     tables = {}
     faults: dict[str, str] = {}
-    for candidate in (
-        [get_task(task)] if task else (each for each in usable_tasks() if not each.reads_any_table)
-    ):
-        try:
-            tables[candidate.name] = candidate.read(path, options)
-        except InputError as error:
-            faults.setdefault(str(error), candidate.name)
+    # Users' tasks may be slow to import, so they are tried only if no built-in one reads the file.
+    for candidates in [[get_task(task)]] if task else map(_recognising, (True, False)):
+        for candidate in candidates:
+            try:
+                tables[candidate.name] = candidate.read(path, options)
+            except InputError as error:
+                faults.setdefault(str(error), candidate.name)
+        if tables:
+            break
     if not tables:
         reasons = [f"as {t}: {fault}" if len(faults) > 1 else fault for fault, t in faults.items()]
         if not task and (others := [each.name for each in usable_tasks() if each.reads_any_table]):

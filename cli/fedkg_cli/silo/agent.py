@@ -27,7 +27,7 @@ def join(
         Path | None, typer.Option(help="The silo's table. It is read from there, never copied.")
     ] = None,
     task: Annotated[
-        str | None, typer.Option(help="poi or sales. Default: the one that fits the data.")
+        str | None, typer.Option(help="See `fedkg task list`. Default: the one that fits the data.")
     ] = None,
     dataset: Annotated[str | None, typer.Option(help="The data's name in jobs. Default: the task's.")] = None,
     policy: Annotated[

@@ -56,7 +56,7 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
         """
         from torch import nn
 
-        return nn.Linear(inputs, 1)
+        return nn.Linear(inputs, len(self.classes) if self.objective == "multiclass" else 1)
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         """One value a row. By default the cross-entropy, or half the squared error.
