@@ -18,7 +18,7 @@ from fedkg.privacy.population import Population
 from fedkg.task.context import Context
 from fedkg.task.earlier import Earlier
 from fedkg.task.registry import get_task
-from fedkg.task.stage import METRIC, Gradient, Query, State, Step, Total
+from fedkg.task.stage import METRIC, Query, State, Statistic, Step, Total
 from fedkg.task.units import Units
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.secure_sum import RunningSum
@@ -128,4 +128,4 @@ def _metrics(query: Query, total: Total) -> dict[str, float]:
         "clipped": total.clipped,
         "signal_to_noise": math.sqrt(signal_power / noise_power),
     }
-    return metrics | {"loss": total.loss} if isinstance(query, Gradient) else metrics
+    return metrics if isinstance(query, Statistic) else metrics | {"loss": total.loss}

@@ -8,7 +8,7 @@ float64, so the order of addition does not matter, and one unit moves the sum by
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -33,7 +33,7 @@ _NORM_MARGIN = 1 - 2.0**-24
 
 
 def vector_size(query: Query) -> int:
-    if isinstance(query, Statistic):
+    if not isinstance(query, Gradient):
         return query.size + _METERS
     return sum(parameter.numel() for parameter in trainable(query.module)) + _METERS
 
@@ -65,11 +65,25 @@ class ClippedSum:
     ) -> None:
         """`counts` says, from their keys, which units count."""
         while some := list(islice(units, _STATISTICS_AT_ONCE)):
-            owner, index, values = _merged([unit.inputs for unit in some], len(self.total) - _METERS)
+            index, values = (np.concatenate([u.inputs[name] for u in some]) for name in ("index", "value"))
+            owner = np.repeat(np.arange(len(some)), [len(unit.inputs["index"]) for unit in some])
             counted = counts(np.array([unit.key for unit in some], np.uint64))
-            norms = np.sqrt(np.bincount(owner, np.square(values), len(some)))
-            factors = self._weigh(norms, np.zeros(len(some)), counted) * counted
-            np.add.at(self.total, index, self._rounded(factors[owner] * np.nan_to_num(values)))
+            self._add_sparse(owner, index, values, np.zeros(len(some)), counted)
+
+    def add_sparse_gradients(
+        self, index: NDArray[np.int64], values: Floats, losses: Floats, counted: Flags = True
+    ) -> None:
+        """[units, k] indices and values. The rest is as for `add_gradients`."""
+        owner = np.repeat(np.arange(len(index)), index.shape[1])
+        self._add_sparse(owner, index.ravel(), values.ravel(), losses, counted)
+
+    def _add_sparse(
+        self, owner: NDArray[Any], index: NDArray[Any], values: Floats, losses: Floats, counted: Flags
+    ) -> None:
+        owner, index, values = _merged(owner, index, values, len(self.total) - _METERS)
+        norms = np.sqrt(np.bincount(owner, np.square(values), len(losses)))
+        factors = self._weigh(norms, losses, counted) * counted
+        np.add.at(self.total, index, self._rounded(factors[owner] * np.nan_to_num(values)))
 
     def _weigh(self, norms: Floats, losses: Floats, counted: Flags) -> Floats:
         """Adds the units' meters. Gives the factor that clips each vector, or 0 where it is not finite."""
@@ -96,17 +110,26 @@ def sparse_vector(inputs: Inputs) -> Inputs:
     return {"index": index, "value": value}
 
 
-def _merged(units: Sequence[Inputs], size: int) -> tuple[NDArray[Any], NDArray[Any], Floats]:
+def _merged(
+    owner: NDArray[Any], index: NDArray[Any], values: Floats, size: int
+) -> tuple[NDArray[Any], NDArray[Any], Floats]:
     """(unit, index, value), with each unit's values at one index added up, or its norm would be understated.
 
     An index out of range makes the unit's vector not finite, and so zero.
     """
-    index = np.concatenate([unit["index"] for unit in units])
-    values = np.concatenate([unit["value"] for unit in units])
-    values[(index < 0) | (index >= size)] = math.nan
-    owner = np.repeat(np.arange(len(units)), [len(unit["index"]) for unit in units])
-    cells, cell = np.unique(owner * size + index.clip(0, size - 1), return_inverse=True)
-    return cells // size, cells % size, np.bincount(cell, values).astype(np.float64)
+    values = np.where((index < 0) | (index >= size), math.nan, values)
+    index = index.clip(0, size - 1)
+    cells = owner * size + index
+    if (cells[1:] > cells[:-1]).all():
+        return owner, index, values
+    # Stable, so that a unit's values are added up in its own order.
+    order = np.argsort(cells, kind="stable")
+    first = np.diff(cells[order], prepend=-1) > 0
+    return (
+        owner[order[first]],
+        index[order[first]],
+        np.bincount(first.cumsum() - 1, values[order]).astype(np.float64),
+    )
 
 
 def read_total(query: Query, summed: Floats, clip: float, deviation: float) -> Total:
@@ -115,6 +138,6 @@ def read_total(query: Query, summed: Floats, clip: float, deviation: float) -> T
         vector=torch.from_numpy(summed[:-_METERS]).float(),
         deviation=deviation,
         units=units,
-        loss=loss * query.max_loss if isinstance(query, Gradient) else 0.0,
+        loss=0.0 if isinstance(query, Statistic) else loss * query.max_loss,
         clipped=clipped,
     )

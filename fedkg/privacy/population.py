@@ -23,8 +23,9 @@ from fedkg.privacy.clipping import ClippedSum, sparse_vector
 from fedkg.privacy.device import CPU, reproducible_kernels
 from fedkg.privacy.gradients import unit_gradients
 from fedkg.privacy.immutable import frozen
+from fedkg.privacy.sparse_gradients import sparse_gradients
 from fedkg.task.context import Context
-from fedkg.task.stage import Inputs, Query, Stage, State, Statistic, Step
+from fedkg.task.stage import Inputs, Query, SparseGradient, Stage, State, Statistic, Step
 from fedkg.task.units import Unit, Units
 from fedkg_crypto.hashing import keyed_hash
 
@@ -124,6 +125,12 @@ class Population:
         cache, self._faulted = self._cache_for(step, state), False
         summed = ClippedSum(query, step.stage.clip, self._fault, clipping=clipping)
         with reproducible_kernels(), np.errstate(all="ignore"):
+            if isinstance(query, SparseGradient):
+                for index, values, loss, keys in sparse_gradients(
+                    query, self.batches(step, state), self._fault
+                ):
+                    summed.add_sparse_gradients(index, values, loss / query.max_loss, self._counts(keys))
+                return summed.total
             if not isinstance(query, Statistic):
                 batches = self.batches(step, state)
                 for gradients, losses, keys in unit_gradients(query, batches, self._device, self._fault):

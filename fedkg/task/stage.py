@@ -78,7 +78,21 @@ class Statistic:
     size: int
 
 
-Query: TypeAlias = Gradient | Statistic
+@dataclass(frozen=True)
+class SparseGradient:
+    """Asks for the sum of the units' clipped gradients, from a formula. It suits a model in which a unit
+    touches few of many weights, and runs on the CPU.
+    """
+
+    size: int
+    gradient: Callable[[Batch], tuple[Tensor, Tensor, Tensor]]
+    """batch -> [units, k] indices, which may repeat, their values, and [units] losses. It must keep the
+    units apart on axis 0.
+    """
+    max_loss: float
+
+
+Query: TypeAlias = Gradient | SparseGradient | Statistic
 
 
 @dataclass(frozen=True)

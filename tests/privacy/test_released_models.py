@@ -17,7 +17,7 @@ from fedkg.privacy.batching import Encoded, UnitBatch
 from fedkg.privacy.clipping import read_total, vector_size, whole_clip
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task, usable_tasks
-from fedkg.task.stage import Statistic
+from fedkg.task.stage import SparseGradient, Statistic
 from populations import population_of
 
 pytestmark = pytest.mark.promises
@@ -75,6 +75,9 @@ def plain_vector(query, batch):
     [row] = batch.used
     if isinstance(query, Statistic):
         return np.bincount(batch["index"][row].numpy(), batch["value"][row].numpy(), query.size)
+    if isinstance(query, SparseGradient):
+        index, values, _ = query.gradient(batch)
+        return np.bincount(index[row].numpy(), values[row].numpy(), query.size)
     module = copy.deepcopy(query.module)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(query.loss(module, batch)[row], parameters, materialize_grads=True)
@@ -138,8 +141,8 @@ class OneDevice(TorchDispatchMode):
 def test_a_loss_leaves_no_tensor_behind_on_the_cpu(case):
     job, units, step, state = case
     query = step.stage.query(job.context, state)
-    if isinstance(query, Statistic):
-        pytest.skip("statistics are summed on the CPU")
+    if isinstance(query, Statistic | SparseGradient):
+        pytest.skip("sparse vectors are summed on the CPU")
     batch = next(batches(job, units, step, state))
     with OneDevice():
         [(vectors, losses, _)] = gradients.unit_gradients(query, [batch], torch.device("meta"), faults.stop)

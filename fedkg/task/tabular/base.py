@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
     from fedkg.task.card import ModelCard
     from fedkg.task.context import Context
+    from fedkg.task.earlier import Earlier
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
@@ -53,6 +54,7 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
         """A new module from [rows, inputs] to [rows, 1], or to [rows, classes] for `multiclass`.
 
         It gives logits, or a standardised regression target. Frozen parameters are neither trained nor sent.
+        By default it is linear. A task with no model, loss or features gets the additive model of `tabular`.
         """
         from torch import nn
 
@@ -93,6 +95,11 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
         return self.declaration(None)
 
     def shared_model(self, declaration: Declaration) -> SharedModel:
+        own = type(self)
+        if own.model is TabularTask.model and own.loss is TabularTask.loss and not declaration.featured:
+            from fedkg.task.tabular.shared.additive import Additive
+
+            return Additive(declaration)
         from fedkg.task.tabular.shared.network import Network
 
         return Network(self.name, declaration)
@@ -135,13 +142,21 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
             self.shared_model(declaration).stage(settings, 1 - _HISTOGRAM_SHARE),
         ]
 
-    def initial_state(self, context: Context, earlier: Any) -> State:
-        from fedkg.task.tabular.shared.histograms import first_scales
+    def initial_state(self, context: Context, earlier: Earlier | None) -> State:
+        from fedkg.task.tabular.shared.histograms import continued_scales, first_scales
 
         declaration = self.declaration(context.settings)
         if not declaration.shared:
             raise InputError(f"a {self.name} job needs at least one column in `shared`")
-        return {**first_scales(declaration), **self.shared_model(declaration).first_weights(context.seed)}
+        scales = continued_scales(earlier.state) if earlier else first_scales(declaration)
+        weights = self.shared_model(declaration).first_weights(
+            context.seed, earlier.state if earlier else None
+        )
+        return {**scales, **weights}
+
+    def cannot_continue(self, settings: Any, earlier: Any) -> str | None:
+        same = self.declaration(settings).model_dump() == self.declaration(earlier).model_dump()
+        return None if same else "it has another target or other shared columns"
 
     def state_bounds(self) -> Mapping[str, tuple[float, float]]:
         from fedkg.task.tabular.common.scales import STATE_BOUNDS

@@ -29,7 +29,7 @@ def fedavg(task: Predictor, declaration: Declaration, experiment: Experiment) ->
     scales = exact_scales(declaration, {name: np.concatenate([s[name] for s in silos]) for name in silos[0]})
 
     def train(weights: Weights, rows: Rows, number: int) -> Weights:
-        return model.train_locally({**scales, **weights}, seed, rows, rounds)
+        return model.train_locally({**scales, **weights}, seed, rows)
 
     sizes = [len(rows["target"]) for rows in silos]
     state = {**scales, **federated_averaging(model.first_weights(seed), silos, sizes, rounds, train)}

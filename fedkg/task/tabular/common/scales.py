@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +11,18 @@ from fedkg.task.tabular.columns import LARGEST_NUMBER
 from fedkg.task.tabular.common.objectives import Array
 
 EDGES, MOMENTS, TARGET_MOMENTS = "scales.edges", "scales.moments", "scales.target"
+COUNTS = "scales.counts"
+"""The rows in the blank and each bin of each number, then in each category of each text."""
+CLASS_COUNTS = "scales.classes"
+"""For regression, one count of all rows."""
+COUNT_NOISE = "scales.noise"
+"""The standard deviation of a count."""
 MAX_BINS = 64
 NO_EDGE = 2 * LARGEST_NUMBER
 """Fills the edges of a column that has fewer bins than the most."""
-STATE_BOUNDS = dict.fromkeys((EDGES, MOMENTS, TARGET_MOMENTS), (-NO_EDGE, NO_EDGE))
+STATE_BOUNDS = dict.fromkeys((EDGES, MOMENTS, TARGET_MOMENTS), (-NO_EDGE, NO_EDGE)) | dict.fromkeys(
+    (COUNTS, CLASS_COUNTS, COUNT_NOISE), (0, 1e12)
+)
 _MAX_DEVIATIONS = 5.0
 
 
@@ -29,6 +38,11 @@ class Scales:
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         return cls(*(np.asarray(state[name]) for name in (EDGES, MOMENTS, TARGET_MOMENTS)))
+
+    @cached_property
+    def bin_counts(self) -> Array:
+        """[numbers]: how many bins are in use."""
+        return np.asarray(1 + (self.edges < NO_EDGE).sum(1))
 
     def bins(self, numbers: Array) -> Array:
         """[rows, numbers]: 0 for a blank, and otherwise from 1 to `MAX_BINS`."""

@@ -17,13 +17,13 @@ class SharedModel(Protocol):
 
     def stage(self, settings: TrainingSettings, weight: float) -> Stage: ...
 
-    def first_weights(self, seed: int) -> State: ...
+    def first_weights(self, seed: int, earlier: State | None = None) -> State: ...
 
     def scores(self, state: Mapping[str, Any], seed: int, rows: Rows) -> Array:
         """[rows, outputs]. The state's values may be NumPy arrays."""
 
-    def train_locally(self, state: State, seed: int, rows: Rows, rounds: int) -> State:
-        """One silo's part in one of FedAvg's `rounds`."""
+    def train_locally(self, state: State, seed: int, rows: Rows) -> State:
+        """One silo's part in a round of FedAvg."""
 
 
 class HasFeatures(Protocol):

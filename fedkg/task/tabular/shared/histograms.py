@@ -4,7 +4,9 @@ A number is counted in a two-level tree over its declared range. Half of the lea
 and half logarithmically, so that a heavy tail, or a range far wider than the data, still has fine cells.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -13,20 +15,27 @@ from fedkg.task.context import Context
 from fedkg.task.stage import COORDINATOR_ONLY, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.tabular.columns import Declaration
 from fedkg.task.tabular.common.objectives import Array
-from fedkg.task.tabular.common.scales import EDGES, MAX_BINS, MOMENTS, NO_EDGE, TARGET_MOMENTS
+from fedkg.task.tabular.common.scales import (
+    CLASS_COUNTS,
+    COUNT_NOISE,
+    COUNTS,
+    EDGES,
+    MAX_BINS,
+    MOMENTS,
+    NO_EDGE,
+    STATE_BOUNDS,
+    TARGET_MOMENTS,
+)
 from fedkg.task.units import Rows, Unit
 
-COUNTS = f"{COORDINATOR_ONLY}histogram.counts"
-"""The rows in each bin of each number, then in each category of each text."""
-CLASS_COUNTS = f"{COORDINATOR_ONLY}histogram.classes"
-"""For regression, one count of all rows."""
 _RUNNING_SUM = f"{COORDINATOR_ONLY}histogram.sum"
+_CONTINUED = f"{COORDINATOR_ONLY}histogram.continued"
 _BRANCHES, _LEAVES_PER_BRANCH = 64, 32
 _LEAVES = _BRANCHES * _LEAVES_PER_BRANCH
 # A number's cells: the blank, the branches, then the leaves.
 _CELLS = 1 + _BRANCHES + _LEAVES
 # In standard deviations of the noise. A branch with fewer rows counts as empty.
-_THRESHOLD = 3.0
+_THRESHOLD = 2.0
 
 
 def _grid(low: float, high: float) -> Array:
@@ -111,7 +120,11 @@ class Histograms(Stage[_Cells]):
             return {**state, _RUNNING_SUM: sums}
         divisor = releases * cells.row_value
         rest = {name: tensor for name, tensor in state.items() if name != _RUNNING_SUM}
-        return rest | _summarise(cells, sums[:-2].numpy() / divisor, variance**0.5 / divisor)
+        counts, noise = sums[:-2].numpy() / divisor, variance**0.5 / divisor
+        if _CONTINUED not in state:
+            return rest | _summarise(cells, counts, noise)
+        new = _summarise(cells, counts, noise, state[EDGES].numpy())
+        return rest | {name: new[name] for name in (COUNTS, CLASS_COUNTS, COUNT_NOISE)}
 
 
 def first_scales(declaration: Declaration) -> dict[str, torch.Tensor]:
@@ -120,26 +133,33 @@ def first_scales(declaration: Declaration) -> dict[str, torch.Tensor]:
     return _summarise(cells, np.zeros(cells.starts[-1]), 0.0)
 
 
+def continued_scales(earlier: State) -> dict[str, torch.Tensor]:
+    """The earlier job's weights fit only its own bins and scales, so the stage renews just the counts."""
+    return {name: earlier[name] for name in STATE_BOUNDS} | {_CONTINUED: torch.tensor(1.0)}
+
+
 def exact_scales(declaration: Declaration, rows: Rows) -> dict[str, torch.Tensor]:
     """What the stage would make of these rows with no clipping and no noise, for a baseline."""
     cells = _Cells.of(declaration)
     return _summarise(cells, np.bincount(cells.index(rows), minlength=cells.starts[-1]).astype(float), 0.0)
 
 
-def _summarise(cells: _Cells, counts: Array, noise: float) -> dict[str, torch.Tensor]:
+def _summarise(
+    cells: _Cells, counts: Array, noise: float, kept_edges: Sequence[Array] | Array = ()
+) -> dict[str, torch.Tensor]:
     trees, *texts, classes, _ = np.split(counts, cells.starts)
     rows = max(classes.sum(), 1.0)
     edges, moments, binned = [], [], []
-    for grid, tree in zip(cells.grids, trees.reshape(-1, _CELLS), strict=True):
+    for grid, tree, kept in zip_longest(cells.grids, trees.reshape(-1, _CELLS), kept_edges):
         blanks = tree[0] * (tree[0] > _THRESHOLD * noise)
-        leaves = _denoised_leaves(
-            tree[1 : 1 + _BRANCHES], tree[1 + _BRANCHES :], max(rows - blanks, 1), noise
-        )
-        firsts, middles = _bin_starts(leaves, noise), (grid[1:] + grid[:-1]) / 2
-        mean = np.average(middles, weights=leaves)
-        variance = np.average(np.square(middles - mean) + np.diff(grid) ** 2 / 12, weights=leaves)
+        branches, known = tree[1 : 1 + _BRANCHES], max(rows - blanks, 1)
+        leaves = _denoised_leaves(tree, branches > _THRESHOLD * noise, known)
+        if kept is None:
+            firsts = _bin_starts(leaves, noise)
+        else:
+            firsts = np.r_[0, grid[:-1].searchsorted(kept[kept < NO_EDGE]).clip(max=_LEAVES - 1)]
         edges.append(np.r_[grid[firsts[1:]], np.full(MAX_BINS - len(firsts), NO_EDGE)])
-        moments.append((mean, variance**0.5))
+        moments.append(_moments(grid, _denoised_leaves(tree, _bulk(branches, noise), known)))
         binned.append(np.r_[blanks, np.add.reduceat(leaves, firsts), np.zeros(MAX_BINS - len(firsts))])
     numbers = len(edges) - cells.regression
     arrays = {
@@ -148,6 +168,7 @@ def _summarise(cells: _Cells, counts: Array, noise: float) -> dict[str, torch.Te
         TARGET_MOMENTS: np.array(moments[-1] if cells.regression else (0.0, 1.0)),
         COUNTS: np.concatenate([np.zeros(0), *binned[:numbers], *(_project(each, rows) for each in texts)]),
         CLASS_COUNTS: _project(classes, rows),
+        COUNT_NOISE: np.array([noise]),
     }
     return {name: torch.tensor(np.ascontiguousarray(array)) for name, array in arrays.items()}
 
@@ -158,15 +179,30 @@ def _project(counts: Array, total: float) -> Array:
     return np.asarray(np.maximum(counts - shifts.max(), 0))
 
 
-def _denoised_leaves(branches: Array, leaves: Array, rows: float, noise: float) -> Array:
-    """From the top down. One false branch far out in a wide range would decide the mean and the variance."""
-    filled = branches > _THRESHOLD * noise
-    if not filled.any():
-        filled[:] = True
-    branches = np.where(filled, branches, 0)
-    branches[filled] = _project(branches[filled], rows)
-    pairs = zip(leaves.reshape(_BRANCHES, -1), branches, strict=True)
+def _denoised_leaves(tree: Array, filled: Array, rows: float) -> Array:
+    """From the top down: the `filled` branches share out the rows, and each one's leaves share its own."""
+    filled = filled | (not filled.any())
+    branches = np.zeros(_BRANCHES)
+    branches[filled] = _project(tree[1 : 1 + _BRANCHES][filled], rows)
+    pairs = zip(tree[1 + _BRANCHES :].reshape(_BRANCHES, -1), branches, strict=True)
     return np.concatenate([_project(*pair) for pair in pairs])
+
+
+def _bulk(branches: Array, noise: float) -> Array:
+    """The run of branches that most exceeds the noise: the maximum subarray.
+
+    One false branch far out in a wide range would otherwise decide the mean and the variance.
+    """
+    sums, place = np.r_[0, np.cumsum(branches - noise)], np.arange(_BRANCHES)
+    end = (sums - np.minimum.accumulate(sums)).argmax()
+    return np.asarray((place >= sums[: end + 1].argmin()) & (place < end))
+
+
+def _moments(grid: Array, leaves: Array) -> tuple[float, float]:
+    """The mean and standard deviation, with each leaf's rows spread evenly over it."""
+    middles = (grid[1:] + grid[:-1]) / 2
+    mean = np.average(middles, weights=leaves)
+    return mean, np.average(np.square(middles - mean) + np.diff(grid) ** 2 / 12, weights=leaves) ** 0.5
 
 
 def _bin_starts(leaves: Array, noise: float) -> Array:

@@ -18,7 +18,7 @@ from fedkg.task.registry import get_task
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Step, Total
 from fedkg.task.tabular.columns import Declaration, TrainingSettings
 from fedkg.task.tabular.common.objectives import Array
-from fedkg.task.tabular.common.scales import NO_EDGE, Scales
+from fedkg.task.tabular.common.scales import Scales
 from fedkg.task.tabular.common.shared_model import HasFeatures, features_of
 from fedkg.task.units import Rows, Unit
 
@@ -52,8 +52,8 @@ class Network:
         steps = settings.steps or _STEPS_PER_ROUND
         return NetworkTraining(name="model", rounds=settings.rounds, steps=steps, weight=weight, network=self)
 
-    def first_weights(self, seed: int) -> State:
-        return _trainable_weights(_untrained(self, seed))
+    def first_weights(self, seed: int, earlier: State | None = None) -> State:
+        return _trainable_weights(self.module(earlier, seed) if earlier else _untrained(self, seed))
 
     def module(self, state: Mapping[str, Any], seed: int) -> nn.Module:
         """Frozen parameters are not in the state: each side gets them from the task's `model`."""
@@ -72,7 +72,7 @@ class Network:
             scores[span] = module(inputs).reshape(len(inputs), -1).numpy()
         return scores
 
-    def train_locally(self, state: State, seed: int, rows: Rows, rounds: int) -> State:
+    def train_locally(self, state: State, seed: int, rows: Rows) -> State:
         """An epoch of Adam."""
         module, encoder = self.module(state, seed).train(), _Encoder.of(self, state)
         optimiser = torch.optim.Adam(module.parameters(), _LOCAL_RATE)
@@ -121,21 +121,20 @@ def _untrained(network: Network, seed: int) -> nn.Module:
 class _Encoder:
     network: Network
     scales: Scales
-    bin_counts: Array
     starts: Array
     """Of each text column's indicators, then their end."""
 
     @classmethod
     def of(cls, network: Network, state: Mapping[str, Any]) -> "_Encoder":
         scales, sizes = Scales.from_state(state), [each.categories for each in network.declaration.texts]
-        return cls(network, scales, 1 + (scales.edges < NO_EDGE).sum(1), np.cumsum([0, *sizes]))
+        return cls(network, scales, np.cumsum([0, *sizes]))
 
     def inputs(self, rows: Rows) -> Array:
         """[rows, inputs]: the numbers standardised, their bins from -1 to 1, which of them are blank, an
         indicator for each category, and the task's own features.
         """
         bins = self.scales.bins(rows["numbers"])
-        ranks = np.where(bins, (2 * bins - 1) / self.bin_counts - 1, 0)
+        ranks = np.where(bins, (2 * bins - 1) / self.scales.bin_counts - 1, 0)
         indicators = np.zeros((len(bins), self.starts[-1]), np.float32)
         indicators[np.arange(len(bins))[:, None], self.starts[:-1] + rows["categories"]] = 1
         parts = self.scales.standardised(rows["numbers"]), ranks, bins == 0, indicators, rows["features"]
