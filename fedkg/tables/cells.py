@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ from fedkg.tables.options import ReadOptions
 from fedkg.tables.stats import ReadStats
 from fedkg.tables.typed import as_numpy, as_text, decoded
 from fedkg.tables.write import unguard
+
+_TIDY = "^[0-9A-Za-z]([ -~]*[!-~])?$"
+"""Text that needs no cleaning."""
 
 
 def encode(chunks: Iterable[pa.Array], kind: str = "large_string") -> tuple[pa.Array, NDArray[np.int32]]:
@@ -41,6 +44,8 @@ class Cells:
     keep: Mask
     key_columns: tuple[str, ...] = ()
     """The columns that tell the user which row a message is about."""
+    spread: list[tuple[str, pa.ChunkedArray]] = field(default_factory=list)
+    """The titles and cells of the columns that `Schema.spread` chose."""
 
     def __len__(self) -> int:
         return len(self.keep)
@@ -73,12 +78,20 @@ class Cells:
         if name not in self:
             return np.array([], object), np.full(len(self), -1, np.int32)
         values, codes = self.encoded(name)
-        words = [unguard(unicodedata.normalize("NFC", w.replace("\0", "").strip())) for w in decoded(values)]
-        too_long = np.fromiter(map(len, words), int, len(words)) > MAX_CELL_CHARACTERS
-        self.refuse(too_long[codes], name, f"is longer than {MAX_CELL_CHARACTERS:,} characters")
+        words = decoded(values)
+        for at in np.flatnonzero(~as_numpy(pc.match_substring_regex(values, _TIDY))).tolist():
+            words[at] = unguard(unicodedata.normalize("NFC", words[at].replace("\0", "").strip()))
+        if (too_long := np.fromiter(map(len, words), int, len(words)) > MAX_CELL_CHARACTERS).any():
+            self.refuse(too_long[codes], name, f"is longer than {MAX_CELL_CHARACTERS:,} characters")
         # The empty text sorts first, which makes it -1.
         distinct, renumbered = number_texts(["", *words])
         return distinct[1:], (renumbered[1:] - 1)[codes]
+
+    def matches(self, name: str, pattern: str) -> Mask:
+        """Whether each row's whole cell matches, in any letter case and with any spaces around it."""
+        values, codes = self.encoded(name)
+        found = as_numpy(pc.match_substring_regex(values, rf"^\s*(?:{pattern})\s*$", ignore_case=True))
+        return found[codes] if found.any() else np.zeros(len(self), bool)
 
     def release(self) -> None:
         """Free the cells' memory, once no column is left to read and no row to refuse."""

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -15,8 +16,8 @@ from fedkg.errors import InputError
 from fedkg.service.names import find_zone
 from fedkg.tables.arrays import drop_unused, number_texts
 from fedkg.tables.cells import Cells, encode
-from fedkg.tables.names import shown
-from fedkg.tables.typed import decoded, scalar
+from fedkg.tables.names import shown, snake_case
+from fedkg.tables.typed import as_numpy, decoded
 
 DAY = 86_400
 EPOCH = datetime(1970, 1, 1)
@@ -34,14 +35,42 @@ _COUNTS = {
     "excel": (r"\d{5}([.,]\d+)?", DAY, -25_569 * DAY),
 }
 _NUMERIC = ("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%Y/%m/%d", "%Y/%m", "%m/%Y")
-_NAMED = ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %b %y", "%d%b%Y", "%b %d, %Y", "%b %d %Y", "%b %Y", "%b-%Y")
+_NAMED: tuple[str, ...] = (
+    "%d %b %Y",
+    "%d-%b-%Y",
+    "%d-%b-%y",
+    "%d %b %y",
+    "%d%b%Y",
+    "%b %d, %Y",
+    "%b %d %Y",
+    "%b %Y",
+    "%b-%Y",
+)
+_NAMED += ("%b-%y", "%b %y", "%b '%y", "%b/%y", "%b%y", "%b/%Y", "%b%Y", "%b, %Y", "%Y-%b", "%Y %b", "%Y/%b")
+_WEEKS_AND_QUARTERS = tuple(
+    form
+    for year, period in (
+        *(("%G", f"{word}%V") for word in ("W", "Wk", "Wk ", "Week ", "KW", "KW ", "CW")),
+        ("%Y", "Q%q"),
+    )
+    for mark in ("-", " ", "/", "", ", ")
+    for form in (f"{year}{mark}{period}", f"{period}{mark or '.'}{year}")
+)
+# These look like months, so only a column's title can tell them apart.
+_BARE = {
+    "week": ("%G-%V", "%G/%V", "%G.%V", "%G_%V", "%G%V", "%V/%G", "%V-%G", "%V.%G"),
+    "quarter": ("%Y-%q", "%Y/%q", "%Y.%q", "%Y%q", "%q/%Y"),
+}
+_TITLES = {"week": r"week|woche|semaine|semana|(^|_)(wk|kw|cw)(_|$)", "quarter": r"quarter|quartal|qtr"}
+_DIGITS = {"%Y%m%d": 8, "%Y%m": 6, "%G%V": 6}
 _FORMATS = (
     "iso",
     *(each.replace("/", mark) for each in _NUMERIC for mark in "/-."),
     *_NAMED,
     *(each.replace("%b", "%B") for each in _NAMED),
-    *("%y-%m-%d", "%Y%m%d", "%G-W%V", "%a %b %d %Y", "%a, %d %b %Y", "%A, %B %d, %Y", "%A, %d %B %Y"),
-    *("%Y年%m月%d日", "unix", "unix-ms"),
+    *("%y-%m-%d", "%Y%m%d", "%a %b %d %Y", "%a, %d %b %Y", "%A, %B %d, %Y", "%A, %d %B %Y"),
+    *_WEEKS_AND_QUARTERS,
+    *("%Y%m", "%YM%m", "%Y-M%m", "%Y M%m", "%Y年%m月", "%Y年%m月%d日", "unix", "unix-ms"),
 )
 _CLOCK = re.compile(
     r"(?:T|,?\s+|^)(\d\d?):([0-5]\d)(?::([0-5]\d))?(?:\s*([AP])M)?"
@@ -49,7 +78,7 @@ _CLOCK = re.compile(
     re.IGNORECASE,
 )
 _CLOCK_FORMAT = re.compile(r"(?:T|,?\s+|^)%[HI]:%M(?::%S)?(?:[.,]%f)?(?:\s*%p)?(?:\s*(?:%z|%Z|Z|UTC|GMT))?")
-_MINUTES = re.compile(r"^([0-5]\d)(?::([0-5]\d))?(?!:?\d)(?=.)")
+_FRACTION = re.compile(r"(?<=:\d\d:\d\d)[.,]\d+")
 
 
 def _split(text: str) -> tuple[str, float, float]:
@@ -76,12 +105,16 @@ def _parse_date(text: str, form: str) -> Moment:
             return _UNREADABLE
         count = float(text.replace(",", "."))
         return math.floor(round(count * unit, 3)) + zero, math.nan if form == "excel" else 0
-    if form.endswith("%V"):
-        text, form = f"{text} 1", f"{form} %u"
-    if form == "%Y%m%d" and len(text) != 8:
+    if len(text) != _DIGITS.get(form, len(text)):
         return _UNREADABLE
+    if "%b" in form and "." not in form:
+        text = re.sub(r"(?i)(?<=sep)t\b\.?|(?<=[a-z])\.", "", text)
+    if named_period(form) == "week":
+        text, form = f"{text} 1", f"{form.replace('%Y', '%G') if '%V' in form else form} %u"
     try:
-        parsed = datetime.strptime(text, "%Y-%m-%d" if form == "iso" else form)
+        parsed = datetime.strptime(text, "%Y-%m-%d" if form == "iso" else form.replace("%q", "%m"))
+        if "%q" in form:
+            parsed = parsed.replace(month=3 * parsed.month - 2)
     except (ValueError, re.error):
         return _UNREADABLE
     offset = parsed.utcoffset()
@@ -98,11 +131,17 @@ def _read_date(text: str, form: str) -> Moment:
 def _detect(dates: list[str], title: str) -> str:
     """A format that fits every date, if all that do agree. More rows can then only narrow the choice."""
     dates = [date for date in dates if date and not re.fullmatch(r"\d{4}-\d\d?-\d\d?", date)]
-    fitting = [form for form in _FORMATS if all(_parse_date(d, form) is not _UNREADABLE for d in dates)]
+    forms: tuple[str, ...] = _FORMATS
+    if period := next((name for name, word in _TITLES.items() if re.search(word, snake_case(title))), None):
+        forms = (
+            *(form for form in forms if named_period(form) != "month" or "%m" not in form),
+            *_BARE[period],
+        )
+    fitting = [form for form in forms if all(_parse_date(d, form) is not _UNREADABLE for d in dates)]
     if not fitting:
         # The table will be refused. The format that fits best puts the blame on a bad cell.
         sample = dates[:: len(dates) // 50 + 1]
-        return min(_FORMATS, key=lambda form: sum(_parse_date(d, form) is _UNREADABLE for d in sample))
+        return min(forms, key=lambda form: sum(_parse_date(d, form) is _UNREADABLE for d in sample))
     best, *others = fitting
     for other, date in itertools.product(others, dates):
         if _parse_date(date, best)[0] != _parse_date(date, other)[0]:
@@ -113,22 +152,58 @@ def _detect(dates: list[str], title: str) -> str:
     return best
 
 
+def _zero_minutes(chunk: pa.Array, seconds: list[NDArray[np.int16]]) -> pa.Array:
+    """The texts with zeros for the minutes and seconds after their first colon, which go to `seconds`."""
+    offsets = np.frombuffer(chunk.buffers()[1], np.int64, len(chunk) + 1, chunk.offset * 8)
+    # The padding lets every row be read a few bytes past its colon.
+    data = np.append(
+        np.frombuffer(chunk.buffers()[2] or b"", "u1")[offsets[0] : offsets[-1]], np.zeros(8, "u1")
+    )
+    offsets, own = offsets - offsets[0], np.zeros(len(chunk), np.int16)
+    colon = as_numpy(pc.find_substring(chunk, ":"))
+    rows = np.flatnonzero(colon >= 0)
+    at, end = (offsets[:-1] + colon)[rows], offsets[1:][rows]
+    for unit in (60, 1):
+        tens, ones = data[at + 1] - np.uint8(ord("0")), data[at + 2] - np.uint8(ord("0"))
+        if not (fits := (data[at] == ord(":")) & (tens < 6) & (ones < 10) & (at + 2 < end)).all():
+            rows, at, end, tens, ones = (each[fits] for each in (rows, at, end, tens, ones))
+        own[rows] += (tens * 10 + ones) * np.int16(unit)
+        data[at + 1] = data[at + 2] = ord("0")
+        at = at + 3
+    more = (data[at] == ord(".")) | (data[at] == ord(","))
+    for _ in range(9 if more.any() else 0):
+        at, end = at[more] + 1, end[more]
+        more = (at < end) & (data[at] - np.uint8(ord("0")) < 10)
+        data[at[more]] = ord("0")
+    seconds.append(own)
+    return pa.LargeStringArray.from_buffers(len(chunk), pa.py_buffer(offsets), pa.py_buffer(data))
+
+
 def _whole_hours(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32], NDArray[np.int16]]:
     """The distinct texts with minutes and seconds zeroed, each row's index among them, and its seconds.
 
-    Timestamps are nearly all distinct, but their halves before and after the first colon are not.
+    Timestamps are nearly all distinct, but their hours are not.
     """
-    padded = (pc.binary_join_element_wise(chunk, scalar(""), scalar(":")) for chunk in column.chunks)
-    halves, codes = encode(pc.split_pattern(chunk, ":", max_splits=1).flatten() for chunk in padded)
-    halves, recoded = encode([pc.replace_substring_regex(halves, r"^(\d\d:\d\d)[.,]\d+", r"\1")])
-    words, heads, tails = decoded(halves), recoded[codes[::2]], recoded[codes[1::2]]
-    minutes = [_MINUTES.match(word) for word in words]
-    seconds = np.array([int(m[1]) * 60 + int(m[2] or 0) if m else 0 for m in minutes], np.int16)
-    endings, ending = number_texts(_MINUTES.sub(lambda m: "00:00"[: len(m[0])], word) for word in words)
-    pairs = pa.py_buffer(heads * np.int64(len(endings)) + ending[tails])
-    distinct, index = encode([pa.Array.from_buffers(pa.int64(), len(heads), [None, pairs])], "int64")
-    texts = [f"{words[p // len(endings)]}:{endings[p % len(endings)]}"[:-1] for p in distinct.to_pylist()]
-    return texts, index, seconds[tails]
+    seconds = [np.zeros(0, np.int16)]
+    distinct, index = encode(_zero_minutes(chunk, seconds) for chunk in column.chunks if len(chunk))
+    return [_FRACTION.sub("", text, 1) for text in decoded(distinct)], index, np.concatenate(seconds)
+
+
+def is_date(text: str, form: str | None = None) -> bool:
+    """Whether the text is a date in this format, or in any that is detected."""
+    date = _split(text)[0]
+    forms = [_CLOCK_FORMAT.sub("", form).strip()] if form else (*_FORMATS, *_BARE["week"])
+    return bool(re.search(r"\d\d", date)) and any(math.isfinite(_read_date(date, each)[0]) for each in forms)
+
+
+@cache
+def named_period(form: str | None) -> str | None:
+    """The word week, month or quarter, if that is all that a date in this format names."""
+    fields = set(re.findall("%(.)", form or ""))
+    periods = {"week": "UVW", "quarter": "q", "month": "mbB"}
+    return (
+        None if fields & set("djuwaA") else next((p for p, own in periods.items() if fields & set(own)), None)
+    )
 
 
 def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
@@ -148,7 +223,11 @@ def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np
     clock = (midnight + hour)[index] + seconds
     offset = np.asarray(np.where(np.isnan(zone), date_zone, zone), np.float32)[index]
     problem = f"is not a date in the format {form}; correct it, or set --date-format"
-    cells.refuse(np.isinf(clock), name, f"{problem} (as in %d/%m/%Y, or excel for serial numbers)")
+    cells.refuse(
+        np.isinf(clock),
+        name,
+        f"{problem} (as in %d/%m/%Y, %G-%V for year and week, or excel for serial numbers)",
+    )
     impossible = (clock < EARLIEST) | (clock >= LATEST) | (np.abs(offset) > MAX_OFFSET)
     cells.refuse(impossible, name, "is not between 1901 and 2199, within 14 hours of UTC")
     clock[impossible] = np.nan

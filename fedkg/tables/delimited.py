@@ -99,6 +99,10 @@ def read_blocks(
         more = file.read(BLOCK_CHARACTERS)
         more += read_line(file) or "\n" * bool(more)
         data = (text + more).replace("\ufeff", "").encode(errors=MARK)
+        if (block := _plain_block(data, separator, width)) is not None:
+            done, text = done + int(np.count_nonzero(np.frombuffer(data, "u1") == ord("\n"))), ""
+            yield block
+            continue
         starts = np.append(0, np.flatnonzero(np.frombuffer(data, "u1") == ord("\n")) + 1)
         buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
         encoded = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers)
@@ -122,12 +126,35 @@ def read_blocks(
             end = max(end, resume)
             data, text = "".join(lines[:end]).encode(), "".join(lines[end:])
         done += end
-        names = [str(at) for at in range(width)]
-        yield pyarrow.csv.read_csv(
-            pa.BufferReader(data or b"\n"),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 2),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-            ),
-        )
+        yield _split_cells(data, separator, width)
+
+
+def _split_cells(data: bytes, separator: str, width: int) -> pa.Table:
+    names = [str(at) for at in range(width)]
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(data or b"\n"),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 2),
+        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            check_utf8=False,  # Python encoded it.
+        ),
+    )
+
+
+def _plain_block(data: bytes, separator: str, width: int) -> pa.Table | None:
+    """The rows, if every line is one and has no quotation mark. This spares a look at each line."""
+    # A line that is too long covers one of these stretches.
+    half = MAX_LINE_CHARACTERS // 2
+    if (
+        b'"' in data
+        or b"\xff" in data
+        or any(data.find(b"\n", at, at + half) < 0 for at in range(0, len(data), half))
+    ):
+        return None
+    try:
+        return _split_cells(data, separator, width)
+    except pa.ArrowInvalid:
+        return None

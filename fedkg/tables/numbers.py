@@ -15,10 +15,12 @@ from fedkg.tables.arrays import Mask
 from fedkg.tables.cells import Cells
 from fedkg.tables.typed import as_numpy, decoded
 
-BLANKS = frozenset({"", "na", "nan", "<na>", "null", "none", "\\n"})
-"""What R, pandas and databases write for a missing value."""
+BLANKS = frozenset({"", "na", "nan", "<na>", "null", "none", "\\n", "n/a", "#n/a", "n.a.", ".", ".."})
+"""What people, spreadsheets, R, SAS, pandas and databases write for a missing value."""
 BOOLEANS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _CURRENCY, _MINUS, _SPACE = "$€£¥₹", "\u2212-", " \xa0\u202f\u2009"
+DASH = re.compile(rf"\s*[{_CURRENCY}]?\s*[\u2013\u2014{_MINUS}]{{1,2}}\s*[{_CURRENCY}]?\s*")
+"""An accountant's zero. Elsewhere it stands for a blank, so only the column's reader knows its value."""
 
 
 def _grammar(mark: str, other: str) -> str:
@@ -35,12 +37,12 @@ def _grammar(mark: str, other: str) -> str:
 _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 
 
-def parse_number(text: str, mark: str) -> float:
+def parse_number(text: str, mark: str, dash: float = math.inf) -> float:
     """NaN if blank, and infinite if unreadable."""
     if (word := text.strip().lower()) in BLANKS or word in BOOLEANS:
         return BOOLEANS.get(word, math.nan)
     if not (parts := re.match(_GRAMMARS[mark], text)):
-        return math.inf
+        return dash if DASH.fullmatch(text) else math.inf
     signs = re.sub(r"[^-()]", "", (parts[1] + parts[4]).replace("\u2212", "-"))
     number = float(re.sub(rf"[^\d{mark}]", "", parts[2]).replace(mark, ".") + (parts[3] or ""))
     return {"": number, "-": -number, "()": -number}.get(signs, math.inf) / (100 if "%" in word else 1)
@@ -96,14 +98,17 @@ def settle_decimal(
     cells.settle(decimal=mark)
 
 
-def read_numbers(cells: Cells, name: str, hint: str = "") -> NDArray[np.float64]:
+def read_numbers(cells: Cells, name: str, hint: str = "", dash: float = math.inf) -> NDArray[np.float64]:
     """A column of numbers, with NaN for blanks."""
-    numbers, with_comma = parse_numbers(cells, name), " with a decimal comma" * (cells.options.decimal == ",")
+    numbers, with_comma = (
+        parse_numbers(cells, name, dash),
+        " with a decimal comma" * (cells.options.decimal == ","),
+    )
     cells.refuse(np.isinf(numbers), name, f"is not a number{with_comma}{hint}")
     return numbers
 
 
-def parse_numbers(cells: Cells, name: str) -> NDArray[np.float64]:
+def parse_numbers(cells: Cells, name: str, dash: float = math.inf) -> NDArray[np.float64]:
     """NaN where blank, and infinite where unreadable."""
     mark = cells.options.decimal or "."
     if stores_numbers(cells, name):
@@ -118,7 +123,9 @@ def parse_numbers(cells: Cells, name: str) -> NDArray[np.float64]:
         distinct[as_numpy(plain)] = as_numpy(
             pc.replace_substring(values.filter(plain), ",", ".").cast("double")
         )
-        distinct[~as_numpy(plain)] = [parse_number(w, mark) for w in decoded(values.filter(pc.invert(plain)))]
+        distinct[~as_numpy(plain)] = [
+            parse_number(w, mark, dash) for w in decoded(values.filter(pc.invert(plain)))
+        ]
         numbers = distinct[codes]
     # Adding zero turns -0 into 0, so that equal numbers are identical.
     return np.asarray(numbers + 0.0)

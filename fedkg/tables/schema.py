@@ -39,6 +39,10 @@ class Schema:
     """Tells a header from a title, and its separator from the others, where no field is required."""
     dated: bool = True
     """Whether reading settles a date format."""
+    skipped: str = ""
+    """A pattern for the keys of further columns that are read only if `--column` names them."""
+    spread: Callable[["Header"], list[int]] | None = None
+    """For a wide table, the positions of the columns that all hold one kind of value. A header needs some."""
 
 
 class Header:
@@ -55,6 +59,7 @@ class Header:
         self._keys = [key(name) for name in self.names]
         self.found = {each.name: found for each in schema.fields if (found := self._locate(each))}
         self.missing = [each.name for each in schema.fields if each.required and each.name not in self.found]
+        self.spread = schema.spread(self) if schema.spread and not self.missing else []
 
     def _find(self, name: str) -> list[int]:
         """The positions of one column, or of all the parts of `a+b`."""
@@ -99,10 +104,11 @@ class Header:
         used = [found for ours, found in columns.items() if ours != "unit"]
         spelling = {key(name): name for name in self._options.kinds}
         reserved = {key(name) for name in (*columns, *(each.name for each in self.schema.fields))}
-        further = {}
+        further, spread = {}, set(self.spread)
         for position, (name, plain) in enumerate(zip(self.names, self._keys, strict=True)):
             # pandas writes its index under no name, and reads that back as "Unnamed: 0".
-            if plain and [position] not in used and not re.fullmatch(r"unnamed\d+", plain):
+            skipped = re.fullmatch(rf"unnamed\d+|{self.schema.skipped}", plain) or position in spread
+            if not skipped and [position] not in used:
                 ours = f"other_{snake_case(name)}" if plain in reserved else snake_case(name)
                 further[spelling.get(key(ours), ours)] = [position]
         if len(further) > self.schema.further:
@@ -115,12 +121,22 @@ class Header:
         return f"no column {wanted} among {has}; name it with --column {names[0]}=YOURS"
 
 
+class NoHeader(InputError):
+    """No row has the columns that the schema needs. Another schema may fit one of the `candidates`."""
+
+    def __init__(self, message: str, candidates: Sequence[Header] = ()) -> None:
+        super().__init__(message)
+        self.candidates = candidates
+
+
 def no_header(candidates: Iterable[Header]) -> InputError:
     """The error for the row that came closest to being a header."""
     named = [each for each in candidates if each.names]
     if not named:
         return InputError("it is empty; it needs at least a header")
     best = min(named, key=lambda each: (len(each.missing), -len(each.names)))
+    if not best.missing and best.schema.spread:
+        return InputError(best.schema.hint(best))
     if not best.missing:
         return InputError(f"it needs a header of at least {best.schema.min_columns} columns")
-    return InputError(best.lacks(best.missing) + best.schema.hint(best))
+    return NoHeader(best.lacks(best.missing) + best.schema.hint(best), named)

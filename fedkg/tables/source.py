@@ -9,6 +9,7 @@ import gzip
 import io
 import logging
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from functools import reduce
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
+from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -23,12 +25,13 @@ import pyarrow.compute as pc
 
 from fedkg.errors import InputError
 from fedkg.tables import delimited
+from fedkg.tables.archive import unzipped
 from fedkg.tables.cells import Cells
 from fedkg.tables.limits import MAX_FILE_BYTES, MAX_HEADER_ROW
 from fedkg.tables.options import ReadOptions
-from fedkg.tables.schema import Header, Schema, no_header
+from fedkg.tables.schema import Header, NoHeader, Schema, no_header
 from fedkg.tables.stats import ReadStats
-from fedkg.tables.typed import as_text, read_frame, scalar
+from fedkg.tables.typed import as_numpy, join_cells, read_frame, scalar
 from fedkg.tables.workbook import read_sheets
 
 _log = logging.getLogger(__name__)
@@ -46,7 +49,9 @@ def open_table(source: Any, schema: Schema, options: ReadOptions, *, strict: boo
         yield loader.file(Path(source)) if is_file else loader.arrow(read_frame(source, options.decimal))
     except MemoryError:
         raise  # Arrow's is an ArrowException too, but no fault of the file's.
-    except (InputError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+    except NoHeader as error:
+        raise NoHeader(f"{name}: {error}", error.candidates) from None
+    except (InputError, EOFError, BadZipFile, zlib.error, UnicodeError, pa.ArrowException) as error:
         raise InputError(f"{name}: {str(error).splitlines()[0]}") from None
     except OSError as error:
         raise InputError(f"cannot read {name}: {str(error.strerror or error).splitlines()[0]}") from None
@@ -69,6 +74,7 @@ class _Loader:
         self._limit(0, path.stat().st_size)
         with path.open("rb") as opened:
             file: Any = opened if opened.seekable() else io.BytesIO(opened.read())
+            file = file if self.schema.header else unzipped(file)
             magic = file.read(4)
             file.seek(0)
             # Without a header, the first bytes are some user's id.
@@ -145,7 +151,8 @@ class _Loader:
 
     def _header(self, cells: Iterable[str]) -> Header | None:
         self.tried.append(header := Header(cells, self.schema, self.options, detect=self.strict))
-        return None if header.missing or len(header.names) < self.schema.min_columns else header
+        narrow = len(header.names) < self.schema.min_columns or (self.schema.spread and not header.spread)
+        return None if header.missing or narrow else header
 
     def _reject(self, line: int, fault: str) -> None:
         if self.strict:
@@ -163,27 +170,42 @@ class _Loader:
     def _collect(self, header: Header, blocks: Iterable[pa.Table], **formats: Any) -> Cells:
         """Keep the wanted columns of the rows that are not empty."""
         wanted = header.columns()
-        read = sorted({at for found in wanted.values() for at in found})
-        table = pa.concat_tables(_non_empty(block).select(read) for block in blocks)
+        read = sorted({at for found in wanted.values() for at in found}.union(header.spread))
+        names = [header.names[at] for at in read]
+        table = pa.concat_tables(
+            self._without_header(_non_empty(each).select(read), names) for each in blocks
+        )
         self._limit(len(table))
         self.stats.rows += len(table)
         self.stats.ignored_columns = tuple(n for at, n in enumerate(header.names) if n and at not in read)
         joiners = {each.name: each.joiner for each in self.schema.fields}
         columns = {
-            ours: self._join([table[read.index(at)] for at in found], joiners.get(ours, "/"))
+            ours: join_cells(
+                [table[read.index(at)] for at in found], joiners.get(ours, "/"), self.options.decimal
+            )
             for ours, found in wanted.items()
         }
         titles = {ours: "+".join(header.names[at] for at in found) for ours, found in wanted.items()}
         options = self.options.model_copy(update=formats | {"columns": dict(titles)})
-        return Cells(columns, titles, options, self.stats, self.strict, np.ones(len(table), bool))
+        cells = Cells(columns, titles, options, self.stats, self.strict, np.ones(len(table), bool))
+        cells.spread = [(header.names[at], table[bisect_left(read, at)]) for at in header.spread]
+        return cells
 
-    def _join(self, parts: list[pa.ChunkedArray], joiner: str) -> pa.ChunkedArray:
-        """Blank if any part is."""
-        if len(parts) == 1:
-            return parts[0]
-        texts = [pc.ascii_trim(as_text(part, self.options.decimal), " ") for part in parts]
-        blank = reduce(pc.or_, (pc.equal(text, scalar("")) for text in texts))
-        return pc.if_else(blank, scalar(""), pc.binary_join_element_wise(*texts, scalar(joiner)))
+    def _without_header(self, block: pa.Table, names: list[str]) -> pa.Table:
+        """Files that were pasted together, and printed reports, repeat their header among the rows."""
+        if len(names) < 2 or not all(kind in (pa.string(), pa.large_string()) for kind in block.schema.types):
+            return block
+        repeats = np.ones(len(block), bool)
+        for column, name in zip(block.columns, names, strict=True):
+            if not repeats.any():
+                return block
+            same = pc.equal(pc.ascii_trim(column, " "), scalar(name).cast(column.type))
+            repeats &= as_numpy(pc.and_kleene(same, pc.is_valid(column)).combine_chunks())
+        if not (count := int(repeats.sum())):
+            return block
+        self.stats.rows += count
+        self.stats.set_aside["repeated header"] += count
+        return block.filter(pa.array(~repeats))
 
 
 def _non_empty(block: pa.Table) -> pa.Table:

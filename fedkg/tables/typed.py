@@ -4,6 +4,8 @@ A value is spelt in the same way whatever type its column has, since other rows 
 """
 
 import datetime
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,13 @@ from fedkg.errors import InputError
 
 # `pa.scalar` and `to_numpy` import pandas if it is installed, which takes longer than reading a small table.
 def scalar(text: str) -> pa.Scalar:
-    offsets, data = pa.py_buffer(np.array([0, len(text)])), pa.py_buffer(text.encode("ascii"))
-    return pa.LargeStringArray.from_buffers(1, offsets, data)[0]
+    return text_array([text])[0]
+
+
+def text_array(texts: Iterable[str]) -> pa.Array:
+    encoded = [text.encode(errors="replace") for text in texts]
+    offsets = pa.py_buffer(np.cumsum([0, *map(len, encoded)], dtype=np.int64))
+    return pa.LargeStringArray.from_buffers(len(encoded), offsets, pa.py_buffer(b"".join(encoded)))
 
 
 def as_numpy(array: pa.Array) -> NDArray[Any]:
@@ -48,6 +55,15 @@ def as_text(column: pa.ChunkedArray, decimal: str | None) -> pa.ChunkedArray:
     elif pa.types.is_timestamp(kind):
         column = column.cast(pa.timestamp("s", kind.tz), safe=False)
     return pc.coalesce(column.cast("large_string", safe=False), scalar(""))
+
+
+def join_cells(parts: Sequence[pa.ChunkedArray], joiner: str, decimal: str | None) -> pa.ChunkedArray:
+    """Several columns as one, which is blank where any part is."""
+    if len(parts) == 1:
+        return parts[0]
+    texts = [pc.ascii_trim(as_text(part, decimal), " ") for part in parts]
+    blank = reduce(pc.or_, (pc.equal(text, scalar("")) for text in texts))
+    return pc.if_else(blank, scalar(""), pc.binary_join_element_wise(*texts, scalar(joiner)))
 
 
 def read_frame(frame: Any, decimal: str | None) -> pa.Table:
