@@ -91,7 +91,9 @@ def compare(job, step, state, units):
 
 
 def rows_for(task, folder, large):
-    settings = task.write_demo_data(folder) | {"rounds": 1, "steps": 2}
+    settings = task.write_demo_data(folder) | (
+        {"rounds": 1, "steps": 2} if "rounds" in task.settings_class.model_fields else {}
+    )
     tables = [task.read(path) for path in silo_files(folder).values()]
     job = plan_job(task, tables, public_file(task, folder), settings=settings)
     own = task.units(tables[0], job.context)

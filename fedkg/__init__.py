@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from fedkg.tasks.poi.personal.model import Recommendations as Recommendations
     from fedkg.tasks.sales.personal.model import Forecast as Forecast
     from fedkg.tasks.sales.personal.model import SalesModel as SalesModel
+    from fedkg.tasks.statistics.common.estimates import Estimates as Estimates
+    from fedkg.tasks.statistics.personal.model import StatisticsModel as StatisticsModel
 
 _EXPORTS = {
     "errors": ["FedkgError"],
@@ -49,6 +51,8 @@ _EXPORTS = {
     "task.units": ["Unit", "Units"],
     "tasks.poi.personal.model": ["PlaceModel", "Recommendations"],
     "tasks.sales.personal.model": ["Forecast", "SalesModel"],
+    "tasks.statistics.common.estimates": ["Estimates"],
+    "tasks.statistics.personal.model": ["StatisticsModel"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

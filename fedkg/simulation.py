@@ -124,7 +124,7 @@ def simulate(
     if out is not None:
         for name, model in models.items():
             model.save(Path(out, "models", name))
-    return Simulation(
+    run = Simulation(
         task=task,
         method=method,
         context=job.context,
@@ -135,6 +135,9 @@ def simulate(
         models=models,
         fits=fits,
     )
+    if out is not None and (path := run.answer_path(Path(out))):
+        run.answer.to_csv(path)
+    return run
 
 
 def _private(

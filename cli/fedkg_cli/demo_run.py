@@ -18,6 +18,7 @@ from fedkg.storage.files import replacing
 from fedkg.tables.options import ReadOptions
 from fedkg.task.base import Task
 from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.query import QueryTask
 from fedkg.task.registry import get_task, load
 from fedkg_cli.admin.connection import connect
 from fedkg_cli.admin.jobs import follow
@@ -87,9 +88,22 @@ def _train(
 
 
 def _collect_models(federation: LocalFederation, task: Task, out: Path) -> None:
-    note("Each silo is fitting its personal model")
+    from fedkg_silo import answers  # This loads torch.
+
+    note(
+        "Each silo is working out its own figures"
+        if isinstance(task, QueryTask)
+        else "Each silo is fitting its personal model"
+    )
     for name in federation.fingerprints:
-        versions = Versions(Home(federation.home(name) / "silo"), task.name)
+        home = Home(federation.home(name) / "silo")
+        if isinstance(task, QueryTask):
+            while not answers.stored(home):
+                federation.check()
+                time.sleep(0.1)
+            answers.with_own_figures(home, None, name).models[name].save(out / "models" / name)
+            continue
+        versions = Versions(home, task.name)
         while not (versions.dataset.fitted_job and (model := versions.in_use())):
             federation.check()
             time.sleep(0.1)
@@ -117,6 +131,9 @@ def _conclude(
         synthetic=synthetic,
     )
     write_report(out / "report.html", run)
+    if answer := run.answer_path(out):
+        run.answer.to_csv(answer)
+        note(f"The answer is {answer}")
     print_section(scores_section(run.cards))
     first = next(iter(tables))
     for section in task.sample_sections(tables[first], run.models[first]):

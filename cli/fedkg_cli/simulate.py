@@ -44,4 +44,6 @@ def simulate(
         )
     run.report(out / "report.html")
     print_section(scores_section(run.cards))
+    if answer := run.answer_path(out):
+        note(f"The answer is {answer}")
     note(f"Models are in {out / 'models'}, and the report is {out / 'report.html'}")

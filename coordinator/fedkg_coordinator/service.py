@@ -110,7 +110,8 @@ class Service(CoordinatorServicer):
         )
 
     async def MakeReport(self, request: wire.JobChoice, _: object) -> wire.Blob:
-        page = await asyncio.to_thread(views.report_of, self.jobs, self.jobs.get(request.number))
+        make = views.csv_of if request.csv else views.report_of
+        page = await asyncio.to_thread(make, self.jobs, self.jobs.get(request.number))
         return wire.Blob(digest=self.jobs.blobs.pass_through(page))
 
     async def ReadAudit(self, request: wire.AuditRequest, _: object) -> wire.AuditPage:

@@ -5,7 +5,9 @@ import math
 from fedkg.engine.job import Job, StepRequest
 from fedkg.engine.spec import JobRequest, JobSpec, third_of
 from fedkg.engine.task_check import require_sound
+from fedkg.errors import InputError
 from fedkg.privacy.accounting import cost_of, guarantee_of
+from fedkg.task.query import QueryTask
 from fedkg.task.registry import get_task
 from fedkg_coordinator.jobs import JobRecord, Jobs, model_guarantee
 from fedkg_coordinator.mailbox import Mailboxes
@@ -25,6 +27,12 @@ class Submissions:
         self._jobs, self._roster, self._mailboxes = jobs, roster, mailboxes
 
     def fix(self, request: JobRequest, public: bytes) -> JobSpec:
+        if isinstance(get_task(request.task), QueryTask) and (
+            request.groups > 1 or request.start_from is not None
+        ):
+            raise InputError(
+                f"a {request.task} job reads all users afresh, so it takes neither --groups nor --from"
+            )
         cost, silos = cost_of(request.epsilon, request.delta), len(self._roster.silos())
         floor = self._highest_floor(request.task, request.dataset or request.task)
         spec = request.fix(
@@ -85,13 +93,19 @@ class Submissions:
             start = f"from job {origin.job.number}" + (f": {carried}" if carried else "")
         snapshot = job.start(earlier)
         job.first_requests(snapshot, spec.least_cohort)
-        firsts = job.first_requests(snapshot, max(len(self._roster.silos()), spec.least_cohort))
+        members = max(len(self._roster.silos()), spec.least_cohort)
+        firsts = job.first_requests(snapshot, members)
         stages = [_stage_plan(first, spec.groups) for first in firsts]
         budgets = [wire.Budget(silo=silo, runs_left=left) for silo, left in self.runs_left(spec).items()]
         ancestors = self._jobs.ancestors_if_started_now(spec, request.start_from)
         model = wire.Guarantee(**model_guarantee(spec, spec.cost_of(spec.steps), ancestors).model_dump())
         return wire.Submission(
-            planned=planned_guarantee(spec), model=model, stages=stages, budgets=budgets, start=start
+            planned=planned_guarantee(spec),
+            model=model,
+            stages=stages,
+            budgets=budgets,
+            start=start,
+            expected_errors=job.expected_errors(members),
         )
 
     def runs_left(self, spec: JobSpec) -> dict[str, int]:

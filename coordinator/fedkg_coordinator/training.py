@@ -61,7 +61,7 @@ class Training:
             missing = await cohort.collect(self._to_wire(request), words, step)
         try:
             if not missing:
-                await self._commit(step, Summed(request, words), members)
+                await self._commit(step, Summed(request, words, members), members)
                 self._wasted = 0
                 return
             why = cohort.reasons(missing)

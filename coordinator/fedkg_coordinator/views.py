@@ -82,3 +82,7 @@ def report_of(jobs: Jobs, record: JobRecord) -> bytes:
     from fedkg.reports.page import render  # matplotlib would add half a second to every start.
 
     return render(released_run(jobs, record)).encode()
+
+
+def csv_of(jobs: Jobs, record: JobRecord) -> bytes:
+    return (released_run(jobs, record).answer.to_csv() or "").encode()

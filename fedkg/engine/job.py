@@ -1,8 +1,8 @@
 """A job made ready to run, and the coordinator's half of a step. Nothing here does I/O."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedkg.engine import information
@@ -17,6 +17,7 @@ from fedkg.privacy.params import ReleaseParams, choose_params
 from fedkg.privacy.population import Population
 from fedkg.task.context import Context
 from fedkg.task.earlier import Earlier
+from fedkg.task.query import QueryTask
 from fedkg.task.registry import get_task
 from fedkg.task.stage import METRIC, Query, State, Statistic, Step, Total
 from fedkg.task.units import Units
@@ -55,6 +56,11 @@ class Job:
         """This job, once it has finished, for another to start from."""
         return information.finished(self.spec, self.context, state, history)
 
+    def adopt(self, registered_for: str, table: Any) -> Any:
+        """A data set's table as this job's task takes it."""
+        task = self.task
+        return task.borrow(get_task(registered_for), table) if isinstance(task, QueryTask) else table
+
     def units(self, table: Any) -> Units:
         return self.task.units(self.rows_read(table), self.context)
 
@@ -85,6 +91,16 @@ class Job:
         )
         return StepRequest(step, model, query, params)
 
+    def expected_errors(self, members: int) -> list[str]:
+        """Of a statistics job in which this many silos take part and no step is lost."""
+        if not isinstance(self.task, QueryTask):
+            return []
+        deviations = {
+            first.step.stage.name: first.params.total_deviation / math.sqrt(first.step.stage.total_steps)
+            for first in self.first_requests(self.start(), members)
+        }
+        return self.task.expected_errors(self.context, deviations)
+
     def first_requests(self, snapshot: Snapshot, members: int) -> list[StepRequest]:
         """One for each stage."""
         return [self.request(step, snapshot, members) for step in self.spec.steps if step.in_stage == 0]
@@ -96,6 +112,8 @@ class Summed:
 
     request: StepRequest
     words: RunningSum
+    members: Collection[str] = ()
+    """Their names, where the cohort may change."""
 
 
 def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> tuple[Snapshot, StepRecord]:
@@ -106,6 +124,8 @@ def advance(job: Job, step: Step, snapshot: Snapshot, summed: Summed | None) -> 
         total = read_total(
             query, summed.words.total(grid=params.grid), step.stage.clip, params.total_deviation
         )
+        cohort = sha256(" ".join(sorted(summed.members)).encode())[:8].hex()
+        total = replace(total, members=params.members, cohort=cohort)
         metrics = _metrics(query, total)
     state = information.with_step_scale(job.spec, step, snapshot.state, total)
     state = job.bounds.clamp(

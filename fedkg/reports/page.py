@@ -12,6 +12,7 @@ from fedkg.reports.run import Run
 from fedkg.reports.section import Section, cell_text, numeric_columns
 from fedkg.reports.sections import learning_section, privacy_section, scores_section
 from fedkg.storage.files import write_private
+from fedkg.task.query import QueryTask
 from fedkg.task.registry import get_task
 
 _HEAD = """<!doctype html>
@@ -42,7 +43,9 @@ def sections_of(run: Run) -> list[Section]:
     if run.history:
         sections.append(learning_section(run.history, run.lost_share))
     if run.state is not None:
-        sections += task.released_sections(run.context, run.state)
+        released = task.released_sections(run.context, run.state)
+        # A query's answer is what its reader came for.
+        sections = [*released, *sections] if isinstance(task, QueryTask) else [*sections, *released]
     return [*sections, privacy_section(run.guarantee, holds_silo_data=bool(run.cards))]
 
 

@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fedkg.engine.history import StepRecord
+from fedkg.errors import InputError
 from fedkg.privacy.guarantee import Guarantee
 from fedkg.task.card import ModelCard
 from fedkg.task.context import Context
+from fedkg.task.query import QueryTask, query_task
+from fedkg.task.registry import get_task
+from fedkg.task.result import Result
 from fedkg.task.stage import State
 
 
@@ -29,3 +34,16 @@ class Run:
     @property
     def cards(self) -> dict[str, ModelCard]:
         return {name: model.card for name, model in self.models.items()}
+
+    @property
+    def answer(self) -> Result:
+        """A private statistics job's table of results, from what was released alone."""
+        task = query_task(self.task)
+        if self.state is None:
+            raise InputError(f"the method {self.method} releases nothing; each silo's model has its figures")
+        return task.answer(self.context, self.state)
+
+    def answer_path(self, folder: Path) -> Path | None:
+        """Where `simulate` and `demo` write `answer`, if the job has one."""
+        has_one = isinstance(get_task(self.task), QueryTask) and self.state is not None
+        return folder / f"{self.task}.csv" if has_one else None

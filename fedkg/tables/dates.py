@@ -3,8 +3,9 @@
 import itertools
 import math
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -17,6 +18,7 @@ from fedkg.service.names import find_zone
 from fedkg.tables.arrays import drop_unused, number_texts
 from fedkg.tables.cells import Cells, encode
 from fedkg.tables.names import shown, snake_case
+from fedkg.tables.options import ReadOptions
 from fedkg.tables.typed import as_numpy, decoded
 
 DAY = 86_400
@@ -232,6 +234,25 @@ def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np
     cells.refuse(impossible, name, "is not between 1901 and 2199, within 14 hours of UTC")
     clock[impossible] = np.nan
     return clock, offset
+
+
+def clock_parser(options: ReadOptions) -> Callable[[str], float]:
+    """Gives one cell's local time, or NaN, and never raises. Dates are in ISO 8601 or `--date-format`."""
+    zone = named_zone(options.timezone) if options.timezone else None
+    read_date = cache(partial(_read_date, form=_CLOCK_FORMAT.sub("", options.date_format or "iso").strip()))
+
+    def parse(text: str) -> float:
+        day, seconds, offset = _split(re.sub(r"(?<=:\d\d)[.,]\d+", "", text[:101]))
+        midnight, date_offset = read_date(day)
+        clock, offset = midnight + seconds, date_offset if math.isnan(offset) else offset
+        if not EARLIEST <= clock < LATEST or abs(offset) > MAX_OFFSET:
+            return math.nan
+        if math.isnan(offset) or zone is None:
+            return clock
+        instant = EPOCH.replace(tzinfo=UTC) + timedelta(seconds=clock - offset)
+        return (instant.astimezone(zone).replace(tzinfo=None) - EPOCH).total_seconds()
+
+    return parse
 
 
 def named_zone(name: str) -> ZoneInfo:

@@ -10,12 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol
 
 from typing_extensions import TypeVar
 
 from fedkg.errors import InputError
 from fedkg.service.settings import Settings
+from fedkg.tables.names import key
 from fedkg.task.context import Context, PublicT
 from fedkg.task.options import Option
 
@@ -29,7 +30,9 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit, Model
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
-    from fedkg.task.units import Units, UnitSpans
+    from fedkg.task.units import NamedColumns, Units, UnitSpans
+
+ColumnKind = Literal["number", "text", "time"]
 
 
 class Table(Protocol):
@@ -77,6 +80,8 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     """Options that `ReadOptions`, and every command that reads a table, take for this task's tables."""
     setting_options: Sequence[Option] = ()
     """Settings that have a flag of their own, beside `--set NAME=VALUE`."""
+    column_kinds: Mapping[str, ColumnKind | None] = {}
+    """Columns that `named_columns` gives as one kind only, or not at all. The rest are text or numbers."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -119,6 +124,24 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     @property
     def has_dates(self) -> bool:
         return type(self).within is not Task.within
+
+    def named_columns(self, table: TableT) -> NamedColumns:
+        """The table's rows for statistics jobs. A cell's value must not depend on any other unit's rows."""
+        raise self._lacks("columns that statistics can read")
+
+    @property
+    def has_named_columns(self) -> bool:
+        return type(self).named_columns is not Task.named_columns
+
+    def find_column(self, columns: Mapping[str, str], name: str, kind: ColumnKind) -> str | None:
+        """Our name for the column that a job calls by ours or the table's, if `named_columns` gives it.
+
+        `columns` is `ReadOptions.columns`, so the answer depends on the header and on no row.
+        """
+        found = ({key(theirs): ours for ours, theirs in columns.items()} | {key(c): c for c in columns}).get(
+            key(name)
+        )
+        return found if found and self.column_kinds.get(found, kind) == kind else None
 
     def describe(self, table: TableT, public: PublicT | None = None) -> dict[str, Any]:
         """What `data check` prints, as JSON values. `last` is the newest row's time in ISO 8601."""

@@ -109,6 +109,10 @@ class Total:
     """The sum of the units' losses."""
     clipped: float
     """How many units were clipped."""
+    members: int = 0
+    """How many silos were summed."""
+    cohort: str = ""
+    """The same text in all the steps that summed the same silos."""
 
 
 @dataclass(frozen=True, kw_only=True)

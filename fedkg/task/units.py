@@ -1,6 +1,6 @@
 """The privacy unit: what differential privacy hides."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -32,6 +32,19 @@ class UnitSpans:
     def undated(cls, ids: Sequence[str]) -> "UnitSpans":
         """Rows with no date could be of any age."""
         return cls(ids, np.full(len(ids), -np.inf), np.full(len(ids), np.inf), np.ones(len(ids), np.int64))
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedColumns:
+    """A table's rows by column, with the unit that each belongs to."""
+
+    ids: Sequence[str]
+    unit: NDArray[np.integer]
+    """Each row's index into `ids`."""
+    column: Callable[[str, Any], NDArray[Any]]
+    """(our name, kind) -> each row's text, number or local time in seconds since 1970; "" or NaN if blank."""
+    by_key: Collection[str] = ()
+    """Text columns whose spelling other units may have decided. Only their `key` is a unit's own."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ _WORDS = {
     wire.PERIOD_CLOSED: "the period has not begun, or a job on the whole history has read it",
     wire.RECORD_BEHIND: "it was restored or copied, and has just been charged what it forgot",
     wire.SECOND_COPY: "a second copy of it is running",
+    wire.NOT_OPEN_TO_QUERIES: "its operator has not named the data set in the policy's query_datasets",
+    wire.NO_SUCH_COLUMN: "its data set lacks a column that the job names, or has it as another kind",
 }
 
 

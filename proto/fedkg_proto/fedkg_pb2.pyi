@@ -52,6 +52,8 @@ class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Reason.ValueTy
     RECORD_BEHIND: _Reason.ValueType  # 32
     SECOND_COPY: _Reason.ValueType  # 33
     UNSOUND_TASK: _Reason.ValueType  # 50
+    NOT_OPEN_TO_QUERIES: _Reason.ValueType  # 40
+    NO_SUCH_COLUMN: _Reason.ValueType  # 41
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
 
@@ -80,6 +82,8 @@ PERIOD_CLOSED: Reason.ValueType  # 31
 RECORD_BEHIND: Reason.ValueType  # 32
 SECOND_COPY: Reason.ValueType  # 33
 UNSOUND_TASK: Reason.ValueType  # 50
+NOT_OPEN_TO_QUERIES: Reason.ValueType  # 40
+NO_SUCH_COLUMN: Reason.ValueType  # 41
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
 
 @_typing.final
@@ -1013,16 +1017,20 @@ class JobChoice(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NUMBER_FIELD_NUMBER: _builtins.int
+    CSV_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """0 means all, where a list is returned."""
+    csv: _builtins.bool
+    """For a report: the job's table of results, and not its page."""
     def __init__(
         self,
         *,
         number: _builtins.int = ...,
+        csv: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["csv", b"csv", "number", b"number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1317,6 +1325,7 @@ class Submission(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     RUNS_FIELD_NUMBER: _builtins.int
     LAST_RUN_FIELD_NUMBER: _builtins.int
+    EXPECTED_ERRORS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Of the job or the schedule; 0 for a dry run."""
     start: _builtins.str
@@ -1339,6 +1348,10 @@ class Submission(_message.Message):
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Who cannot pay, and from when."""
 
+    @_builtins.property
+    def expected_errors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of a statistics job, one line for each query."""
+
     def __init__(
         self,
         *,
@@ -1351,10 +1364,11 @@ class Submission(_message.Message):
         notes: _abc.Iterable[_builtins.str] | None = ...,
         runs: _builtins.int = ...,
         last_run: _builtins.float = ...,
+        expected_errors: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "planned", b"planned"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "last_run", b"last_run", "model", b"model", "notes", b"notes", "number", b"number", "planned", b"planned", "runs", b"runs", "stages", b"stages", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budgets", b"budgets", "expected_errors", b"expected_errors", "last_run", b"last_run", "model", b"model", "notes", b"notes", "number", b"number", "planned", b"planned", "runs", b"runs", "stages", b"stages", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

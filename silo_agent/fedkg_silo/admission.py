@@ -8,13 +8,16 @@ from datetime import UTC, datetime
 from fedkg.engine.periods import MONTHS, Period
 from fedkg.engine.spec import MAX_SILOS, JobSpec, cohort_is_safe, third_of
 from fedkg.privacy.accounting import cost_of, guarantee_of
-from fedkg.task.registry import get_task
+from fedkg.tables.names import shown
+from fedkg.task.query import QueryTask, reader_of
+from fedkg.task.registry import get_task, usable_tasks
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 from fedkg_silo.id_space import IdSpace
 from fedkg_silo.ledger import ROUNDING, now
+from fedkg_silo.policy import Policy
 from fedkg_silo.refusal import Refusal, refusing
 from fedkg_silo.registry import Dataset
 
@@ -34,6 +37,29 @@ def least_colluders(home: Home) -> int:
     return max(third_of(len(home.registry.now().trusted) + 1), home.policy.least_colluders)
 
 
+def _query_tasks(dataset: Dataset) -> list[str]:
+    readable = reader_of(dataset.task, dataset.options).has_named_columns
+    return [task.name for task in usable_tasks() if readable and isinstance(task, QueryTask)]
+
+
+def tasks_on_offer(policy: Policy, dataset: Dataset) -> list[str]:
+    """Registering data is consent to its own task alone. Queries of it need the policy's word."""
+    queries = _query_tasks(dataset) if dataset.name in (policy.query_datasets or ()) else []
+    return [task for task in dict.fromkeys([dataset.task, *queries]) if policy.offers(task, dataset.name)]
+
+
+def _check_columns(dataset: Dataset, spec: JobSpec) -> None:
+    """By the header that was registered, so that no row decides a refusal."""
+    if not isinstance(task := get_task(spec.task), QueryTask):
+        return
+    reader, columns = reader_of(dataset.task, dataset.options), dataset.options["columns"]
+    if spec.period and not reader.has_dates:
+        raise Refusal(wire.NO_SUCH_COLUMN, f"the job names a period, and {dataset.name} has no dates")
+    for name, kind in task.wanted_columns(spec.task_settings()):
+        if not reader.find_column(columns, name, kind):
+            raise Refusal(wire.NO_SUCH_COLUMN, f"{dataset.name} has no {kind} column {shown(name)}")
+
+
 def check_job(home: Home, job: bytes, spec: JobSpec, *, finished: bool = False) -> float:
     """The job's cost, as the silo works it out. Raises unless the policy, as it is now, allows the job.
 
@@ -41,7 +67,14 @@ def check_job(home: Home, job: bytes, spec: JobSpec, *, finished: bool = False) 
     """
     policy, decisions, ledger = home.policy, home.registry.now(), home.ledger
     dataset = decisions.datasets.get(spec.dataset)
-    if dataset is None or dataset.task != spec.task or not policy.offers(spec.task, spec.dataset):
+    if dataset is None or not policy.offers(spec.task, spec.dataset):
+        raise Refusal(wire.NOT_ON_OFFER)
+    if spec.task not in tasks_on_offer(policy, dataset):
+        if spec.task in _query_tasks(dataset):
+            remedy = (
+                f'to answer {spec.task} jobs, add "{dataset.name}" to query_datasets in {home.policy_path}'
+            )
+            raise Refusal(wire.NOT_OPEN_TO_QUERIES, remedy)
         raise Refusal(wire.NOT_ON_OFFER)
     with refusing(wire.VERSION):
         spec.check_versions(finished=finished)
@@ -53,6 +86,7 @@ def check_job(home: Home, job: bytes, spec: JobSpec, *, finished: bool = False) 
         steps = spec.steps
     if len(steps) > policy.max_steps:
         raise Refusal(wire.TOO_MANY_STEPS)
+    _check_columns(dataset, spec)
     cost = spec.cost_of(steps)
     if cost > cost_of(policy.epsilon_per_job, policy.delta):
         raise Refusal(wire.OVER_JOB_CAP)
@@ -102,7 +136,7 @@ def paying_period(home: Home, spec: JobSpec) -> Period | None:
     return named.widened(length)
 
 
-def limits_of(home: Home, dataset: Dataset) -> wire.Dataset:
+def limits_of(home: Home, dataset: Dataset, task: str) -> wire.Dataset:
     """What the coordinator is told, so that it can plan jobs that will be accepted."""
     policy, last_year = home.policy, home.ledger.last_year(home.id_space(dataset))
     yearly = cost_of(policy.yearly_epsilon, policy.delta)
@@ -111,7 +145,7 @@ def limits_of(home: Home, dataset: Dataset) -> wire.Dataset:
         if math.isfinite(expiry):
             by_day[math.ceil(expiry / _DAY_S) * _DAY_S] += cost
     return wire.Dataset(
-        task=dataset.task,
+        task=task,
         name=dataset.name,
         cost_left=max(yearly - math.fsum(cost for _, cost in last_year), 0),
         cost_per_year=yearly,

@@ -1,4 +1,4 @@
-"""One encrypted file with a silo's keys, policy, ledger and shared models.
+"""One encrypted file with a silo's keys, policy, ledger, shared models and statistics.
 
 Personal models stay out: they hold users' rows, which a backup would keep past an erasure. The agent fits
 them again from the shared model.
@@ -22,8 +22,9 @@ def back_up(home: Home, path: Path, passphrase: Passphrase) -> None:
     with _FORMAT.writing(path, passphrase) as archive:
         # Before the ledger, which then has a receipt for every model in the backup.
         for name in home.registry.now().datasets:
-            for file, data in _whole(home.dataset_folder(name) / "shared").items():
-                archive.add(str(file.relative_to(home.folder)), data)
+            for folder in home.dataset_folder(name) / "shared", *home.answers_folder(name).glob("[!.]*"):
+                for file, data in _whole(folder).items():
+                    archive.add(str(file.relative_to(home.folder)), data)
             if (status := Intake(home, name).path).exists():
                 archive.add(str(status.relative_to(home.folder)), status.read_bytes())
         archive.add(LEDGER, home.database)

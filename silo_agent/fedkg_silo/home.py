@@ -135,3 +135,6 @@ class Home:
         folder = self.folder / "datasets" / name
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return folder
+
+    def answers_folder(self, dataset: str) -> Path:
+        return self.dataset_folder(dataset) / "answers"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedkg.tables.names import key
-from fedkg.task.registry import get_task
+from fedkg.task.query import reader_of
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class IdSpace:
     @classmethod
     def of(cls, dataset: str, task: str, options: Mapping[str, Any], kind: str | None = None) -> "IdSpace":
         """From a registration. `kind` is the operator's declaration, which overrides the task's."""
-        declared, title = get_task(task).unit_identity(options.get("columns", {}))
+        declared, title = reader_of(task, options).unit_identity(options.get("columns", {}))
         return cls(dataset, kind or declared, "+".join(map(key, title.split("+"))) if title else None)
 
     def overlaps(self, other: "IdSpace") -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from fedkg.engine.job import Job
 from fedkg.engine.snapshot import Snapshot
@@ -56,7 +57,7 @@ class Participation:
             # Whether a file can be read may depend on its rows, so the silo answers as if it had none.
             logs.warning("taking part with no users or series", dataset=spec.dataset, cause=str(error))
             self.table = None
-        units = Units.none() if self.table is None else self.job.units(self.table)
+        units = Units.none() if self.table is None else self.job.units(self._adopted())
         self._ids = units.ids
         self._population = ranks.population(self.job, self._dataset, units, secret=home.job_secret(job_hash))
         if len(units) > spec.max_units:
@@ -137,6 +138,9 @@ class Participation:
         prepared = self._prepared.get(params.request(snapshot.digest))
         return prepared or make_release(request, self._population, self._masks)
 
+    def _adopted(self) -> Any:
+        return self.job.adopt(self._dataset.task, self.table)
+
     def _admit_units(self) -> None:
         """At the start, and again after the cap has changed or the silo has been charged."""
         home = self._home
@@ -144,7 +148,7 @@ class Participation:
         if (terms := (cap, len(home.ledger.charges()))) == self._terms:
             return
         period = paying_period(home, self.job.spec)
-        spans = UnitSpans.undated([]) if self.table is None else self.job.task.unit_spans(self.table)
+        spans = UnitSpans.undated([]) if self.table is None else self.job.task.unit_spans(self._adopted())
         admitted = home.balances.admit(
             self.job_hash, spans, self._ids, cap=cap, closed_from=period.start if period else math.inf
         )

@@ -56,6 +56,10 @@ class Policy(Settings):
     )
     tasks: list[Name] | None = Field(default=None, description='Tasks on offer, as in ["poi"]. Unset: all.')
     datasets: list[Name] | None = Field(default=None, description="Data sets on offer. Unset: all.")
+    query_datasets: list[Name] | None = Field(
+        default=None,
+        description='Data sets of other tasks that statistics jobs may read, as in ["poi"]. Unset: none.',
+    )
     periods: dict[Name, Length] | None = Field(
         default=None,
         description='Data sets whose epsilon_total holds for each period, as in {sales = "quarter"}.',

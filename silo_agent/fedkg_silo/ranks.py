@@ -23,6 +23,7 @@ from fedkg.engine.snapshot import Part
 from fedkg.engine.spec import JobSpec
 from fedkg.privacy.population import Summing
 from fedkg.tables.options import ReadOptions
+from fedkg.task.registry import get_task
 from fedkg.task.stage import Query, State, Step
 from fedkg.task.units import Units
 from fedkg_crypto.hashing import keyed_hashes
@@ -52,7 +53,7 @@ def population(job: Job, dataset: Dataset, units: Units, *, secret: bytes) -> Su
     """Rank 0's `units`, shared out among the ranks if there are several."""
     if not distributed.is_initialized():
         return job.population(units, secret=secret, device=checked_device(job.task))
-    source = json.dumps([str(dataset.path), dataset.options, units.ids]).encode()
+    source = json.dumps([dataset.task, str(dataset.path), dataset.options, units.ids]).encode()
     _broadcast([_JOB, job.spec.to_bytes(), job.public, secret, source])
     return _Leading(_Share(job, units, units.ids, secret))
 
@@ -85,11 +86,11 @@ def follow() -> None:
 
 def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> list[bytes]:
     """Returns the first message that is not one of this job's steps."""
-    job, (path, options, ids) = Job(JobSpec.from_bytes(spec), public), json.loads(source)
+    job, (task, path, options, ids) = Job(JobSpec.from_bytes(spec), public), json.loads(source)
     # By rank 0's list, so that none is counted twice or after being forgotten, even if the file has changed.
     listed, units = set(ids), Units.none()
     if listed:  # Otherwise rank 0 may have been unable to read the file.
-        table = job.task.read(Path(path), ReadOptions.parse(options), strict=False)
+        table = job.adopt(task, get_task(task).read(Path(path), ReadOptions.parse(options), strict=False))
         units = job.units(job.task.without(table, lambda unit: unit not in listed))
     own = _Share(job, units, ids, secret)
     share = own.population

@@ -6,12 +6,22 @@ from datetime import UTC, datetime, timedelta
 from fedkg.engine.spec import MAX_SILOS
 from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
+from fedkg.task.query import QueryTask
 from fedkg.transport.messages import offer_from_wire, offer_to_wire, params_from_wire
 from fedkg.transport.pieces import piece_of
 from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo.admission import admit, check_cohort, check_job, least_colluders, limits_of, read_spec
+from fedkg_silo import answers
+from fedkg_silo.admission import (
+    admit,
+    check_cohort,
+    check_job,
+    least_colluders,
+    limits_of,
+    read_spec,
+    tasks_on_offer,
+)
 from fedkg_silo.home import Home
 from fedkg_silo.lineage import read_declared, receipt_for
 from fedkg_silo.participation import Fetch, Participation, open_job, receive_model
@@ -43,9 +53,9 @@ class Responder:
         return wire.SiloStatus(
             trusted=decisions.trusted,
             datasets=[
-                limits_of(self._home, dataset)
-                for name, dataset in decisions.datasets.items()
-                if policy.offers(dataset.task, name)
+                limits_of(self._home, dataset, task)
+                for dataset in decisions.datasets.values()
+                for task in tasks_on_offer(policy, dataset)
             ],
             open_jobs=[job for job, account in ledger.accounts().items() if account.open],
             available=policy.is_open(now) and policy.is_open(now + _NOTICE),
@@ -158,6 +168,8 @@ class Responder:
         # A crash may have come between the newest receipt and storing its model.
         if job_hash in taken[:-1] or job_hash == stored_job(self._home, spec.dataset):
             return
+        if answers.folder_for(self._home, spec.dataset, job_hash).exists():
+            return
         receipt = receipt_for(self._home, job_hash, spec, read_declared(outcome.lineage), final=True)
         job = current.job if current else open_job(spec, self._fetch)
         snapshot = receive_model(
@@ -165,6 +177,10 @@ class Responder:
         )
         self._home.ledger.record_receipt(job_hash, receipt)
         shared = SharedModel(job_hash, job, snapshot.state, final=True)
+        if isinstance(job.task, QueryTask):
+            answers.store(self._home, shared)
+            logs.info("received a finished job's answer", job=spec.number)
+            return
         shared.store(self._home)
         logs.info("received a finished job's model", job=spec.number)
         self._worker.refit(shared)

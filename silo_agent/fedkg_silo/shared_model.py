@@ -30,8 +30,16 @@ def _folder(home: Home, dataset: str) -> Path:
 
 
 def _label(home: Home, dataset: str) -> _Label | None:
-    path = _folder(home, dataset) / _LABEL
-    return _Label.parse(path.read_bytes(), path) if path.exists() else None
+    folder = _folder(home, dataset)
+    return _label_in(folder) if (folder / _LABEL).exists() else None
+
+
+def _label_in(folder: Path) -> _Label:
+    return _Label.parse((folder / _LABEL).read_bytes(), folder / _LABEL)
+
+
+def spec_in(folder: Path) -> JobSpec:
+    return _label_in(folder).spec
 
 
 def stored_job(home: Home, dataset: str) -> bytes | None:
@@ -52,7 +60,10 @@ class SharedModel:
     final: bool
 
     def store(self, home: Home) -> None:
-        with replacing(_folder(home, self.job.spec.dataset)) as draft:
+        self.write(_folder(home, self.job.spec.dataset))
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder) as draft:
             draft.mkdir()
             (draft / _LABEL).write_text(_Label(job=self.job_hash.hex(), spec=self.job.spec).model_dump_json())
             (draft / _PUBLIC).write_bytes(self.job.public)
@@ -61,11 +72,15 @@ class SharedModel:
 
     @classmethod
     def stored(cls, home: Home, dataset: str) -> Self:
-        label, folder = _label(home, dataset), _folder(home, dataset)
-        if label is None:
+        if _label(home, dataset) is None:
             raise InputError(
                 f"no job on {dataset} has finished yet, so there is no shared model to start from"
             )
+        return cls.read(_folder(home, dataset))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        label = _label_in(folder)
         check_checksums(folder)
         label.spec.check_versions(finished=True)
         job = Job(label.spec, (folder / _PUBLIC).read_bytes())

@@ -32,7 +32,7 @@ def town(tmp_path_factory):
     return write_town(tmp_path_factory.mktemp("audit"), "a", users=30)
 
 
-@pytest.mark.parametrize(("task", "epsilon"), [("poi", 4), ("sales", 1)])
+@pytest.mark.parametrize(("task", "epsilon"), [("poi", 4), ("sales", 1), ("statistics", 4)])
 def test_the_audited_lower_bound_stays_under_the_claimed_epsilon(task, epsilon):
     words = "-m", "fedkg_cli", "audit", task, f"--epsilon={epsilon}", "--json"
     found = json.loads(subprocess.check_output([sys.executable, *words]))

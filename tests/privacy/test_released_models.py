@@ -33,7 +33,9 @@ def trained(tmp_path_factory):
     @cache
     def train(name):
         task, folder = get_task(name), tmp_path_factory.mktemp(name)
-        settings = task.write_demo_data(folder) | {"rounds": 2, "steps": 2}
+        settings = task.write_demo_data(folder) | (
+            {"rounds": 2, "steps": 2} if "rounds" in task.settings_class.model_fields else {}
+        )
         tables = [task.read(path) for path in silo_files(folder).values()]
         job = plan_job(task, tables, public_file(task, folder), settings=settings)
         # From every silo, so that their sizes differ.

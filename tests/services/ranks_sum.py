@@ -14,7 +14,9 @@ from fedkg_silo.registry import Dataset
 
 
 def sums(task, folder):
-    settings = task.write_demo_data(folder) | {"rounds": 1, "steps": 2}
+    settings = task.write_demo_data(folder) | (
+        {"rounds": 1, "steps": 2} if "rounds" in task.settings_class.model_fields else {}
+    )
     path = next(iter(silo_files(folder).values()))
     table = task.read(path)
     job = plan_job(task, [table] * 3, public_file(task, folder), settings=settings, groups=2)

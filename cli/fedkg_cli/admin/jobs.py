@@ -160,16 +160,18 @@ def cancel(number: JobNumber, home: HomeFolder = DEFAULT_HOME) -> None:
 def report(
     number: JobNumber,
     out: Annotated[Path | None, typer.Option(help="Default: job-JOB.html")] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a statistics job's answer as CSV.")
+    ] = None,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
     """Write a job's HTML report. It holds only what was released."""
     from fedkg.storage.files import write_private
     from fedkg_proto import fedkg_pb2 as wire
 
+    wanted = [(csv, True)] if csv else []
     with connect(home) as client:
-        page = client.fetch(
-            client.call(client.stub.MakeReport, wire.JobChoice(number=number), timeout=600).digest
-        )
-    out = out or Path(f"job-{number}.html")
-    write_private(out, page.decode())
-    note(f"Wrote {out}")
+        for path, as_csv in [*wanted, (out or Path(f"job-{number}.html"), False)]:
+            blob = client.call(client.stub.MakeReport, wire.JobChoice(number=number, csv=as_csv), timeout=600)
+            write_private(path, client.fetch(blob.digest).decode())
+            note(f"Wrote {path}")

@@ -164,7 +164,7 @@ def _print_plan(submission: "wire.Submission", dry_run: bool, kind: str, *, says
         print(
             f"That is for each of {submission.runs:,} runs, the last at {moment_text(submission.last_run)}."
         )
-    if says_start:
+    if says_start and not submission.expected_errors:
         print(f"As things stand, it starts {printable(submission.start)}.")
     if submission.model != submission.planned:
         print("With the jobs that it descends from, its model has", guarantee_text(submission.model))
@@ -176,6 +176,10 @@ def _print_plan(submission: "wire.Submission", dry_run: bool, kind: str, *, says
                 for s in submission.stages
             ],
         )
+        if submission.expected_errors:
+            print("The errors to expect (95%), if every silo takes part and no step is lost:")
+        for line in submission.expected_errors:
+            print(" ", printable(line))
         for budget in submission.budgets:
             print(f"The yearly limit of {budget.silo} has room for {budget.runs_left} like it now.")
     for text in submission.notes:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedkg.errors import InputError
-from fedkg.task.base import Baseline, Endpoint, Task
+from fedkg.task.base import Baseline, ColumnKind, Endpoint, Task
 from fedkg.task.tabular.columns import DEFAULT_RANGE, Declaration, Number, Objective, Text, TrainingSettings
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedkg.task.tabular.common.shared_model import SharedModel
     from fedkg.task.tabular.data.table import RowTable
     from fedkg.task.tabular.personal.model import TabularModel
-    from fedkg.task.units import Units, UnitSpans
+    from fedkg.task.units import NamedColumns, Units, UnitSpans
 
 # The histograms' part of the job's mu². Tuned.
 _HISTOGRAM_SHARE = 0.1
@@ -39,6 +39,7 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
 
     unit = "one unit_id with all its rows (or one row, in a table without that column)"
     settings_class = TrainingSettings
+    column_kinds: Mapping[str, ColumnKind | None] = {"unit_id": None}
 
     target: str = "label"
     objective: Objective = "binary"
@@ -125,6 +126,9 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
 
     def unit_spans(self, table: RowTable) -> UnitSpans:
         return table.unit_spans()
+
+    def named_columns(self, table: RowTable) -> NamedColumns:
+        return table.named_columns()
 
     def describe(self, table: RowTable, public: None = None) -> dict[str, Any]:
         return table.describe()

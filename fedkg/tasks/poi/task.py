@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedkg.task.base import Baseline, Endpoint, Task
+from fedkg.task.base import Baseline, ColumnKind, Endpoint, Task
 from fedkg.task.options import Option
 from fedkg.tasks.poi.config import PlaceSettings
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
-    from fedkg.task.units import Units, UnitSpans
+    from fedkg.task.units import NamedColumns, Units, UnitSpans
     from fedkg.tasks.poi.common.catalog import Catalog
     from fedkg.tasks.poi.data.check_ins import CheckIns
     from fedkg.tasks.poi.personal.model import PlaceModel
@@ -34,6 +34,15 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
     public_file = "catalog.csv"
     default_split = "region"
     read_options = (Option("preset", "a well-known file with no header.", choices=("foursquare", "snap")),)
+    column_kinds: Mapping[str, ColumnKind | None] = {
+        "user_id": None,
+        "poi_id": "text",
+        "timestamp": "time",
+        "latitude": "number",
+        "longitude": "number",
+        "category": "text",
+        "tz_offset_min": None,
+    }
 
     def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> CheckIns:
         from fedkg.tasks.poi.data.tables import read
@@ -62,6 +71,11 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
         from fedkg.tasks.poi.data.tables import within
 
         return within(table, start, end)
+
+    def named_columns(self, table: CheckIns) -> NamedColumns:
+        from fedkg.tasks.poi.data.tables import named_columns
+
+        return named_columns(table)
 
     def describe(self, table: CheckIns, public: Catalog | None = None) -> dict[str, Any]:
         from fedkg.tasks.poi.data.tables import describe

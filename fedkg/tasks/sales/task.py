@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from fedkg.tables.names import key
-from fedkg.task.base import Baseline, Endpoint, Task
+from fedkg.task.base import Baseline, ColumnKind, Endpoint, Task
 from fedkg.task.options import Option
 from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_STD_FACTOR, Frequency, SalesSettings
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
-    from fedkg.task.units import Units, UnitSpans
+    from fedkg.task.units import NamedColumns, Units, UnitSpans
     from fedkg.tasks.sales.data.table import SalesTable
     from fedkg.tasks.sales.personal.model import SalesModel
 
@@ -37,6 +37,12 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         Option("horizon", "how many periods ahead to forecast.", int),
         Option("known_ahead", "columns known in advance.", list),
     )
+    column_kinds: Mapping[str, ColumnKind | None] = {
+        "series_id": "text",
+        "date": "time",
+        "sales": "number",
+        "unit": None,
+    }
 
     def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> SalesTable:
         from fedkg.tasks.sales.data.tables import read
@@ -66,6 +72,11 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         from fedkg.tasks.sales.data.tables import within
 
         return within(table, start, end)
+
+    def named_columns(self, table: SalesTable) -> NamedColumns:
+        from fedkg.tasks.sales.data.tables import named_columns
+
+        return named_columns(table)
 
     def describe(self, table: SalesTable, public: None = None) -> dict[str, Any]:
         from fedkg.tasks.sales.data.tables import describe

@@ -19,7 +19,7 @@ from fedkg.tables.numbers import parse_number
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tables.stats import ReadStats
 from fedkg.task.tabular.columns import SharedColumn
-from fedkg.task.units import Rows, Units, UnitSpans
+from fedkg.task.units import NamedColumns, Rows, Units, UnitSpans
 
 _is_plain_number = re.compile(r"-?[0-9]+(\.[0-9]+)?").fullmatch
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0+$")
@@ -145,6 +145,12 @@ class RowTable:
             self.unit.words.tolist(),
             lambda at: {name: array[starts[at] : starts[at + 1]] for name, array in ordered.items()},
         )
+
+    def named_columns(self) -> NamedColumns:
+        def column(name: str, kind: Kind) -> NDArray[Any]:
+            return self.column(name).numbers() if kind == "number" else self.column(name).texts()
+
+        return NamedColumns(ids=self.unit.words.tolist(), unit=self.unit.codes, column=column)
 
     def written(self) -> dict[str, Texts]:
         """The columns to write to a file, with decimal points."""

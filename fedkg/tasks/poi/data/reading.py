@@ -79,9 +79,12 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
         # One user at one place at one time is one check-in.
         rank, first, span = _by_user_and_time(user, time, cells.keep)
         del user, time
+        # Not by spelling, which other users' rows decide.
+        meaning = number_texts([*(key(label) or label for label in categories), ""])[1][category]
         rows, rank = _first_of_each(
-            cells, rank, [place, latitude, longitude, offset, category], 1, "duplicate"
+            cells, rank, [place, latitude, longitude, offset, meaning], 1, "duplicate"
         )
+        del meaning
         cells.note(np.isnan(latitude), "unknown coordinates")
     starts = rank.searchsorted(np.arange(len(users) + 1) * span)
     present = np.diff(starts) > 0

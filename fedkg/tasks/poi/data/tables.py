@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedkg.errors import InputError
 from fedkg.tables.options import ReadOptions
 from fedkg.task.context import Context
-from fedkg.task.units import Rows, Units, UnitSpans
+from fedkg.task.units import NamedColumns, Rows, Units, UnitSpans
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.data import reading
 from fedkg.tasks.poi.data.check_ins import CheckIns
@@ -79,6 +79,19 @@ def unit_spans(table: CheckIns) -> UnitSpans:
     first, last = table.time[table.starts[:-1]], table.time[table.starts[1:] - 1]
     return UnitSpans(
         table.users.tolist(), first.astype(np.float64), last.astype(np.float64), np.diff(table.starts)
+    )
+
+
+def named_columns(table: CheckIns) -> NamedColumns:
+    columns: dict[str, Callable[[], NDArray[Any]]] = {
+        "poi_id": lambda: table.place_ids[table.place],
+        "timestamp": lambda: table.time + np.nan_to_num(table.utc_offset).astype(np.float64),
+        "latitude": lambda: table.latitude,
+        "longitude": lambda: table.longitude,
+        "category": lambda: table.category_names,
+    }
+    return NamedColumns(
+        ids=table.users.tolist(), unit=table.user, column=lambda name, _: columns[name](), by_key=["category"]
     )
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedkg.errors import InputError
 from fedkg.tables.arrays import number_texts
 from fedkg.tables.names import key
-from fedkg.tables.options import ReadOptions
+from fedkg.tables.options import Kind, ReadOptions
 from fedkg.task.context import Context
-from fedkg.task.units import Rows, Units, UnitSpans
+from fedkg.task.units import NamedColumns, Rows, Units, UnitSpans
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.data import reading
 from fedkg.tasks.sales.data.table import SalesTable
@@ -66,6 +67,21 @@ def unit_spans(table: SalesTable) -> UnitSpans:
     np.maximum.at(last, unit, table.day[table.starts[1:] - 1] * _DAY_S)
     rows = np.bincount(unit, np.diff(table.starts), len(ids)).astype(np.int64)
     return UnitSpans(ids.tolist(), first, last, rows)
+
+
+def named_columns(table: SalesTable) -> NamedColumns:
+    def column(name: str, kind: Kind) -> NDArray[Any]:
+        match name:
+            case "series_id":
+                return table.series[table.owner]
+            case "date":
+                return table.day * _DAY_S
+            case "sales":
+                return table.sales
+        return table.column(name, kind)
+
+    ids, unit = number_texts(table.unit_ids)
+    return NamedColumns(ids=ids.tolist(), unit=unit[table.owner], column=column)
 
 
 def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> dict[str, Any]:

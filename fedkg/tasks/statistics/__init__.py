@@ -1,0 +1,1 @@
+"""Private statistics: counts, sums, means, histograms and quantiles, by groups that a job declares."""

@@ -1,0 +1,1 @@
+"""What both tracks use: groups, bounded contributions, and estimates with their intervals."""

@@ -1,0 +1,1 @@
+"""Any task's table, as the queries read it."""

@@ -1,0 +1,1 @@
+"""A silo's own figures. They never leave it."""

@@ -1,0 +1,1 @@
+"""The shared track: one vector of totals, released again and again."""
