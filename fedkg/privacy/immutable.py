@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from datetime import date
 from functools import cached_property
 from inspect import getmembers
 from types import MappingProxyType
@@ -14,7 +15,7 @@ from scipy.spatial import KDTree
 from fedkg.errors import RefusedError
 
 # A query changes nothing in a KDTree.
-_IMMUTABLE = (type(None), bool, int, float, str, bytes, np.generic, KDTree)
+_IMMUTABLE = (type(None), bool, int, float, str, bytes, date, np.generic, KDTree)
 
 
 def frozen(value: Any) -> Any:

@@ -96,7 +96,8 @@ def test_the_bounded_true_values_and_a_silos_exact_figures_are_those_of_pandas(m
 
 def counted(frame, *by, **options):
     query = {"name": "q", "measure": "rows", "by": by, "max_groups": 1, "max_rows": 1}
-    found = answer([query], {"north": frame.assign(other=1)}, "alone", **options)
+    found = answer([query], {"north": frame.assign(other=1)}, **options)
+    assert (found.estimate > 0).equals(found.own > 0)
     return {" ".join(row[3 : 3 + len(by)]): row.own for row in found.itertuples() if row.own}
 
 
