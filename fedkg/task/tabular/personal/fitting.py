@@ -12,9 +12,12 @@ from fedkg.task.tabular.common.objectives import Array, constant_scores, expecte
 from fedkg.task.tabular.data.declared import targets
 from fedkg.task.tabular.data.table import RowTable
 from fedkg.task.tabular.personal.learners import FOLDS, Problem, fit_linear, fit_stacking, fit_trees
-from fedkg.task.tabular.personal.metrics import METRICS, row_losses, score
+from fedkg.task.tabular.personal.metrics import METRICS, row_losses, score, standard_error
 from fedkg.task.tabular.personal.model import Metadata, Predictor, TabularModel, folds_of
 from fedkg.task.tabular.personal.schema import fit_columns, own_inputs
+
+# In standard errors: how much better the corrected scores must validate than the shared model's.
+_REQUIRED_GAIN = 1.5
 
 
 def fit(
@@ -27,46 +30,59 @@ def fit(
     *,
     personalise: bool = True,
 ) -> Fit:
-    """Every score is out of fold. Unless `personalise`, the model is the shared one as it is."""
+    """The learners' part in every score is out of fold. Unless `personalise`, there is no such part."""
     objective, target = declaration.objective, targets(table, declaration)
     table, target = table.select(~np.isnan(target)), target[~np.isnan(target)]
     model = _shared_only(task, declaration, table, target, seed, state)
-    mean, deviation = model.metadata.target_moments
-    features, fold, standardised = model.features(table), folds_of(table), (target - mean) / deviation
-    inputs, shared = (
-        own_inputs(model.metadata.own_columns, table, features),
-        model.shared_scores(table, features),
+    (mean, deviation), features = model.metadata.target_moments, model.features(table)
+    problem = Problem(
+        objective=objective,
+        inputs=own_inputs(model.metadata.own_columns, table, features),
+        target=(target - mean) / deviation,
+        start=model.shared_scores(table, features),
+        unit=table.unit.codes,
+        fold=folds_of(table),
     )
-    model = replace(model, linear=np.zeros((FOLDS, inputs.for_linear.shape[1], declaration.outputs)))
-    counts = np.bincount(
-        target.astype(int) if objective != "regression" else [], None, max(declaration.outputs, 2)
+    model = replace(model, linear=np.zeros((FOLDS, problem.inputs.for_linear.shape[1], declaration.outputs)))
+    class_counts = (target[:, None] == np.arange(max(declaration.outputs, 2))).sum(0)
+    constant = constant_scores(objective, class_counts)
+    scores = {"constant": np.zeros_like(problem.start) + constant} | (
+        {"shared": problem.start} if state else {}
     )
-    constant = constant_scores(objective, counts)
-    scores = {"constant": np.zeros_like(shared) + constant} | ({"shared": shared} if state else {})
-    scores["personal"] = shared
+    scores["personal"] = problem.start
     if personalise and len(table):
-        base = shared if state else scores["constant"]
-        [slope], bias = fit_stacking(objective, base[None], standardised, np.ones(1))
-        start = slope * base + bias
-        problem = Problem(objective=objective, inputs=inputs, target=standardised, start=start, fold=fold)
-        model = replace(model, linear=fit_linear(problem), trees=fit_trees(problem, seed))
-        parts = np.concatenate([start[None], model.corrections(inputs, fold)])
-        weights, shift = fit_stacking(objective, parts, standardised, np.array([1, 0.5, 0.5]))
-        scores["personal"] = np.tensordot(weights, parts, 1) + shift
-        bias = weights[0] * (bias if state else slope * constant + bias) + shift
-        chosen = {"weights": (weights[0] * slope * bool(state), *weights[1:]), "bias": tuple(bias)}
-        metadata = Metadata.parse(dict(model.metadata) | chosen)
-        model = replace(model, metadata=metadata, trees=model.trees if weights[2] else ())
+        model, scores["personal"] = _personalised(model, problem, np.zeros(1) if state else constant)
     predicted = {name: mean + deviation * expected(objective, each) for name, each in scores.items()}
-    weighed = zip(("shared_weight", "linear_weight", "trees_weight"), model.metadata.weights, strict=True)
-    loss = losses(objective, scores["personal"], standardised).mean() if len(table) else math.nan
+    weights = zip(("shared_weight", "linear_weight", "trees_weight"), model.metadata.weights, strict=True)
+    loss = losses(objective, scores["personal"], problem.target).mean() if len(table) else math.nan
     return Fit(
         model=model,
         metric=METRICS[objective],
         scores={name: score(objective, each, target) for name, each in predicted.items()},
         comparison=_compare(model, previous, table, predicted["personal"], target),
-        metrics=dict(weighed) | {"validation_loss": loss},
+        metrics=dict(weights) | {"validation_loss": loss},
     )
+
+
+def _personalised(model: TabularModel, problem: Problem, offset: Array) -> tuple[TabularModel, Array]:
+    """Calibrate the shared scores plus `offset`, correct them, and stack. Gives the validation scores too."""
+    objective, target = problem.objective, problem.target
+    [slope], shift = fit_stacking(objective, problem.start[None] + offset, target, np.ones(1))
+    bias = slope * offset + shift
+    problem = replace(problem, start=slope * problem.start + bias)
+    model = replace(model, linear=fit_linear(problem), trees=fit_trees(problem, model.metadata.seed))
+    parts = np.concatenate([problem.start[None], model.corrections(problem.inputs, problem.fold)])
+    weights, shift = fit_stacking(objective, parts, target, np.array([1, 0.5, 0.5]))
+    scores = np.tensordot(weights, parts, 1) + shift
+    gain = losses(objective, problem.start, target) - losses(objective, scores, target)
+    if model.state and gain.mean() <= _REQUIRED_GAIN * standard_error(gain, problem.unit):
+        weights, shift, scores = np.array([1.0, 0, 0]), 0 * shift, problem.start
+    chosen = {
+        "weights": (weights[0] * slope * bool(model.state), *weights[1:]),
+        "bias": tuple(weights[0] * bias + shift),
+    }
+    metadata = Metadata.parse(dict(model.metadata) | chosen)
+    return replace(model, metadata=metadata, trees=model.trees if weights[2] else ()), scores
 
 
 def _shared_only(
@@ -99,12 +115,10 @@ def _compare(
         return None
     earlier = previous.expected(table, previous.features(table), folds_of(table))
     ours, theirs = (row_losses(new.objective, each, target) for each in (predicted, earlier))
-    by_unit = np.bincount(table.unit.codes, ours - theirs - (ours - theirs).mean())
     return Comparison(
         metric="squared error" if new.objective == "regression" else "log loss",
         new=float(ours.mean()),
         previous=float(theirs.mean()),
-        # Two standard errors of the difference, clustered by unit.
-        margin=2 * float(np.linalg.norm(by_unit)) / len(table),
+        margin=2 * standard_error(ours - theirs, table.unit.codes),
         higher_is_better=False,
     )

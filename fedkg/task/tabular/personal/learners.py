@@ -17,13 +17,15 @@ from fedkg.task.tabular.personal.schema import OwnInputs
 FOLDS = 4
 # L2 penalties on the summed loss, from the strongest. The search stops when validation gets worse.
 _PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1)
+# Tuned.
 _TREES = {
     "learning_rate": 0.08,
-    "num_leaves": 12,
-    "min_data_in_leaf": 10,
+    "num_leaves": 6,
+    "min_data_in_leaf": 5,
     "lambda_l2": 1.0,
-    "feature_fraction": 0.6,
-    "min_data_per_group": 20,
+    "feature_fraction": 0.4,
+    # One category against the rest. Splits into two sets of categories overfit a small silo.
+    "max_cat_to_onehot": 2000,
     "deterministic": True,
     "force_col_wise": True,
     "verbosity": -1,
@@ -41,6 +43,7 @@ class Problem:
     target: Array
     start: Array
     """[rows, outputs]: the scores to correct."""
+    unit: Array
     fold: Array
 
 

@@ -25,6 +25,11 @@ def score(objective: Objective, predicted: Array, target: Array) -> float:
     return math.sqrt(mean) if objective == "regression" else mean
 
 
+def standard_error(values: Array, unit: Array) -> float:
+    """Of the rows' mean, clustered by unit."""
+    return float(np.linalg.norm(np.bincount(unit, values - values.mean()))) / len(values)
+
+
 def auc(scores: Array, positive: Array) -> float:
     negatives, positives = np.sort(scores[~positive]), scores[positive]
     if not len(negatives) or not len(positives):

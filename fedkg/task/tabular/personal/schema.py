@@ -12,7 +12,7 @@ from fedkg.tables.options import Kind
 from fedkg.task.tabular.common.objectives import Array
 from fedkg.task.tabular.data.table import Column, RowTable
 
-_LINEAR_BINS = 8
+_LINEAR_BINS = 16
 _MAX_VALUES = 1000
 _MIN_ROWS_PER_VALUE = 3
 
