@@ -12,7 +12,7 @@ import pytest
 from fedkg.privacy.accounting import cost_of
 from fedkg.transport.messages import offer_from_wire
 from fedkg_proto import fedkg_pb2 as wire
-from roll_call import JOB, RollCallCoordinator, epsilon_for
+from roll_call import JOB, PEOPLE, RollCallCoordinator, epsilon_for
 from stand_ins import set_policy
 
 pytestmark = pytest.mark.promises
@@ -139,6 +139,8 @@ def test_in_any_history_no_user_passes_the_cap_and_no_answer_depends_on_a_balanc
     for data_seed in 0, 1:
         clock.moment = start
         history = History(tmp_path / str(data_seed), clock, seed, data_seed=f"{seed} {data_seed}")
+        # So that the two lives differ even if their random arrivals happen to agree.
+        history.hub.add([PEOPLE - 1] * data_seed, days_ago=1000)
         for _ in range(60):
             history.live(EVENTS)
             clock.advance(0.01)
