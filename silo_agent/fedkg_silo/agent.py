@@ -43,7 +43,6 @@ def run(home: Home, metrics_address: str) -> None:
                 home.balances.note(dataset.name, get_task(dataset.task).unit_spans(table))
                 del table
         worker = Worker(home)
-        worker.start()
         metrics = SiloMetrics(home, worker)
         with (
             serving_metrics(metrics.registry, metrics_address),
@@ -53,6 +52,7 @@ def run(home: Home, metrics_address: str) -> None:
         ):
             fingerprint = home.identity_key.identity.fingerprint
             logs.info("started", silo=client.credentials.own.subject.name, fingerprint=fingerprint)
+            worker.start()
             loop = _Loop(home, client, Responder(home, client.fetch, worker), metrics)
             loop.run()
             logs.info("stopped")

@@ -12,7 +12,7 @@ from fedkg.task.registry import read_model
 from fedkg_silo.home import Home
 from fedkg_silo.intake import Intake
 from fedkg_silo.lineage import known_jobs, own_units_lineage
-from fedkg_silo.shared_model import SharedModel, stored_job
+from fedkg_silo.shared_model import SharedModel, no_shared_model, stored_job
 from fedkg_silo.upgrade import correct_cards
 from fedkg_silo.versions import Versions
 
@@ -26,6 +26,9 @@ def _log(comparison: Comparison) -> None:
 def refresh(home: Home, name: str | None, *, force: bool = False, report: OnComparison = _log) -> int | None:
     """The new version, or None if the model in use did better. The new data is served either way."""
     versions = _versions(home, name)
+    # With `force` the data is accepted first, so that the first job's fit can use it.
+    if not force and not stored_job(home, versions.dataset.name):
+        raise no_shared_model(versions.dataset.name)
     with versions.changing():
         return _Refit(home, versions, strict=True, force=force, report=report).run()
 

@@ -52,6 +52,10 @@ def stored_spec(home: Home, dataset: str) -> JobSpec | None:
     return label.spec if label else None
 
 
+def no_shared_model(dataset: str) -> InputError:
+    return InputError(f"no job on {dataset} has finished yet, so there is no shared model to start from")
+
+
 @dataclass(frozen=True)
 class SharedModel:
     job_hash: bytes
@@ -73,9 +77,7 @@ class SharedModel:
     @classmethod
     def stored(cls, home: Home, dataset: str) -> Self:
         if _label(home, dataset) is None:
-            raise InputError(
-                f"no job on {dataset} has finished yet, so there is no shared model to start from"
-            )
+            raise no_shared_model(dataset)
         return cls.read(_folder(home, dataset))
 
     @classmethod

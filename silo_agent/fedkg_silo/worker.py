@@ -4,6 +4,7 @@ Whatever fails here depends on the data, so the coordinator must not see it, not
 """
 
 import threading
+import time
 
 from fedkg.service import logs
 from fedkg_silo import erasure, personal
@@ -15,6 +16,8 @@ from fedkg_silo.shared_model import SharedModel, stored_job
 from fedkg_silo.upgrade import correct_cards
 
 _LOOK_AGAIN_S = 1.0
+_MAX_SHARE_CHECKING = 0.02
+"""Of the time, since a large file may be appended to all day."""
 
 
 class Worker:
@@ -79,6 +82,7 @@ class _Upkeep:
         self._erasures, self._file = Debounce(len(dataset.forgotten)), Debounce(stamp_of(dataset))
         self._read: str | None = None
         """The stamp of the file that was last read."""
+        self._next_check = 0.0
 
     def run(self, dataset: Dataset, shared: SharedModel | None) -> None:
         home, name, stamp = self._home, dataset.name, stamp_of(dataset)
@@ -90,9 +94,10 @@ class _Upkeep:
             personal.refit(home, shared)
         elif shared or (settled and self._backoff.allows(stamp)):
             self._catch_up(name, stamp)
-        if file_settled and stamp != self._read:
-            self._read = stamp
+        if file_settled and stamp != self._read and time.monotonic() >= self._next_check:
+            self._read, began = stamp, time.thread_time()
             Intake(home, name).check()
+            self._next_check = time.monotonic() + (time.thread_time() - began) / _MAX_SHARE_CHECKING
 
     def _catch_up(self, name: str, stamp: str) -> None:
         try:

@@ -15,7 +15,7 @@ from lone_silo import Operator, Server, add_rows, after_a_job
 pytestmark = pytest.mark.operations
 
 CLIENTS, ERASURES, REFRESHES = 50, 100, 10
-PAUSE_S = 0.5
+PAUSE_S = 1.5
 
 
 def test_erasures_and_refreshes_fail_no_request_and_no_answer_has_a_forgotten_users_rows(tmp_path):
@@ -57,7 +57,7 @@ def test_erasures_and_refreshes_fail_no_request_and_no_answer_has_a_forgotten_us
             for each in clients:
                 each.join()
 
-    assert set(Counter(status for _, _, status, _, _ in answers)) == {200}
+    assert {status for _, _, status, _, _ in answers} == {200}
     seen = Counter()
     for user, gone, _, text, _ in answers:
         answer = json.loads(text)

@@ -96,12 +96,13 @@ class StudentDataset:
         if earlier.schema.frequency != self.schema.frequency or not all(map(split.table.find, model.kinds)):
             return None
         # A longer history has a longer validation span, on whose start the earlier model was trained.
-        cutoff = max(split.cutoff, model.trial_cutoff or split.cutoff)
-        new, old = self._since(cutoff), earlier.windows(replace(split, cutoff=cutoff).held_out().windows)
-        score, previous = (
-            wape(new["sales"], trial.predict(new)[0]),
-            wape(old["sales"], earlier.predict(old)[0]),
-        )
+        unseen = replace(split, cutoff=max(split.cutoff, model.trial_cutoff or split.cutoff)).held_out()
+
+        def error(forecaster: Forecaster) -> float:
+            windows = forecaster.windows(unseen.windows)
+            return wape(windows["sales"], forecaster.predict(windows)[0])
+
+        score, previous = error(trial), error(earlier)
         margin = _PROMOTION_MARGIN * previous
         return Comparison(metric="WAPE", new=score, previous=previous, margin=margin, higher_is_better=False)
 
