@@ -9,7 +9,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from federations import write_town
+from federations import wait_for, write_town
+from monitoring.web import fetch
 
 SILOS = "north", "south", "west"
 
@@ -58,6 +59,8 @@ class Machines(ExitStack):
         here = self.folder / machine
         match words:
             case ["kill", "%1;", "wait"]:
+                # A service that is still loading has no signal handler yet.
+                wait_for(lambda: fetch(self.federation.metrics[machine], "/metrics"), pause=0.5)
                 self.background[machine].terminate()
                 assert self.background[machine].wait() == 0
             case ["pip", "install", *_]:
