@@ -6,6 +6,7 @@ import socket
 import ssl
 import time
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 from urllib.parse import unquote, urlsplit
@@ -14,7 +15,7 @@ from fedkg.errors import FedkgError, RefusedError
 from fedkg.transport.address import host_and_port
 from fedkg.transport.client import Client
 from fedkg.transport.credentials import Credentials
-from fedkg.transport.member import awaiting_approval
+from fedkg.transport.member import MemberClient, approved_addresses, awaiting_approval
 from fedkg_crypto.certificates import CLOCK_TOLERANCE
 from fedkg_crypto.identity import Identity
 from fedkg_proto import fedkg_pb2 as wire
@@ -56,8 +57,13 @@ def examine(home: Home) -> Iterator[Finding]:
 
 
 def _link(home: Home) -> Iterator[Finding]:
-    credentials, proxy = home.credentials(), home.policy.proxy
-    if address := awaiting_approval(credentials, home.policy.follow_moves_to):
+    proxy, patterns = home.policy.proxy, home.policy.follow_moves_to
+    if len(approved_addresses(home.credentials(), patterns)) > 1:
+        # Follows a move as the agent would. The checks below explain any failure.
+        with suppress(FedkgError), MemberClient(home.credentials_path, proxy=proxy, patterns=lambda: patterns) as client:
+            client.keep_current()
+    credentials = home.credentials()
+    if address := awaiting_approval(credentials, patterns):
         remedy = f"Confirm it with an admin, allow it in the firewall, and run `fedkg silo move {address}`."
         yield Finding("move", False, f"the coordinator has announced the address {address}", remedy)
     host, port = host_and_port(credentials.address)

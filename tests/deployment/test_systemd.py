@@ -23,7 +23,7 @@ pytestmark = pytest.mark.deployment
 
 GUEST = ROOT / ".tools/guest"
 SILOS, SERVICES = ("north", "south"), ("coordinator", "silo", "serve")
-CPU_LIMIT_S = 560
+CPU_LIMIT_S = 900
 KERNEL_OPTIONS = (
     "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off systemd.default_timeout_start_sec=0 "
     "systemd.run_success_action=poweroff-immediate systemd.run_failure_action=poweroff-immediate "

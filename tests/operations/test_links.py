@@ -114,7 +114,10 @@ def test_the_doctor_tells_problems_apart(federation, start_proxy, monkeypatch, t
     ]:
         good.model_copy(update={"address": address}).write(silo.credentials_path)
         assert problems() == [check]
-    good.write(silo.credentials_path)
+    good.changed(announced_address="127.0.0.1:1").write(silo.credentials_path)
+    assert problems() == ["move"]
+    good.changed(address=federation.free_address(), next_address=good.address).write(silo.credentials_path)
+    assert problems() == [] and silo.credentials().address == good.address
     for proxy, found in [
         (f"http://{federation.free_address()}", ["proxy"]),
         (start_proxy("127.0.0.1:1"), ["proxy"]),
