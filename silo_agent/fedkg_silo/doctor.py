@@ -60,7 +60,10 @@ def _link(home: Home) -> Iterator[Finding]:
     proxy, patterns = home.policy.proxy, home.policy.follow_moves_to
     if len(approved_addresses(home.credentials(), patterns)) > 1:
         # Follows a move as the agent would. The checks below explain any failure.
-        with suppress(FedkgError), MemberClient(home.credentials_path, proxy=proxy, patterns=lambda: patterns) as client:
+        with (
+            suppress(FedkgError),
+            MemberClient(home.credentials_path, proxy=proxy, patterns=lambda: patterns) as client,
+        ):
             client.keep_current()
     credentials = home.credentials()
     if address := awaiting_approval(credentials, patterns):

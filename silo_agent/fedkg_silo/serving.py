@@ -2,6 +2,7 @@
 
 import codecs
 import secrets
+import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -153,4 +154,8 @@ def run(home: Home, name: str | None, address: str, token_file: Path | None) -> 
     state = AtScrape(lambda: _state(home, dataset.name, in_use))
     app = build_app(get_task(dataset.task), in_use, token, state)
     logs.info("listening", url=f"http://{address}/openapi.json", token_file=str(token_file))
-    uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+    # Once it has stopped, uvicorn raises the signal again, which by default would end the process as killed.
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, server.handle_exit)
+    server.run([listener])

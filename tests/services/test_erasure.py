@@ -138,7 +138,8 @@ def test_a_forgotten_series_or_store_is_forecast_as_a_new_one(hub, operator, tmp
     before = model.forecast(history, future).forecast
     erasure.forget(hub.home, "sales", [unit])
     assert server.answer("/forecast", series_id="s7", future=[{"date": "2025-03-02"}])["history_rows"] == 0
-    server.process.kill()
+    server.process.terminate()
+    assert server.process.wait(60) == 0
     after = model.forecast(history, future).forecast
     assert before[1] != before[2] and list(after) == [before[0], before[2], before[2]]
 

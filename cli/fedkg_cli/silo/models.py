@@ -8,6 +8,7 @@ import typer
 
 from fedkg.errors import FedkgError, InputError
 from fedkg_cli.display import AsJson, moment_text, next_step, note, print_records
+from fedkg_cli.failure import then_exit_at_once
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
 
 if TYPE_CHECKING:
@@ -191,7 +192,7 @@ def serve(
     """Answer over HTTP with the model in use, and swap in each new one."""
     from fedkg.service.logs import service_log
 
-    with service_log():
+    with then_exit_at_once(), service_log():
         from fedkg_silo import serving
         from fedkg_silo.home import Home
 
