@@ -21,7 +21,7 @@ from torch import Tensor
 from fedkg.engine.independence import Trial, crafted_state
 from fedkg.engine.job import Job
 from fedkg.engine.planning import plan_job
-from fedkg.errors import FedkgError, RefusedError
+from fedkg.errors import FedkgError, RefusedError, is_out_of_memory
 from fedkg.privacy import faults
 from fedkg.privacy.batching import UnitBatch
 from fedkg.privacy.device import CPU
@@ -83,7 +83,7 @@ def _trying(task: Task, part: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if faults.is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise
         cause = error if isinstance(error, FedkgError) else f"{type(error).__name__}: {error}"
         raise RefusedError(f"the task {task.name} fails its check in {part}: {cause}") from error

@@ -199,7 +199,7 @@ def test_the_text_example_trains_a_head_and_sends_none_of_its_encoder(install, t
         tmp_path / "new.csv",
     )
     assert run.models["a"].predict(tmp_path / "new.csv").prediction.tolist() == ["billing", "delivery"]
-    assert run.scores["a"]["shared"] > 0.8
+    assert run.scores["a"]["shared"] < run.scores["a"]["constant"] / 4, "log loss"
     stage = get_task("tickets").stages(run.context.settings)[-1]
     assert vector_size(stage.query(run.context, run.state)) < 1200
     assert sum(tensor.numel() for name, tensor in run.state.items() if "coordinator" not in name) < 1200

@@ -50,7 +50,8 @@ def with_query(loss, options=""):
     return f"""
     def stages(self, settings):
         def query(stage, context, state):
-            return fedkg.Gradient(stage.network.module(state, 0), {loss}, 1.0, {options})
+            module = type(stage).__base__.query(stage, context, state).module
+            return fedkg.Gradient(module, {loss}, 1.0, {options})
         return changed(self, settings, query=query)
     """
 
@@ -130,6 +131,14 @@ SOUND = {
     "dropout": with_layer("nn.Sequential(nn.LayerNorm(4), nn.Dropout())"),
     "pretrained BatchNorm": with_layer("nn.BatchNorm1d(4).requires_grad_(False).eval()"),
     "tied weight": with_query("tied_loss"),
+    "squeeze": """
+        def loss(self, output, target):
+            return nn.BCEWithLogitsLoss(reduction="none")(output.squeeze(), target)
+    """,
+    "convolution and attention": with_layer(
+        "nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Conv1d(2, 2, 1), "
+        "nn.TransformerEncoderLayer(2, 1, 4, batch_first=True), nn.Flatten())"
+    ),
     "hooks": with_query("lambda m, b: m(b['inputs'][:, 0])[:, 0].square()", "hooks=True"),
     "small sample": "def stages(self, settings): return changed(self, settings, sample_rate=lambda *_: 1e-4)",
     "multiclass": "objective, classes = 'multiclass', ['a', 'b', 'c']",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedkg.errors import InputError
 from fedkg.task.context import Context
-from fedkg.task.optimisers import adam_step
+from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.registry import get_task
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Step, Total
@@ -53,14 +53,12 @@ class Network:
         return NetworkTraining(name="model", rounds=settings.rounds, steps=steps, weight=weight, network=self)
 
     def first_weights(self, seed: int, earlier: State | None = None) -> State:
-        return _trainable_weights(self.module(earlier, seed) if earlier else _untrained(self, seed))
+        return weights_of(self.module(earlier, seed) if earlier else _untrained(self, seed), NETWORK)
 
     def module(self, state: Mapping[str, Any], seed: int) -> nn.Module:
         """Frozen parameters are not in the state: each side gets them from the task's `model`."""
-        module = copy.deepcopy(_untrained(self, seed))
-        names = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
-        module.load_state_dict({n: torch.as_tensor(state[f"{NETWORK}.{n}"]) for n in names}, strict=False)
-        return module
+        weights = {name: torch.as_tensor(each) for name, each in state.items() if name.startswith(NETWORK)}
+        return with_weights(copy.deepcopy(_untrained(self, seed)), weights, NETWORK)
 
     @torch.no_grad()
     def scores(self, state: Mapping[str, Any], seed: int, rows: Rows) -> Array:
@@ -82,11 +80,7 @@ class Network:
             optimiser.zero_grad()
             self.task.loss(module(inputs[batch]), target[batch]).mean().backward()
             optimiser.step()
-        return _trainable_weights(module)
-
-
-def _trainable_weights(module: nn.Module) -> dict[str, Tensor]:
-    return {f"{NETWORK}.{n}": p.detach().clone() for n, p in module.named_parameters() if p.requires_grad}
+        return weights_of(module, NETWORK)
 
 
 @lru_cache(maxsize=4)
@@ -112,7 +106,7 @@ def _untrained(network: Network, seed: int) -> nn.Module:
             f"the loss of the task {task.name} gives the shape {list(shape)} for {rows} rows; "
             'it needs one value a row, as with reduction="none"'
         )
-    if not _trainable_weights(module):
+    if not weights_of(module, NETWORK):
         raise InputError(f"the model of the task {task.name} has no trainable parameters")
     return module
 
@@ -182,12 +176,10 @@ class NetworkTraining(Stage[_Encoder]):
 
 
 def _unit_losses(task: NetworkTask, module: nn.Module, batch: Batch) -> Tensor:
-    """The mean loss of some of each unit's rows. The module sees one row of every unit at a time, so it
-    can be written for [rows, inputs] and still has the unit on axis 0.
-    """
-    inputs, target, count = batch["inputs"], batch["target"], batch["count"][:, 0]
-    if inputs.shape[1] == 1:
-        return task.loss(module(inputs[:, 0]), target[:, 0])
-    units, first = torch.arange(len(batch), device=count.device), (batch.uniform(1)[:, 0] * count).long()
-    chosen = [(units, (first + offset) % count) for offset in range(_ROWS_PER_STEP)]
-    return torch.stack([task.loss(module(inputs[each]), target[each]) for each in chosen]).mean(0)
+    """The mean loss of some of each unit's rows. A single row is given twice, so that `.squeeze()` works."""
+    inputs, target, count = batch["inputs"], batch["target"], batch["count"]
+    offsets = torch.arange(2 if inputs.shape[1] == 1 else _ROWS_PER_STEP, device=count.device)
+    units = torch.arange(len(batch), device=count.device)[:, None]
+    chosen = units, ((batch.uniform(1) * count).long() + offsets) % count
+    losses = task.loss(module(inputs[chosen].flatten(0, 1)), target[chosen].flatten())
+    return losses.view(len(batch), len(offsets)).mean(1)
