@@ -38,7 +38,7 @@ def _epsilon(guarantee: Guarantee | None) -> str | float:
 
 def privacy_section(guarantee: Guarantee | None, *, holds_silo_data: bool) -> Section:
     scope = (
-        "This report was made by someone who held every silo's data, and shows figures from it that the "
+        "This report was made by someone who held a silo's data, and shows figures from it that the "
         "guarantee does not cover. Treat it like the data."
         if holds_silo_data
         else "This report holds only what the silos released, and what follows from that."
