@@ -79,7 +79,8 @@ def test_users_who_are_forgotten_or_cannot_pay_and_rows_outside_the_period_add_n
     home.forgotten.add(home.registry.now().dataset("poi"), ["a-user-0"])
     assert rows_counted(2, period="2025-01") == (in_january.user_id != "a-user-0").sum() > 0
     set_policy(home, epsilon_total=6)
-    assert rows_counted(3) == 14 * (5 - in_january[in_january.user_id != "a-user-0"].user_id.nunique())
+    pd.concat([visits, visits[:3].assign(user_id="newcomer")]).to_csv(file, index=False)
+    assert rows_counted(3) == 3
 
 
 def test_answers_are_kept_apart_from_the_model_and_forget_with_the_silo(hub):
