@@ -18,6 +18,7 @@ from fedkg.engine.planning import plan_job
 from fedkg.reports.page import render
 from fedkg.task.registry import get_task
 from fedkg.task.stage import Total
+from fedkg.tasks.statistics.common.layout import lay_out
 from fedkg.tasks.statistics.config import StatisticsSettings
 
 TASK = get_task("statistics")
@@ -239,12 +240,20 @@ def test_labels_stay_text_in_the_csv_the_page_and_a_saved_answer(tmp_path):
 
 def test_the_dry_runs_errors_are_the_answers(tmp_path):
     settings = TASK.write_demo_data(tmp_path)
-    job = plan_job(TASK, [TASK.read(tmp_path / "silos/bookshop.csv")] * 2, None, settings=settings)
+    job = plan_job(
+        TASK, [TASK.read(tmp_path / "silos/bookshop.csv")] * 2, None, settings=settings, epsilon=20
+    )
     silos = dict.fromkeys("ab", tmp_path / "silos/bookshop.csv")
-    found = fedkg.simulate("statistics", silos, settings=settings).answer.figures
-    for line, each in zip(job.expected_errors(2), found, strict=True):
-        if not each.query.is_ratio:
-            error = float(re.search(r"±([\d,.]+)", line)[1].replace(",", ""))
+    run, slots = (
+        fedkg.simulate("statistics", silos, settings=settings, epsilon=20),
+        lay_out(job.context.settings),
+    )
+    for line, each, slot in zip(job.expected_errors(2), run.answer.figures, slots, strict=True):
+        error = float(re.search(r"±([\d,.]+)", line)[1].replace(",", ""))
+        if each.query.measure == "mean":
+            rows = run.state["answer.totals"][slot.start : slot.end].numpy().reshape(-1, 2).sum(1) / slot.gain
+            assert 0.7 < np.median((each.interval.high - each.interval.low) / 2 * rows / 1000) / error < 1
+        elif each.query.measure != "quantiles":
             assert each.interval.high - each.interval.estimate == pytest.approx(error, rel=0.01)
 
 

@@ -52,9 +52,10 @@ def expected_errors(settings: StatisticsSettings, deviation: float) -> list[str]
                 f"up to ±{figure_text(error * (query.edges[-1] - query.edges[0]) / _EXAMPLE_ROWS)} {example}"
             )
         elif query.measure == "quantiles":
-            # The cumulative count's error is largest where half of the bins lie on either side.
-            points = 100 * error * math.sqrt(query.width) / 2 / _EXAMPLE_ROWS
-            text = f"about ±{figure_text(points)} percentiles {example}"
+            # A bin's noise counts by 1 - level below the quantile, and by level above it.
+            factor = max(max(level, 1 - level) for level in query.quantiles) * math.sqrt(query.width)
+            points = 100 * error * factor / _EXAMPLE_ROWS
+            text = f"up to ±{figure_text(points)} percentiles {example}"
         else:
             cells = query.groups * query.width
             unit = {"users": " users", "sum": ""}.get(query.measure, " rows")
