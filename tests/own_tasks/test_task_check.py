@@ -39,6 +39,10 @@ def changed(task, settings, **methods):
 
 class Own(fedkg.TabularTask):
     shared = {"age": fedkg.Number(0, 100)}
+
+    def model(self, inputs):
+        return nn.Linear(inputs, len(self.classes) or 1)
+
 """
 
 
@@ -141,6 +145,7 @@ SOUND = {
     ),
     "hooks": with_query("lambda m, b: m(b['inputs'][:, 0])[:, 0].square()", "hooks=True"),
     "small sample": "def stages(self, settings): return changed(self, settings, sample_rate=lambda *_: 1e-4)",
+    "no model of its own": "model = fedkg.TabularTask.model",
     "multiclass": "objective, classes = 'multiclass', ['a', 'b', 'c']",
 }
 
