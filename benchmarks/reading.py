@@ -1,4 +1,4 @@
-"""Time and memory to read synthetic tables, beside DuckDB's bare read of the same file into a table."""
+"""Time and memory to read synthetic tables, beside DuckDB's read (and sum) of the same file into a table."""
 
 import argparse
 import multiprocessing
@@ -64,7 +64,29 @@ def write_sales(file, rows):
     )
 
 
+def write_orders(file, rows):
+    """Three years of one till, in order of time. A product has about two lines a day."""
+    products = max(rows // 2000, 1)
+    write(
+        f"""select 1000000 + i // 3 as order_id,
+        timestamp '2020-01-01' + to_seconds(i // 3 * 3 * 94_000_000 // {rows}) as "timestamp",
+        'item-' || (hash(i) % {products}) as sku, 1 + hash(i, 1) % 5 as quantity,
+        round(1 + (hash(hash(i) % {products}) % 2000 + hash(i, 2) % 3) / 100, 2) as price
+        from range({rows}) as rows(i)""",
+        file,
+    )
+
+
+def summed(file):
+    """What `--orders` does. Both readers leave the days with no sale implicit."""
+    return connect().execute(
+        f"""create table t as select sku, "timestamp"::date as date, sum(quantity) as sales,
+        sum(price * quantity) / sum(quantity) as price from '{file}' group by all order by sku, date"""
+    )
+
+
 TABLES = {
+    "orders": (write_orders, read_sales),
     "check-ins": (write_check_ins, read_check_ins),
     "sales": (write_sales, read_sales),
     "catalogue": (write_catalog, read_catalog),
@@ -88,11 +110,11 @@ def in_new_process(*call):
         return pool.submit(*call).result()
 
 
-def one_round(read, file):
-    figures = {"DuckDB alone": in_new_process(measure, bare, file)[0]}
+def one_round(read, file, orders):
+    figures = {"DuckDB alone": in_new_process(measure, summed if orders else bare, file)[0]}
     if read is read_catalog:
         return figures | {"fedkg": in_new_process(measure, partial(read, options=ReadOptions()), file)[0]}
-    options = ReadOptions()
+    options = ReadOptions(orders=orders or None)
     for name, strict in (("fedkg", True), ("fedkg, at a job", False)):
         figures[name], options = in_new_process(measure, partial(read, options=options, strict=strict), file)
     return figures
@@ -107,7 +129,7 @@ def main():
     write_table, read = TABLES[arguments.table]
     with tempfile.TemporaryDirectory() as folder:
         write_table(file := Path(folder, "table.csv"), arguments.rows)
-        rounds = [one_round(read, file) for _ in range(arguments.repeats)]
+        rounds = [one_round(read, file, arguments.table == "orders") for _ in range(arguments.repeats)]
     medians = {
         name: [statistics.median(runs) for runs in zip(*(each[name] for each in rounds), strict=True)]
         for name in rounds[0]

@@ -106,6 +106,7 @@ def simulate(
     tables = {checked_name(name): kind.read(source, options) for name, source in data.items()}
     if len(tables) < (2 if method == "private" else 1):
         raise InputError(f"{len(tables)} silo(s) are too few for the method {method}")
+    kind.check_simulated(list(tables.values()), settings or {})
     job = plan_job(
         kind, list(tables.values()), public, options, settings=settings or {}, epsilon=epsilon, seed=seed
     )

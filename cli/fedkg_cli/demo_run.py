@@ -50,6 +50,7 @@ def run_demo(
         ) as federation:
             federation.start_coordinator()
             tables = {name: task.read(path, options) for name, path in files.items()}
+            task.check_simulated(list(tables.values()), choices["settings"])
             settings = task.suggest_settings(tables.values(), choices["settings"])
             request = JobRequest.parse(choices | {"task": task.name, "settings": settings}, "the job")
             request.task_settings()

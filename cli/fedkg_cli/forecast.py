@@ -28,4 +28,7 @@ def forecast(
     from fedkg.tables.write import write_csv
     from fedkg.task.registry import load
 
-    write_csv(load(model, "sales").forecast(history, future, options).columns(), sys.stdout)
+    result = load(model, "sales").forecast(history, future, options)
+    write_csv(result.columns(), sys.stdout)
+    if not result.without_history:  # Otherwise it was a warning.
+        print(result.history_note(), file=sys.stderr)

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import GenericAlias
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -66,4 +67,7 @@ def flag_annotation(name: str, kind: Any, metavar: str | None, text: str) -> Any
 
 def _annotation(option: "Option") -> Any:
     metavar = "|".join(option.choices) or {list: "A,B,C", Path: "FILE"}.get(option.type)
-    return flag_annotation(option.name, str if option.type is list else option.type, metavar, option.help)
+    kind = str if option.type is list else option.type
+    return flag_annotation(
+        option.name, GenericAlias(list, kind) if option.repeated else kind, metavar, option.help
+    )

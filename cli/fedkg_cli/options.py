@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
 
 TableTask = Annotated[str, typer.Argument(metavar="TASK", help="The task that the table is for.")]
-TableFile = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV (also gzipped), Parquet or xlsx.")]
+TableFile = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV (also zipped), Parquet or xlsx.")]
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "column": (list[str], "OURS=THEIRS", "Name a column, as in user_id=Member. May be repeated."),
@@ -44,7 +44,12 @@ def as_flags(options: "ReadOptions") -> list[str]:
     return [
         *(f"--column={ours}={theirs}" for ours, theirs in options.columns.items()),
         *(f"--text={name}" for name in options.kinds),
-        *(f"--{name.replace('_', '-')}={value}" for name, value in given.items()),
+        *(
+            f"--{name.replace('_', '-')}" + f"={each}" * (each is not True)
+            for name, value in given.items()
+            for each in (value if isinstance(value, list | tuple) else [value])
+            if each is not False
+        ),
     ]
 
 

@@ -26,4 +26,7 @@ def recommend(
     from fedkg.tables.write import write_csv
     from fedkg.task.registry import load
 
-    write_csv(load(model, "poi").recommend(history, requests, k, options).columns(reasons), sys.stdout)
+    result = load(model, "poi").recommend(history, requests, k, options)
+    write_csv(result.columns(reasons), sys.stdout)
+    if not result.without_history:  # Otherwise it was a warning.
+        print(result.history_note(), file=sys.stderr)

@@ -30,6 +30,13 @@ class ReadOptions(Settings):
     header_row: int | None = Field(default=None, ge=0)
     """Counted from 1; 0 for a file that has no header."""
     sheet: str | None = None
+    joined: dict[str, "ReadOptions"] | None = None
+    """What was settled for each further table that a task read, by its path."""
+
+    @property
+    def registered(self) -> bool:
+        """Whether these were stored from an earlier read, and not typed: no command takes `header_row`."""
+        return bool(self.columns and self.decimal and "header_row" in self.model_fields_set)
 
     @model_validator(mode="after")
     def _check_task_options(self) -> Self:

@@ -92,6 +92,14 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     def read(self, source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> TableT:
         """Read a file or data frame. Unless `strict`, no row's content can raise or affect another unit."""
 
+    def unfit_for_jobs(self, table: TableT) -> str | None:
+        """Why a silo may not register a table that a strict `read` took: its layout ties units together."""
+        return None
+
+    def check_simulated(self, tables: Sequence[TableT], settings: Mapping[str, Any]) -> None:
+        """Refuse settings that suit none of the silos. Only `simulate` and `demo` see them all."""
+        return
+
     @abstractmethod
     def units(self, table: TableT, context: Context[SettingsT, PublicT]) -> Units:
         """Cut a table into privacy units. A unit's rows must not depend on any other unit's."""

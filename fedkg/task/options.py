@@ -14,15 +14,18 @@ class Option:
     name: str
     help: str
     type: Any = str
-    """`str`, `int`, `float` or `Path`; or `list`, for names between commas."""
+    """`str`, `int`, `float` or `Path`; `bool`, for a switch; or `list`, for names between commas."""
     choices: tuple[str, ...] = ()
+    repeated: bool = False
+    """Whether the flag may be given several times, which makes its value a list."""
 
     def check(self, value: Any) -> None:
         if value is None:
             return
         if self.choices and value not in self.choices:
             raise ValueError(f"{self.name}: choose from {', '.join(self.choices)}")
-        if not isinstance(value, self.type | str):
+        values = value if self.repeated and isinstance(value, list | tuple) else [value]
+        if not all(isinstance(each, bool if self.type is bool else self.type | str) for each in values):
             raise ValueError(f"{self.name}: expected a {self.type.__name__}")
 
 

@@ -40,6 +40,8 @@ def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | N
     if len(tables) > 1:
         raise InputError(f"{path} could be for {' or '.join(tables)}; choose with --task")
     [(task, table)] = tables.items()
+    if reason := get_task(task).unfit_for_jobs(table):
+        raise InputError(f"{path} cannot be registered: {reason}")
     return Dataset(checked_name(name or task), task, path.absolute(), table.options.model_dump(mode="json"))
 
 

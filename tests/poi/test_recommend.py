@@ -42,6 +42,15 @@ def test_every_request_gets_k_distinct_places_best_first(model, frames, k):
         assert scores == sorted(scores, reverse=True) and 0 < sum(scores) < 1.001
 
 
+def test_a_changed_id_finds_its_history_and_unknown_users_are_counted(model, frames, caplog):
+    history = frames["east"].replace({"user_id": {"east-1": "7"}})
+    requests = pd.DataFrame({"user_id": ["7", "7.0", "007", "nobody"], "timestamp": MORNING})
+    result = model.recommend(history, requests, 3)
+    assert result.places[0] == result.places[1] == result.places[2] != result.places[3]
+    assert result.without_history == ("nobody",)
+    assert "1 of 4 users had no history: 'nobody'" in caplog.text
+
+
 def test_more_places_than_there_are_is_refused(model, frames):
     with pytest.raises(InputError, match="150 places"):
         model.recommend(frames["east"], pd.DataFrame(REQUESTS), 151)

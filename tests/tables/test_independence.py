@@ -295,3 +295,110 @@ def test_the_type_that_one_series_gave_a_column_changes_no_later_row_of_another(
         columns = table.day, table.column("promo", "number"), table.column("promo", "text")
         seen.append((options.kinds["promo"], str([each.tolist() for each in columns])))
     assert (seen[0][0], seen[1][0]) == ("text", "number") and seen[0][1] == seen[1][1]
+
+
+LINE = "series_id,date,sales,price,label"
+# The registered file's rows, and its options.
+RESHAPED = {
+    "zeros": ([LINE, "a,2024-01-13,1,2.5,x"], {"missing": "zero"}),
+    "orders": ([LINE, "a,2024-01-13,1,2.5,x"], {"orders": True}),
+    "orders by week": ([LINE, "a,2024-01-13,1,2.5,x"], {"orders": True, "frequency": "weekly"}),
+    "days by month": ([LINE, "a,2024-01-13,1,2.5,x", "a,2024-01-14,1,2,x"], {"frequency": "monthly"}),
+    "whole weeks": (
+        [LINE, "a,2024-01-13,1,2,x"],
+        {"frequency": "weekly", "sum_from": "daily", "missing": "unknown"},
+    ),
+    "weeks": ([LINE, "a,2024-01-13,1,2.5,x"], {"frequency": "weekly", "missing": "zero"}),
+    "numbered": ([LINE, "a,3,1,2.5,x"], {"start_date": "2024-01-01", "frequency": "daily"}),
+    "wide": (
+        ["series_id,2024-01-13,2024-01-15,price,label", "a,1,1,2.5,x"],
+        {"missing": "zero", "frequency": "daily"},
+    ),
+    "joined": (["series_id,date,sales,x,y", "a,2024-01-13,1,2.5,x"], {"orders": True, "join": True}),
+}
+
+
+def drawn_lines(draw, unit, count, *, wide=False, odd=()):
+    days = ["2024-01-06", "2024-01-10", "2024-01-13", "2024-01-13 09:30", "2024-01-20", "2024-03-01", "4"]
+    cells = [
+        ["1", "7", ""] if wide else days,
+        ["1", "2", "-", "(3)", ""],
+        ["2.5", "0.1", "", "n/a"],
+        ["x", "1", "3"],
+    ]
+    return [",".join([unit, *(draw.choice([*usual * 3, *odd]) for usual in cells)]) for _ in range(count)]
+
+
+@pytest.mark.parametrize("case", RESHAPED)
+def test_reshaping_keeps_units_apart(save, case):
+    (header, *registered), given = RESHAPED[case]
+    draw, task, joined = (
+        random.Random(0),
+        get_task("sales"),
+        save("series_id,date,price,label\na,2024-01-13,1,x"),
+    )
+    given = given | {"join": joined} if "join" in given else given
+    options = task.read(save("\n".join([header, *registered])), ReadOptions(**given)).options
+    options = ReadOptions.parse(options.model_dump_json())
+
+    def seen(lines, more):
+        joined.write_bytes("\n".join(["series_id,date,price,label", *more]).encode(errors="surrogateescape"))
+        file = save("\n".join([header, *lines]).encode(errors="surrogateescape"))
+        return rows_by_unit("sales", task.read(file, options, strict=False)).get("m")
+
+    def without_sales(lines):
+        return [",".join(line.split(",")[:2] + line.split(",")[3:]) for line in lines]
+
+    odd, compared = [*JUNK[:9], "1901-01-01", "2199-12-31", "Total", "9999", "1e308"], 0
+    for _ in range(15):
+        own, prices = (
+            drawn_lines(draw, "m", 1 if case == "wide" else 5, wide=case == "wide"),
+            drawn_lines(draw, "m", 3),
+        )
+        others = [line for unit in ("a", "z", "", "Total") for line in drawn_lines(draw, unit, 3, odd=odd)]
+        together = own.copy()
+        for line in [*others, header]:
+            together.insert(draw.randint(0, len(together)), line)
+        alone = seen(own, without_sales(prices))
+        assert seen(together, without_sales(others + prices)) == alone
+        compared += alone is not None
+    assert compared > 10
+
+
+def test_the_type_of_a_column_changes_no_sum(save):
+    file, task = save(f"{LINE}\nm,2024-01-13,1,2,1\nm,2024-01-13,3,10,4"), get_task("sales")
+    stored = task.read(file, ReadOptions(orders=True)).options
+    labels = stored.model_copy(update={"kinds": {"price": "text", "label": "text"}})
+    as_numbers, as_labels = (
+        rows_by_unit("sales", task.read(file, each, strict=False)) for each in (stored, labels)
+    )
+    assert as_numbers == as_labels and as_labels["m"]["column.price", "f"] == "[8.0]"
+
+
+@pytest.mark.parametrize("frequency", ["daily", "weekly"])
+def test_a_job_for_one_year_reads_no_order_from_another(save, frequency):
+    task, start, end = get_task("sales"), *(pd.Timestamp(year).timestamp() for year in ("2025", "2026"))
+    inside = [f"m,2025-{date},1,2,x" for date in ("01-02", "02-03", "03-05", "06-01", "12-30")]
+
+    def seen(lines):
+        table = task.read(save("\n".join([LINE, *lines])), ReadOptions(orders=True, frequency=frequency))
+        return rows_by_unit("sales", task.within(table, start, end))
+
+    assert seen(inside) == seen(["m,2024-12-30,9,9,y", *inside, "m,2026-01-02,9,9,y", "m,2026-03-01,9,9,y"])
+
+
+def test_a_job_carries_no_label_down(units_at_a_job):
+    own = ["m,13/01/2024,1,2,x\n"]
+    assert units_at_a_job("sales", [*own, ",14/01/2024,5,2,x\n"]) == units_at_a_job("sales", own)
+
+
+def test_the_columns_of_a_wide_table_stay_apart(tmp_path):
+    task, file = get_task("sales"), tmp_path / "wide"
+    own = {"date": ["2024-01-01", "2024-01-02", "2024-01-03"], "m": [1, None, 3]}
+    pyarrow.parquet.write_table(pa.table(own | {"z": [1, 2, 3]}), file)
+    registered = task.read(file, ReadOptions(missing="zero", frequency="daily"))
+    assert task.unfit_for_jobs(registered) is None
+    odd = {"z": ["1,5", '"', "Total"], "M": [None, 2.5, None], "sales": [[1], None, None], "": [1, 2, 3]}
+    pyarrow.parquet.write_table(pa.table(odd | own), file)
+    later = task.read(file, registered.options, strict=False)
+    assert rows_by_unit("sales", later)["m"] == rows_by_unit("sales", registered)["m"]

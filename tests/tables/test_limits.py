@@ -11,7 +11,8 @@ from fedkg.tables import limits
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.source import open_table
 from fedkg.tasks.sales.data import tables as data
-from fedkg.tasks.sales.data.reading import SALES
+from fedkg.tasks.sales.data.columns import history_schema
+from fedkg.tasks.sales.data.options import SalesOptions
 
 HEADER = "series_id,date,sales"
 ROW = "a,2024-01-13,1\n"
@@ -34,7 +35,7 @@ def test_text_past_a_limit(save, text, cause):
 
 
 def test_rows_past_the_limit_are_refused_except_at_a_job(save):
-    text, small = f"{HEADER}\n{ROW * 11}", replace(SALES, max_rows=10)
+    text, small = f"{HEADER}\n{ROW * 11}", replace(history_schema(SalesOptions()), max_rows=10)
     settled = data.read(save(f"{HEADER}\n{ROW}")).options
     for source in (save(text), save(gzip.compress(text.encode())), pd.read_csv(save(text))):
         with pytest.raises(InputError, match="more than 10 rows"), open_table(source, small, ReadOptions()):

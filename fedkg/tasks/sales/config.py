@@ -11,9 +11,16 @@ from fedkg.tables.names import key
 TEACHER, PRIOR_MEAN, PRIOR_STD_FACTOR = "teacher", "profile.mean", "profile.spread"
 MIN_STD_FACTOR = 0.25  # Tuned.
 
-Frequency = Literal["daily", "weekly", "monthly"]
+Frequency = Literal["daily", "weekly", "monthly", "four-weekly", "quarterly"]
+PERIOD_NAMES: dict[Frequency, str] = {
+    "daily": "day",
+    "weekly": "week",
+    "four-weekly": "four-week period",
+    "monthly": "month",
+    "quarterly": "quarter",
+}
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-_DEFAULT_HORIZON = {"daily": 28, "weekly": 8, "monthly": 6}
+_DEFAULT_HORIZON = {"daily": 28, "weekly": 8, "four-weekly": 6, "monthly": 6, "quarterly": 4}
 
 
 class SharedColumn(Settings):
@@ -42,7 +49,7 @@ class SharedColumn(Settings):
 class SalesSettings(Settings):
     frequency: Frequency = "daily"
     horizon: int | None = Field(default=None, ge=1, le=366)
-    """How many periods ahead the models learn to forecast. By default 28 days, 8 weeks or 6 months."""
+    """Periods ahead that the models learn to forecast. By default 28 days, 8 weeks, 4 quarters, or else 6."""
     known_ahead: tuple[Name, ...] = Field(default=(), max_length=64)
     """Every other column is past-only: it is read only for periods before a forecast."""
     shared: tuple[SharedColumn, ...] = Field(default=(), max_length=64)

@@ -13,14 +13,14 @@ from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.seasonal_profile import COMPONENTS, DesignMatrix
 from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.common.windows import Windows, select
-from fedkg.tasks.sales.config import PRIOR_MEAN
+from fedkg.tasks.sales.config import PERIOD_NAMES, PRIOR_MEAN
+from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import metrics, rademacher
 from fedkg.tasks.sales.personal.model import SalesModel
 from fedkg.tasks.sales.personal.splits import SeriesLoader, ValidationSplit
 
 _MAX_SERIES, _MAX_PLOTS, _SAMPLE_ROWS = 24, 12, 7
-_PERIOD = {"daily": "day", "weekly": "week", "monthly": "month"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ class _Backtest:
 
 
 def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _Backtest | None:
+    table = for_personal_use(table)
     split = ValidationSplit.sample(table, model.trial.schema, seed)
     validated = list(split.held_out().origins)
     if not validated:
@@ -153,7 +154,7 @@ def released_sections(context: Context, state: State) -> list[Section]:
     cycles = {
         "weekday, from Monday": (effects["week"], dates.weekday),
         "day of the month": (effects["month"], dates.day_of_month if grid.week > 1 else dates.weekday),
-        f"{_PERIOD[grid.frequency]} of the year": (effects["year"], np.arange(grid.year)),
+        f"{PERIOD_NAMES[grid.frequency]} of the year": (effects["year"], np.arange(grid.year)),
     }
     plotted = {label: cycle for label, cycle in cycles.items() if cycle[1].any()}
     figure = Figure(figsize=(10, 2.6), layout="tight")

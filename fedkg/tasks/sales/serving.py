@@ -12,6 +12,7 @@ from fedkg.service.settings import Settings
 from fedkg.tables.names import key, shown
 from fedkg.tables.options import Kind
 from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal.model import SalesModel
 
@@ -61,7 +62,9 @@ def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
         history = table.only(request.series_id)
     else:
         history = model.without_erased(_table(model, request.series_id, request.history))
-    result = model.forecast_tables(history, _table(model, request.series_id, request.future))
+    result = model.forecast_tables(
+        for_personal_use(history), _table(model, request.series_id, request.future)
+    )
     rows = zip(result.day.tolist(), result.forecast, result.lower, result.upper, strict=True)
     forecasts = [ForecastRow(date=day, forecast=mean, lower=low, upper=high) for day, mean, low, high in rows]
     return Response(series_id=request.series_id, history_rows=len(history), forecasts=forecasts)
@@ -89,6 +92,7 @@ def _table(model: SalesModel, series_id: str, rows: Sequence[FutureRow]) -> Sale
         numbers={name: values for name, values in columns.items() if values.dtype != object},
         texts={name: values for name, values in columns.items() if values.dtype == object},
         frequency=schema.frequency,
+        missing=model.missing,
     )
 
 

@@ -29,7 +29,15 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
     unit = "one series (or the coarser unit that the silo names) with all its rows"
     settings_class = SalesSettings
     read_options = (
-        Option("frequency", "how often a series has a row.", choices=get_args(Frequency)),
+        Option("frequency", "the period of the sales. Finer rows are summed.", choices=get_args(Frequency)),
+        Option("sum_from", "the period of the rows that --frequency sums.", choices=get_args(Frequency)[:3]),
+        Option("orders", "the rows are order lines, to be summed by day or by --frequency.", bool),
+        Option("missing", "what a period with no row means.", choices=("zero", "unknown")),
+        Option("wide", "a sheet has a column for each of these.", choices=("periods", "series")),
+        Option("series", "the name of the only series, where no column gives one."),
+        Option("start_date", "the first day of period number 1, as in 2025-01-06."),
+        Option("totals", "whether a series named like Total is read.", choices=("skip", "keep")),
+        Option("join", "a table of further columns, such as prices. May be repeated.", Path, repeated=True),
         Option("preset", "the M5 competition's wide form.", choices=("m5",)),
         Option("calendar", "the calendar file, with --preset m5.", Path),
     )
@@ -48,6 +56,14 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         from fedkg.tasks.sales.data.tables import read
 
         return read(source, options, strict=strict)
+
+    def unfit_for_jobs(self, table: SalesTable) -> str | None:
+        return table.stats.unfit_for_jobs
+
+    def check_simulated(self, tables: Sequence[SalesTable], settings: Mapping[str, Any]) -> None:
+        from fedkg.tasks.sales.data.tables import require_known_ahead
+
+        require_known_ahead(tables, settings)
 
     def units(self, table: SalesTable, context: Context) -> Units:
         from fedkg.tasks.sales.data.tables import units

@@ -1,5 +1,6 @@
 """A silo's personal next-place model."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from fedkg.errors import InputError
+from fedkg.tables.ids import lacking_history, match_ids
 from fedkg.tables.options import ReadOptions
 from fedkg.task.model import Model
 from fedkg.task.result import Result
@@ -21,6 +23,8 @@ from fedkg.tasks.poi.personal import storage
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, RankedPlace, search
 from fedkg.tasks.poi.personal.evaluation import Validation
 from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
+
+_log = logging.getLogger(__name__)
 
 
 class Ranker(Protocol):
@@ -47,6 +51,11 @@ class Recommendations(Result):
     requests: Requests
     places: Sequence[Sequence[Suggestion]]
     """For each request, best first."""
+    without_history: tuple[str, ...] = ()
+    """The users with a request before any check-in of theirs. It got the popular places."""
+
+    def history_note(self) -> str:
+        return lacking_history(self.without_history, len(set(self.requests.user_id)), "users")
 
     def columns(self, reasons: bool = False) -> dict[str, list[Any]]:
         """`user_id`, `timestamp` as it was given, `rank`, `poi_id` and `score`, as lists.
@@ -110,10 +119,21 @@ class PlaceModel(Model):
         for request, user_id in enumerate(asked.user_id):
             by_user.setdefault(user_id, []).append(request)
         answers: dict[int, list[Suggestion]] = {}
+        present = [user for user in by_user if not (model.erasures and model.erasures.contains(user))]
+        aliases = match_ids(present, table.users)
+        first_seen = dict(zip(table.users, table.time[table.starts[:-1]].tolist(), strict=True))
+        unknown = []
         for user_id, own in by_user.items():
-            found = model.suggest(table, user_id, asked.time[own], asked.utc_offset[own], k)
+            known_as = aliases.get(user_id, user_id)
+            forgotten = model.erasures and model.erasures.contains(known_as)
+            if forgotten or first_seen.get(known_as, np.inf) >= asked.time[own].min():
+                unknown.append(user_id)
+            found = model.suggest(table, known_as, asked.time[own], asked.utc_offset[own], k)
             answers.update(zip(own, found, strict=True))
-        return Recommendations(asked, [answers[request] for request in range(len(asked))])
+        result = Recommendations(asked, [answers[request] for request in range(len(asked))], tuple(unknown))
+        if unknown:
+            _log.warning("%s; they get the most popular places", result.history_note())
+        return result
 
     def suggest(
         self,

@@ -1,4 +1,4 @@
-"""Days, weeks and months as consecutive integers, and the calendar features of each."""
+"""Periods as consecutive integers, and the calendar features of each."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 
 DAYS_PER_YEAR = 365.2425
 MAX_HISTORY_YEARS = 6
+_DAYS, _MONTHS = {"daily": 1, "weekly": 7, "four-weekly": 28}, {"monthly": 1, "quarterly": 3}
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,36 @@ class TimeGrid:
 
     def period(self, days: Array) -> Array:
         """Days since 1970 to periods. Weeks start on Monday."""
-        if self.frequency == "monthly":
-            return days.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64)
-        return (days.astype(np.int64) + 3) // 7 if self.frequency == "weekly" else days.astype(np.int64)
+        if months := _MONTHS.get(self.frequency):
+            return days.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64) // months
+        length = _DAYS[self.frequency]
+        return (days.astype(np.int64) + 3) // length if length > 1 else days.astype(np.int64)
 
     def first_day(self, periods: Array) -> Array:
-        if self.frequency == "monthly":
-            return periods.astype("datetime64[M]").astype("datetime64[D]")
-        return (periods * 7 - 3 if self.frequency == "weekly" else periods).astype("datetime64[D]")
+        if months := _MONTHS.get(self.frequency):
+            return (periods * months).astype("datetime64[M]").astype("datetime64[D]")
+        length = _DAYS[self.frequency]
+        return (periods * length - 3 if length > 1 else periods).astype("datetime64[D]")
+
+    def later(self, days: Array, periods: Array) -> Array:
+        """The same weekday, or day of the month as far as it has one, so many periods on."""
+        if not (months := _MONTHS.get(self.frequency)):
+            return np.asarray(days + periods * _DAYS[self.frequency])
+        monthly = TIME_GRIDS["monthly"]
+        month = monthly.period(days)
+        own, first, end = (
+            monthly.first_day(each).astype(np.int64)
+            for each in (month, month + periods * months, month + periods * months + 1)
+        )
+        return np.asarray(np.minimum(first + days - own, end - 1))
 
 
 TIME_GRIDS: dict[Frequency, TimeGrid] = {
     "daily": TimeGrid("daily", week=7, year=364, month=28, half_life=9, context=32),
     "weekly": TimeGrid("weekly", week=1, year=52, month=8, half_life=4, context=16),
+    "four-weekly": TimeGrid("four-weekly", week=1, year=13, month=6, half_life=3, context=8),
     "monthly": TimeGrid("monthly", week=1, year=12, month=6, half_life=3, context=8),
+    "quarterly": TimeGrid("quarterly", week=1, year=4, month=4, half_life=2, context=8),
 }
 
 
@@ -99,8 +116,12 @@ class Calendar:
     @cached_property
     def terms(self) -> dict[str, Term]:
         """The seasonal profile's calendar terms. Stored priors depend on their order."""
-        if self.grid.frequency == "monthly":
-            return {"month_of_year": Term("year", 0.3, one_hot(self.periods % 12, 12))}
+        if self.grid.frequency in _MONTHS:
+            return {
+                "month_of_year": Term("year", 0.3, one_hot(self.periods % self.grid.year, self.grid.year))
+            }
+        if self.grid.frequency == "four-weekly":
+            return {"period_of_year": Term("year", 0.3, _splines(self.year_phase, self.grid.year))}
         daily = self.grid.frequency == "daily"
         terms = {
             "monthly_cycle": Term("month", 0.09, _fourier(self.month_phase, 3)),
@@ -143,7 +164,8 @@ class Calendar:
         back = np.arange(1, MAX_HISTORY_YEARS)
         index = np.arange(len(self.periods))[:, None]
         if self.grid.frequency != "daily":
-            year = DAYS_PER_YEAR / 7 if self.grid.frequency == "weekly" else 12
+            days = _DAYS.get(self.grid.frequency)
+            year = DAYS_PER_YEAR / days if days else self.grid.year
             return np.asarray((index - np.rint(back * year).astype(np.int64))[:, None])
         month = self.months[:, None] - 12 * back
         first = (month.astype("datetime64[D]") - self.days[0]).astype(np.int64)

@@ -10,6 +10,7 @@ from fedkg.tables.arrays import Texts, commonest, number_texts
 from fedkg.tables.names import key
 from fedkg.tables.options import ReadOptions
 from fedkg.task.split import Codes, Splittable, pack
+from fedkg.tasks.sales.data.missing import with_zeros
 from fedkg.tasks.sales.data.reading import read_sales
 from fedkg.tasks.sales.data.table import SalesTable
 
@@ -18,6 +19,8 @@ _REGION_COLUMNS = ("region", "state", "country", "city")
 
 def splittable(source: Any, options: ReadOptions) -> Splittable:
     table = read_sales(source, options, strict=True)
+    # The silos' files are read with no options, so they hold the zeros.
+    table = with_zeros(table, table.span[1] if table.span else None)
     unit = number_texts(table.unit_ids)[1][table.owner]
     sales = np.nan_to_num(table.sales)
     decile = np.searchsorted(np.quantile(sales, np.arange(1, 10) / 10), sales) if len(table) else unit

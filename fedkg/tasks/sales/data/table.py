@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from fedkg.tables.numbers import parse_number
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tables.stats import ReadStats
 from fedkg.tasks.sales.config import Frequency
+from fedkg.tasks.sales.data.options import Missing
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,7 +34,17 @@ class SalesTable:
     texts: Mapping[str, Texts] = field(default_factory=dict)
     written: Mapping[str, Texts] = field(default_factory=dict)
     """The cells of `numbers` as text, for a job that declares such a column as labels."""
+    label_numbers: Mapping[str, NDArray[np.float64]] = field(default_factory=dict)
+    """Where rows were summed, what a column of `texts` would have given as a column of numbers."""
     frequency: Frequency = "daily"
+    missing: Missing | None = None
+    """What a period with no row means, if the user has said. The module `missing` adds the zeros."""
+    sums_longer_periods: bool = False
+    """Whether finer dates were summed, so that a period at either end may be incomplete."""
+    span: tuple[int, int] | None = None
+    """The first and last period that the whole table covers. It depends on every unit."""
+    joins: tuple[Callable[[SalesTable], SalesTable], ...] = ()
+    """Each looks up a dated table's columns again, for rows that are added."""
     unit: Texts | None = None
     """Each series' privacy unit, where the silo names one coarser than the series."""
     dates: Texts | None = None
@@ -73,23 +84,26 @@ class SalesTable:
         values = self.numbers[own] if own in self.numbers else self.texts[own]
         if self.kinds[own] == kind:
             return values
+        if kind == "number" and own in self.label_numbers:
+            return self.label_numbers[own]
         if kind == "number":
             return as_numbers(self.texts[own], self.options.decimal)
         return self.written[own] if own in self.written else _as_texts(self.numbers[own])
 
     def select(self, keep: NDArray[np.bool_]) -> SalesTable:
         """The rows where `keep` is true. Series left with none go."""
-        return self._part(keep, *group_starts(self.owner[keep], len(self.series)))
+        return self.take(keep, *group_starts(self.owner[keep], len(self.series)))
 
     def only(self, series_id: str) -> SalesTable:
         """One series' rows, if it has any, found without looking at the others'."""
         first, end = bisect_left(self.series, series_id), bisect_right(self.series, series_id)
         starts = self.starts[first : end + 1]
-        return self._part(slice(starts[0], starts[-1]), slice(first, end), starts - starts[0])
+        return self.take(slice(starts[0], starts[-1]), slice(first, end), starts - starts[0])
 
-    def _part(
+    def take(
         self, keep: NDArray[Any] | slice, present: NDArray[Any] | slice, starts: NDArray[np.int64]
     ) -> SalesTable:
+        """The rows `keep`, which form the series `present` and begin at `starts`."""
         return replace(
             self,
             series=self.series[present],
@@ -99,6 +113,7 @@ class SalesTable:
             numbers={name: values[keep] for name, values in self.numbers.items()},
             texts={name: values[keep] for name, values in self.texts.items()},
             written={name: values[keep] for name, values in self.written.items()},
+            label_numbers={name: values[keep] for name, values in self.label_numbers.items()},
             unit=None if self.unit is None else self.unit[present],
             dates=None if self.dates is None else self.dates[keep],
         )

@@ -1,7 +1,8 @@
 """Sales, from a file to privacy units."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from numpy.typing import NDArray
 
 from fedkg.errors import InputError
 from fedkg.tables.arrays import number_texts
-from fedkg.tables.names import key
+from fedkg.tables.ids import spelt_alike
+from fedkg.tables.names import key, shown
 from fedkg.tables.options import Kind, ReadOptions
 from fedkg.task.context import Context
 from fedkg.task.units import NamedColumns, Rows, Units, UnitSpans
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.data import reading
+from fedkg.tasks.sales.data.missing import for_release, with_zeros
 from fedkg.tasks.sales.data.table import SalesTable
 
 _DAY_S = 86_400.0
@@ -30,9 +33,12 @@ def describe(table: SalesTable) -> dict[str, Any]:
     )
     period = TIME_GRIDS[table.frequency].period(table.day)
     spans = period[table.starts[1:] - 1] - period[table.starts[:-1]] + 1
-    noted = {"dates missing within a series": int(spans.sum()) - len(table)} | {
-        f"labels in {name} spelt almost alike": _spelt_alike(values) for name, values in table.texts.items()
-    }
+    missing = "dates missing within a series" + ", counted as zero" * (table.missing == "zero")
+    noted = {
+        missing: int(spans.sum()) - len(table),
+        "series ids spelt almost alike": sum(len(group) - 1 for group in spelt_alike(table.series)),
+        "series with one row": int(np.count_nonzero(np.diff(table.starts) == 1)),
+    } | {f"labels in {name} spelt almost alike": _spelt_alike(values) for name, values in table.texts.items()}
     return {
         "rows": table.stats.rows,
         "kept": len(table),
@@ -57,7 +63,13 @@ def without(table: SalesTable, forgotten: Callable[[str], bool]) -> SalesTable:
 
 
 def within(table: SalesTable, start: float, end: float) -> SalesTable:
-    return table.select((start / _DAY_S <= table.day) & (table.day < end / _DAY_S))
+    last = table.day
+    if table.sums_longer_periods:
+        # A week that runs past the end holds rows from beyond it.
+        grid = TIME_GRIDS[table.frequency]
+        last = grid.first_day(grid.period(table.day) + 1).astype(np.int32) - 1
+    inside = table.select((start / _DAY_S <= table.day) & (last < end / _DAY_S))
+    return replace(inside, span=None)
 
 
 def unit_spans(table: SalesTable) -> UnitSpans:
@@ -70,6 +82,8 @@ def unit_spans(table: SalesTable) -> UnitSpans:
 
 
 def named_columns(table: SalesTable) -> NamedColumns:
+    table = with_zeros(table)
+
     def column(name: str, kind: Kind) -> NDArray[Any]:
         match name:
             case "series_id":
@@ -97,6 +111,16 @@ def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> 
     return settings
 
 
+def require_known_ahead(tables: Sequence[SalesTable], settings: Mapping[str, Any]) -> None:
+    names = settings.get("known_ahead")
+    for name in map(str, names if isinstance(names, list | tuple) else ()):
+        if key(name) != "sales" and not any(table.find(name) for table in tables):
+            had = ", ".join(sorted({own for table in tables for own in table.kinds})) or "none"
+            raise InputError(
+                f"no silo has the known-ahead column {shown(name)}; their further columns: {had}"
+            )
+
+
 def _common_columns(tables: list[SalesTable]) -> list[dict[str, str]]:
     names = [name for name in tables[0].kinds if all(table.find(name) for table in tables)]
     return [{"name": name, "kind": _common_kind(name, tables)} for name in names]
@@ -115,10 +139,13 @@ def _spelling(name: str, tables: list[SalesTable]) -> str:
 
 def units(table: SalesTable, context: Context) -> Units:
     # Columns that the table lacks take no memory, or a job could name enough to exhaust it on a large unit.
-    shared = (column for column in context.settings.shared if table.find(column.name))
-    columns: dict[str, Any] = {"day": table.day, "sales": table.sales} | {
-        f"column.{column.name}": table.column(column.name, column.kind) for column in shared
-    }
+    shared = [column for column in context.settings.shared if table.find(column.name)]
+
+    def columns_of(part: SalesTable) -> dict[str, Any]:
+        further = {f"column.{column.name}": part.column(column.name, column.kind) for column in shared}
+        return {"day": part.day, "sales": part.sales} | further
+
+    columns = None if table.missing == "zero" or table.sums_longer_periods else columns_of(table)
     members = defaultdict(list)
     for series, unit in enumerate(table.unit_ids):
         members[unit].append(series)
@@ -127,6 +154,10 @@ def units(table: SalesTable, context: Context) -> Units:
     def rows_of(number: int) -> Rows:
         spans = [np.arange(*table.starts[series : series + 2]) for series in members[ids[number]]]
         rows = np.concatenate(spans)
+        if columns is None:
+            starts = np.cumsum([0, *map(len, spans)])
+            part = for_release(table.take(rows, np.array(members[ids[number]]), starts))
+            return {"series": part.owner} | columns_of(part)
         within = np.repeat(np.arange(len(spans), dtype=np.int32), [len(span) for span in spans])
         return {"series": within} | {name: values[rows] for name, values in columns.items()}
 

@@ -17,6 +17,7 @@ from fedkg.tasks.sales.common.network import forward_numpy
 from fedkg.tasks.sales.common.series import MAX_SALES, FeatureSchema
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import Windows, concatenate, select
+from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import student
 from fedkg.tasks.sales.personal.calibration import Calibration
@@ -42,6 +43,7 @@ class StudentDataset:
     def __init__(self, table: SalesTable, schema: FeatureSchema, teacher: Teacher | None, seed: int) -> None:
         if table.frequency != schema.frequency:
             raise InputError(f"the job is for {schema.frequency} sales, but these are {table.frequency}")
+        table = for_personal_use(table)
         self.schema = with_closures(schema, table)
         self.split = ValidationSplit.sample(table, self.schema, seed)
         years = np.ptp(table.day) / DAYS_PER_YEAR if len(table) else 0
@@ -72,6 +74,7 @@ class StudentDataset:
                 kinds,
                 _typical_sales(table),
                 self.split.cutoff,
+                table.missing,
             ),
             metric="WAPE",
             scores=scores,
