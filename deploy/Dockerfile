@@ -11,6 +11,9 @@ COPY . .
 RUN pip install --no-cache-dir --constraint requirements.txt .
 
 FROM python:3.11-slim-bookworm AS runtime
+# LightGBM needs OpenMP. Debian keeps only its newest version, so a pin would soon fail.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --no-log-init --no-create-home --home-dir /tmp --shell /usr/sbin/nologin fedkg \
     && install --directory --owner fedkg --group fedkg --mode 0700 /var/lib/fedkg
 COPY --from=build /opt/fedkg /opt/fedkg

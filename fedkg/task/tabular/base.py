@@ -211,6 +211,12 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
 
         return splittable(self.read(source, options), (self.known_declaration(options) or self).target)
 
+    def released_sections(self, context: Context, state: State) -> list[Section]:
+        from fedkg.task.tabular.common.additive import WEIGHTS
+        from fedkg.task.tabular.report import additive_section
+
+        return [additive_section(self.declaration(context.settings), state)] if WEIGHTS in state else []
+
     def silo_sections(
         self, context: Context, silos: Mapping[str, tuple[RowTable, TabularModel]]
     ) -> list[Section]:

@@ -9,7 +9,11 @@ from matplotlib.figure import Figure
 
 from fedkg.reports.section import Section
 from fedkg.tables.names import key
+from fedkg.task.stage import State
+from fedkg.task.tabular.columns import Declaration
+from fedkg.task.tabular.common.additive import WEIGHTS, term_starts
 from fedkg.task.tabular.common.objectives import Array, observed
+from fedkg.task.tabular.common.scales import COUNTS, NO_EDGE, Scales
 from fedkg.task.tabular.data.declared import targets
 from fedkg.task.tabular.data.table import RowTable
 from fedkg.task.tabular.personal.model import TabularModel, folds_of
@@ -70,6 +74,47 @@ def effects_section(silos: Silos) -> Section:
         paragraphs=[
             f"How far {what} moves, on average, when the column's cells are shuffled between rows. It shows "
             "what the silos' personal models rely on, not what causes the outcome."
+        ],
+    )
+
+
+def additive_section(declaration: Declaration, state: State) -> Section:
+    """From the shared model's weights alone, so the coordinator's report has it too."""
+    weights, scales, starts = state[WEIGHTS].numpy(), Scales.from_state(state), term_starts(declaration)
+    counts, rows = np.r_[0, state[COUNTS].numpy()] + 1e-9, []
+    labels = [
+        ["blank", *(f"from {edge:.4g}" for edge in (column.low, *edges[edges < NO_EDGE]))]
+        for column, edges in zip(declaration.numbers, scales.edges, strict=True)
+    ] + [
+        [
+            "blank",
+            *(c.values or (f"bucket {at}" for at in range(1, c.categories))),
+            *["other"] * bool(c.values),
+        ]
+        for c in declaration.texts
+    ]
+    for column, names, start in zip(
+        (*declaration.numbers, *declaration.texts), labels, starts[1:], strict=False
+    ):
+        span = slice(start, start + len(names))
+        spreads = np.sqrt(np.average(np.square(weights[span]), 0, counts[span]))
+        seen = np.flatnonzero(counts[span] >= min(1, counts[span].max()))
+        effects = weights[span][seen, spreads.argmax()]
+        rows.append(
+            (
+                column.name,
+                float(spreads.max()),
+                *(names[seen[at]] for at in (effects.argmin(), effects.argmax())),
+            )
+        )
+    unit = "standard deviations of the target" if declaration.objective == "regression" else "log-odds"
+    which = " Each row is for the class that the column moves most." * (declaration.objective == "multiclass")
+    return Section(
+        title="The shared model",
+        columns=["column", "effect", "lowest at", "highest at"],
+        rows=sorted(rows, key=lambda row: -row[1]),
+        paragraphs=[
+            f"The effect is the standard deviation of the column's term over the rows, in {unit}.{which}"
         ],
     )
 

@@ -9,6 +9,7 @@ from fedkg.task.model import Comparison, Fit
 from fedkg.task.stage import COORDINATOR_ONLY, State
 from fedkg.task.tabular.columns import Declaration
 from fedkg.task.tabular.common.objectives import Array, constant_scores, expected, losses
+from fedkg.task.tabular.common.scales import CLASS_COUNTS
 from fedkg.task.tabular.data.declared import targets
 from fedkg.task.tabular.data.table import RowTable
 from fedkg.task.tabular.personal.learners import FOLDS, Problem, fit_linear, fit_stacking, fit_trees
@@ -18,6 +19,7 @@ from fedkg.task.tabular.personal.schema import fit_columns, own_inputs
 
 # In standard errors: how much better the corrected scores must validate than the shared model's.
 _REQUIRED_GAIN = 1.5
+_MIN_ALONE_WEIGHT, _MAX_ALONE_WEIGHT = 0.05, 0.5
 
 
 def fit(
@@ -51,7 +53,7 @@ def fit(
     )
     scores["personal"] = problem.start
     if personalise and len(table):
-        model, scores["personal"] = _personalised(model, problem, np.zeros(1) if state else constant)
+        model, scores["personal"] = _blended(model, problem, constant)
     predicted = {name: mean + deviation * expected(objective, each) for name, each in scores.items()}
     weights = zip(("shared_weight", "linear_weight", "trees_weight"), model.metadata.weights, strict=True)
     loss = losses(objective, scores["personal"], problem.target).mean() if len(table) else math.nan
@@ -60,8 +62,25 @@ def fit(
         metric=METRICS[objective],
         scores={name: score(objective, each, target) for name, each in predicted.items()},
         comparison=_compare(model, previous, table, predicted["personal"], target),
-        metrics=dict(weights) | {"validation_loss": loss},
+        metrics=dict(weights) | {"alone_weight": model.metadata.alone_weight, "validation_loss": loss},
     )
+
+
+def _blended(model: TabularModel, problem: Problem, constant: Array) -> tuple[TabularModel, Array]:
+    """A silo that holds much of the consortium's data also gets a model of its own, weighted by that share.
+
+    Validation cannot choose this weight: the shared model has seen the rows, and so looks better than it is.
+    """
+    alone = replace(model, state={}), replace(problem, start=np.zeros_like(problem.start)), constant
+    if not model.state:
+        return _personalised(*alone)
+    share = min((problem.unit.max() + 1) / max(model.state[CLASS_COUNTS].sum(), 1), _MAX_ALONE_WEIGHT)
+    model, scores = _personalised(model, problem, np.zeros(1))
+    if share < _MIN_ALONE_WEIGHT:
+        return model, scores
+    own_model, own_scores = _personalised(*alone)
+    metadata = model.metadata.model_copy(update={"alone_weight": float(share)})
+    return replace(model, metadata=metadata, alone=own_model), scores + share * (own_scores - scores)
 
 
 def _personalised(model: TabularModel, problem: Problem, offset: Array) -> tuple[TabularModel, Array]:

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
     Source: TypeAlias = str | Path | pandas.DataFrame | polars.DataFrame
 
-_METADATA_FILE, _WEIGHTS_FILE, _TREES_FILE = "tabular.json", "tabular.safetensors", "trees-{}.txt"
 _LINEAR = "personal.linear"
 _FEATURE_ROWS = 256
 
@@ -74,6 +73,8 @@ class Metadata(Settings):
     weights: tuple[float, float, float] = (1, 0, 0)
     """Of the shared model's scores, the linear correction and the trees' correction."""
     bias: tuple[float, ...] = (0,)
+    alone_weight: float = 0
+    """Of the model that was fitted without the shared track, in a weighted mean with this one."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +87,7 @@ class TabularModel(Model):
     """The shared track's. Empty for a silo on its own."""
     linear: Array
     trees: tuple[Any, ...]
+    alone: "TabularModel | None" = None
 
     def predict(self, rows: "Source", options: ReadOptions | None = None) -> Predictions:
         """Predict the target of each row.
@@ -122,7 +124,10 @@ class TabularModel(Model):
         """With `fold`, each row is scored only by the learners that were fitted without its fold."""
         inputs = own_inputs(self.metadata.own_columns, table, features)
         parts = [self.shared_scores(table, features), *self.corrections(inputs, fold)]
-        return np.asarray(np.tensordot(self.metadata.weights, parts, 1) + self.metadata.bias)
+        scores = np.tensordot(self.metadata.weights, parts, 1) + self.metadata.bias
+        if self.alone:
+            scores += self.metadata.alone_weight * (self.alone.scores(table, features, fold) - scores)
+        return np.asarray(scores)
 
     def shared_scores(self, table: RowTable, features: Array) -> Array:
         declaration = self.metadata.declaration
@@ -149,21 +154,23 @@ class TabularModel(Model):
                 corrections[1, rows] += scores.reshape(-1, outputs)
         return corrections / FOLDS if fold is None else corrections
 
-    def write(self, folder: Path) -> None:
-        (folder / _METADATA_FILE).write_text(self.metadata.model_dump_json(), encoding="utf-8")
+    def write(self, folder: Path, stem: str = "tabular") -> None:
+        (folder / f"{stem}.json").write_text(self.metadata.model_dump_json(), encoding="utf-8")
         arrays = {name: array.copy("C") for name, array in {**self.state, _LINEAR: self.linear}.items()}
-        (folder / _WEIGHTS_FILE).write_bytes(safetensors.numpy.save(arrays))
+        (folder / f"{stem}.safetensors").write_bytes(safetensors.numpy.save(arrays))
         for at, booster in enumerate(self.trees):
-            (folder / _TREES_FILE.format(at)).write_text(booster.model_to_string(), encoding="utf-8")
+            (folder / f"{stem}-trees-{at}.txt").write_text(booster.model_to_string(), encoding="utf-8")
+        if self.alone:
+            self.alone.write(folder, "alone")
 
     @classmethod
-    def read(cls, folder: Path, task: Predictor) -> Self:
-        metadata = Metadata.parse((folder / _METADATA_FILE).read_bytes(), folder / _METADATA_FILE)
-        state = safetensors.numpy.load_file(folder / _WEIGHTS_FILE)
-        files = sorted(folder.glob(_TREES_FILE.format("*")))
+    def read(cls, folder: Path, task: Predictor, stem: str = "tabular") -> Self:
+        metadata = Metadata.parse((folder / f"{stem}.json").read_bytes(), folder / f"{stem}.json")
+        state = safetensors.numpy.load_file(folder / f"{stem}.safetensors")
+        files = sorted(folder.glob(f"{stem}-trees-*.txt"))
         trees = tuple(load_trees(file.read_text(encoding="utf-8")) for file in files)
-        linear = state.pop(_LINEAR)
-        return cls(task, metadata, state, linear, trees)
+        linear, alone = state.pop(_LINEAR), cls.read(folder, task, "alone") if metadata.alone_weight else None
+        return cls(task, metadata, state, linear, trees, alone)
 
 
 def folds_of(table: RowTable) -> Array:

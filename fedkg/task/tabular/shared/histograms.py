@@ -159,7 +159,7 @@ def _summarise(
         else:
             firsts = np.r_[0, grid[:-1].searchsorted(kept[kept < NO_EDGE]).clip(max=_LEAVES - 1)]
         edges.append(np.r_[grid[firsts[1:]], np.full(MAX_BINS - len(firsts), NO_EDGE)])
-        moments.append(_moments(grid, _denoised_leaves(tree, _bulk(branches, noise), known)))
+        moments.append(_moments(grid, _denoised_leaves(tree, _bulk(branches, noise), known), noise))
         binned.append(np.r_[blanks, np.add.reduceat(leaves, firsts), np.zeros(MAX_BINS - len(firsts))])
     numbers = len(edges) - cells.regression
     arrays = {
@@ -198,8 +198,10 @@ def _bulk(branches: Array, noise: float) -> Array:
     return np.asarray((place >= sums[: end + 1].argmin()) & (place < end))
 
 
-def _moments(grid: Array, leaves: Array) -> tuple[float, float]:
-    """The mean and standard deviation, with each leaf's rows spread evenly over it."""
+def _moments(grid: Array, leaves: Array, noise: float) -> tuple[float, float]:
+    """The mean and standard deviation, less as much of each tail as noise could have made up."""
+    tail = min(2 * _THRESHOLD * noise, leaves.sum() / 10)
+    leaves = np.diff(np.r_[0, leaves.cumsum()].clip(tail, leaves.sum() - tail))
     middles = (grid[1:] + grid[:-1]) / 2
     mean = np.average(middles, weights=leaves)
     return mean, np.average(np.square(middles - mean) + np.diff(grid) ** 2 / 12, weights=leaves) ** 0.5
