@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fedkg.task.registry import load as load
     from fedkg.task.result import Result as Result
     from fedkg.task.stage import Gradient as Gradient
+    from fedkg.task.stage import SparseGradient as SparseGradient
     from fedkg.task.stage import Stage as Stage
     from fedkg.task.stage import Statistic as Statistic
     from fedkg.task.tabular.base import TabularTask as TabularTask
@@ -44,7 +45,7 @@ _EXPORTS = {
     "task.model": ["Fit", "Model"],
     "task.registry": ["load"],
     "task.result": ["Result"],
-    "task.stage": ["Gradient", "Stage", "Statistic"],
+    "task.stage": ["Gradient", "SparseGradient", "Stage", "Statistic"],
     "task.tabular.base": ["TabularTask"],
     "task.tabular.columns": ["Number", "Text"],
     "task.tabular.personal.model": ["Predictions", "TabularModel"],
