@@ -195,7 +195,9 @@ def is_date(text: str, form: str | None = None) -> bool:
     """Whether the text is a date in this format, or in any that is detected."""
     date = _split(text)[0]
     forms = [_CLOCK_FORMAT.sub("", form).strip()] if form else (*_FORMATS, *_BARE["week"])
-    return bool(re.search(r"\d\d", date)) and any(math.isfinite(_read_date(date, each)[0]) for each in forms)
+    return bool(re.search(r"\d\d", date)) and any(
+        EARLIEST <= _read_date(date, each)[0] < LATEST for each in forms
+    )
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -12,7 +13,8 @@ _log = logging.getLogger(__name__)
 
 def loose(text: str) -> str:
     """Ids that are joined from several columns are loosened part by part."""
-    return re.sub(r"(?<![^/])0+(?=\d+(?:/|$))", "", re.sub(r"(?:(?<=\d)\.0+|\.)(?=/|$)", "", text.casefold()))
+    text = re.sub(r"(?:(?<=\d)\.0+|\.)(?=/|$)", "", unicodedata.normalize("NFKC", text).casefold())
+    return re.sub(r"(?<![^/])0+(?=\d+(?:/|$))", "", text)
 
 
 def _by_loose(ids: Iterable[str]) -> dict[str, list[str]]:

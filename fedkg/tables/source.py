@@ -151,7 +151,10 @@ class _Loader:
 
     def _header(self, cells: Iterable[str]) -> Header | None:
         self.tried.append(header := Header(cells, self.schema, self.options, detect=self.strict))
-        narrow = len(header.names) < self.schema.min_columns or (self.schema.spread and not header.spread)
+        # At a job, a wide table may have lost its last unit's column.
+        narrow = len(header.names) < self.schema.min_columns or (
+            self.strict and self.schema.spread and not header.spread
+        )
         return None if header.missing or narrow else header
 
     def _reject(self, line: int, fault: str) -> None:

@@ -33,12 +33,13 @@ class DataStatus(Settings):
 
 
 def stamp_of(dataset: Dataset) -> str:
-    """Changes whenever the file or its registration does."""
+    """Changes whenever the file, a table joined to it, or its registration does."""
     try:
-        found = dataset.path.stat()
+        found = [Path(each).stat() for each in (dataset.path, *(dataset.options.get("joined") or ()))]
     except OSError:
         return "missing"
-    return f"{dataset.path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} {dataset.registrations}"
+    files = " ".join(f"{each.st_size} {each.st_mtime_ns} {each.st_ctime_ns}" for each in found)
+    return f"{dataset.path} {files} {dataset.registrations}"
 
 
 class Intake:

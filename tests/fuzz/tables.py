@@ -95,6 +95,9 @@ class Target:
                 "rows": shops,
                 "options": {"date_format": "excel", "columns": {"unit": "Store"}},
             },
+            sales("2", ("2024-01-13 09:30", "2024-01-13")) | {"options": {"orders": True}},
+            sales("-", ("3", "9")) | {"options": {"start_date": "2024-01-01", "frequency": "weekly"}},
+            {"read": "sales", "rows": [["sku", "Jan-25", "Feb-25"], ["x", "1", ""], ["Total", "1", "0"]]},
             {"read": "poi", "rows": snap, "separator": "\t", "options": {"preset": "snap"}},
             {"read": "catalog", "rows": [["id", "lat", "lng", "category"], ["p", "1.5", "2", "Café"]]},
             {

@@ -18,6 +18,7 @@ from fedkg.tasks.sales.data.reading import read_future
 from fedkg_cli.main import make_app
 from fedkg_cli.options import as_flags
 from fedkg_silo import datasets
+from fedkg_silo.intake import stamp_of
 
 
 def rows(table):
@@ -264,7 +265,7 @@ SHEETS = {
     "periods and totals": "From,2025-01-01,To,2025-03-31\nRow Labels,Jan-25,Feb-25,Mar-25,Grand Total\n"
     "tea,10,12,14,36\njam,5, - ,7,12\nGrand Total,15,12,21,48",
     "series": "Month,tea,jam,Total\n2025-01,10,5,15\n2025-02,12,0,12\n2025-03,14,7,21\nTotal,36,12,48",
-    "labels once": "Product,Month,Units\ntea,2025-01,10\n,2025-02,12\n,2025-03,14\ntea Total,,36\n"
+    "labels once": "Product,Month,Units\n,,kg\ntea,2025-01,10\n,2025-02,12\n,2025-03,14\ntea Total,,36\n"
     "jam,2025-01,5\n,2025-02,$ -\n,2025-03,7\nGrand Total,,48",
     "dates once": "Month,Product,Units\n2025-01,tea,10\n,jam,5\n2025-02,tea,12\n,jam,0\n"
     "2025-03,tea,14\n,jam,7",
@@ -286,9 +287,10 @@ def test_labels_of_two_levels_are_carried_down(read):
     assert (list(wide.series), list(wide.sales)) == (["N/jam", "N/tea", "S/tea"], [3, 1, 2, 5, 6])
 
 
-def test_a_stray_blank_is_not_carried_and_a_product_may_be_called_total(read):
+def test_a_stray_blank_is_not_carried_and_a_product_may_be_called_total(read, caplog):
     table = read(HEADER, *every(1, 3, series="Paste Total"), ",2024-01-04,9")
     assert (list(table.series), table.stats.set_aside) == (["Paste Total"], {"blank series_id": 1})
+    assert "'Paste Total' is read as a series" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -297,6 +299,8 @@ def test_a_stray_blank_is_not_carried_and_a_product_may_be_called_total(read):
 def test_a_layout_that_ties_series_together_cannot_be_registered(save, layout, cause):
     with pytest.raises(InputError, match=f"cannot be registered.*{cause}"):
         datasets.examine(save(SHEETS[layout]), ReadOptions(), task=None, name=None)
+    with pytest.raises(InputError, match=cause):
+        datasets.examine(save(SHEETS[layout]), ReadOptions(read_as="sales"), task="statistics", name=None)
 
 
 def test_a_wide_sheet_takes_up_periods_added_after_registration(save):
@@ -308,6 +312,48 @@ def test_a_wide_sheet_takes_up_periods_added_after_registration(save):
 def test_measures_are_not_taken_for_series(read):
     with pytest.raises(InputError, match=r"no column sales.*--wide series"):
         read("date,takings,price", "2025-01-01,1,2")
+
+
+def test_the_advice_for_wide_sheets_works(read):
+    serial = ["sku,45658,45689,45717", "tea,1200.5,1201.5,1202.5"]
+    with pytest.raises(InputError, match="--date-format excel"):
+        read(*serial)
+    assert read(*serial, date_format="excel").frequency == "monthly"
+    numbered = ["sku,W1,W2,W3", "tea,1,2,3"]
+    with pytest.raises(InputError, match="--start-date and --frequency"):
+        read(*numbered)
+    assert rows(read(*numbered, start_date="2025-01-06", frequency="weekly"))[-1] == "tea 2025-01-20 3"
+    noted = ["date,tea,jam,Remarks", "2025-01-01,1,2,wet"]
+    with pytest.raises(InputError, match="--column notes=YOURS"):
+        read(*noted)
+    assert rows(read(*noted, columns={"notes": "Remarks"})) == [
+        "jam 2025-01-01 2 wet",
+        "tea 2025-01-01 1 wet",
+    ]
+
+
+def test_a_change_in_a_joined_table_is_noticed(save):
+    stores = save("store,size\n1,5")
+    options = ReadOptions(join=stores, frequency="daily")
+    dataset = datasets.examine(save("\n".join(SHOPS)), options, task="sales", name=None)
+    before = stamp_of(dataset)
+    stores.write_text("store,size\n1,50")
+    assert stamp_of(dataset) != before
+
+
+def test_a_split_into_one_silo_writes_a_sheet_as_a_plain_table(save, tmp_path):
+    command = [
+        "split",
+        "sales",
+        str(save(SHEETS["labels once"])),
+        "--silos",
+        "1",
+        "--out",
+        str(tmp_path / "out"),
+    ]
+    CliRunner().invoke(make_app(), command, catch_exceptions=False)
+    [plain] = map(data.read, (tmp_path / "out/silos").iterdir())
+    assert (rows(plain), plain.stats.unfit_for_jobs) == (TIDY, None)
 
 
 def test_a_single_series_and_blanks(read):

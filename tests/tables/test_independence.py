@@ -402,3 +402,5 @@ def test_the_columns_of_a_wide_table_stay_apart(tmp_path):
     pyarrow.parquet.write_table(pa.table(odd | own), file)
     later = task.read(file, registered.options, strict=False)
     assert rows_by_unit("sales", later)["m"] == rows_by_unit("sales", registered)["m"]
+    pyarrow.parquet.write_table(pa.table({"date": own["date"]}), file)
+    assert len(task.read(file, registered.options, strict=False)) == 0

@@ -55,6 +55,9 @@ class Statistics(QueryTask[StatisticsSettings, "View", "StatisticsModel"]):
 
         return table if owner is self else View(owner, table, table.options)
 
+    def unfit_for_jobs(self, table: View) -> str | None:
+        return table.owner.unfit_for_jobs(table.table)
+
     def wanted_columns(self, settings: StatisticsSettings) -> Sequence[tuple[str, ColumnKind]]:
         return settings.columns
 

@@ -68,7 +68,9 @@ def parse_lines(cells: Cells, *, with_sales: bool, every_row: bool = False, time
     numeric = [name for name in further if kinds[name] == "number"]
     labels = [name for name in further if kinds[name] == "text"]
     settle_decimal(cells, ["sales"] * with_sales + numeric, labels, (units or series)[1])
-    sales = read_numbers(cells, "sales", dash=0.0) if with_sales else np.full(len(cells), np.nan)
+    wide = getattr(cells.options, "wide", None) == "series"
+    hint = " (if that column is no series, name it as a further one: --column notes=YOURS)" * wide
+    sales = read_numbers(cells, "sales", hint, dash=0.0) if with_sales else np.full(len(cells), np.nan)
     numbers = {name: _further_numbers(cells, name) for name in numeric}
     texts = {name: cells.texts(name) for name in further}
     group = series[1].astype(np.int64)

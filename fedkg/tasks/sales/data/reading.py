@@ -6,6 +6,7 @@ columns are looked up (`join`). What a step detects is stored in the options, an
 """
 
 import logging
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
@@ -151,7 +152,7 @@ def _refuse_repeat(lines: Lines, own: SalesOptions, row: int) -> NoReturn:
 
 
 def _check_series(lines: Lines, own: SalesOptions) -> None:
-    """Refuse what is unlikely to be the series that the user has in mind, and warn of ids spelt two ways."""
+    """Refuse what is unlikely to be the series that the user has in mind, and warn of doubtful ids."""
     cells, names = lines.cells, lines.series[0]
     if not (own.series or own.wide or "series_id" in cells.options.columns):
         if own.orders and (
@@ -169,6 +170,10 @@ def _check_series(lines: Lines, own: SalesOptions) -> None:
         if key(cells.titles["series_id"]) == "id":
             raise InputError(problem)
         _log.warning("%s", problem)
+    if own.totals != "keep":
+        used = names[np.unique(lines.series[1][lines.rows[np.diff(lines.group, prepend=-1) > 0]])]
+        if totals := [name for name in used if re.fullmatch(sheets.SUBTOTAL, name, re.IGNORECASE)]:
+            _log.warning("%s is read as a series; if it adds up others, remove it", shown(totals[0]))
     if alike := spelt_alike(names):
         one, other = map(shown, alike[0][:2])
         _log.warning(

@@ -60,9 +60,14 @@ def carry_labels_down(cells: Cells) -> None:
 
     Never at a job: without a unit's first row, the rows below would pass to the unit above.
     """
-    rows, parts = np.flatnonzero(cells.keep), id_parts(cells, "series_id")
+    if not cells.strict:
+        return
+    parts = id_parts(cells, "series_id")
     keys = [*parts, *(name for name in ("unit", "date") if name in cells)]
-    blanks = {name: cells.matches(name, "")[rows] for name in keys} if cells.strict else {}
+    empty = {name: cells.matches(name, "") for name in keys}
+    # A row with no label at all, such as one of units or an unnamed total, belongs to no group.
+    rows = np.flatnonzero(cells.keep & ~np.all(list(empty.values()), axis=0))
+    blanks = {name: blank[rows] for name, blank in empty.items()}
     grouped = [name for name, blank in blanks.items() if blank.any() and not blank[0]]
     if not grouped or all(blank.any() for blank in blanks.values()):
         return

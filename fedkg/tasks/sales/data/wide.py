@@ -90,6 +90,8 @@ def wide_hint(error: NoHeader) -> str:
         numbered = sum(bool(re.fullmatch(PERIOD_NUMBER, name)) for name in header.names)
         if "series_id" in header.found and numbered > 2 and "d1" not in map(key, header.names):
             return "; if its columns are numbered periods, add --start-date and --frequency"
+        if "series_id" in header.found and sum(is_date(name, "excel") for name in header.names) > 2:
+            return "; if its columns are dates as serial numbers, add --date-format excel"
         if "date" in header.found and "series_id" not in header.found and len(header.names) > 2:
             return "; if each column is a series, add --wide series"
     return ""
