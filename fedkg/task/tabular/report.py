@@ -81,7 +81,8 @@ def effects_section(silos: Silos) -> Section:
 def additive_section(declaration: Declaration, state: State) -> Section:
     """From the shared model's weights alone, so the coordinator's report has it too."""
     weights, scales, starts = state[WEIGHTS].numpy(), Scales.from_state(state), term_starts(declaration)
-    counts, rows = np.r_[0, state[COUNTS].numpy()] + 1e-9, []
+    counts = np.r_[0, state[COUNTS].numpy()] + 1e-9
+    rows: list[tuple[str, float, str, str]] = []
     labels = [
         ["blank", *(f"from {edge:.4g}" for edge in (column.low, *edges[edges < NO_EDGE]))]
         for column, edges in zip(declaration.numbers, scales.edges, strict=True)
@@ -100,19 +101,15 @@ def additive_section(declaration: Declaration, state: State) -> Section:
         spreads = np.sqrt(np.average(np.square(weights[span]), 0, counts[span]))
         seen = np.flatnonzero(counts[span] >= min(1, counts[span].max()))
         effects = weights[span][seen, spreads.argmax()]
-        rows.append(
-            (
-                column.name,
-                float(spreads.max()),
-                *(names[seen[at]] for at in (effects.argmin(), effects.argmax())),
-            )
-        )
+        lowest, highest = names[seen[effects.argmin()]], names[seen[effects.argmax()]]
+        rows.append((column.name, float(spreads.max()), lowest, highest))
     unit = "standard deviations of the target" if declaration.objective == "regression" else "log-odds"
     which = " Each row is for the class that the column moves most." * (declaration.objective == "multiclass")
+    rows.sort(key=lambda row: -row[1])
     return Section(
         title="The shared model",
         columns=["column", "effect", "lowest at", "highest at"],
-        rows=sorted(rows, key=lambda row: -row[1]),
+        rows=rows,
         paragraphs=[
             f"The effect is the standard deviation of the column's term over the rows, in {unit}.{which}"
         ],
