@@ -151,6 +151,10 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
         )
         return found if found and self.column_kinds.get(found, kind) == kind else None
 
+    def required_columns(self, settings: SettingsT) -> Sequence[str]:
+        """Our names for the columns without which a silo refuses the job, by the header that it registered."""
+        return ()
+
     def describe(self, table: TableT, public: PublicT | None = None) -> dict[str, Any]:
         """What `data check` prints, as JSON values. `last` is the newest row's time in ISO 8601."""
         return {"columns": table.options.columns, "last": None}

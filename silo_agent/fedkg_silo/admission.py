@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from fedkg.engine.periods import MONTHS, Period
 from fedkg.engine.spec import MAX_SILOS, JobSpec, cohort_is_safe, third_of
 from fedkg.privacy.accounting import cost_of, guarantee_of
-from fedkg.tables.names import shown
+from fedkg.tables.names import key, shown
 from fedkg.task.query import QueryTask, reader_of
 from fedkg.task.registry import get_task, usable_tasks
 from fedkg_crypto.hashing import sha256
@@ -50,9 +50,14 @@ def tasks_on_offer(policy: Policy, dataset: Dataset) -> list[str]:
 
 def _check_columns(dataset: Dataset, spec: JobSpec) -> None:
     """By the header that was registered, so that no row decides a refusal."""
-    if not isinstance(task := get_task(spec.task), QueryTask):
+    task, columns = get_task(spec.task), dataset.options.get("columns", {})
+    for name in task.required_columns(spec.task_settings()):
+        if key(name) not in map(key, columns):
+            remedy = "if it has another name there, register the file again with --column"
+            raise Refusal(wire.NO_SUCH_COLUMN, f"{dataset.name} has no column {shown(name)}; {remedy}")
+    if not isinstance(task, QueryTask):
         return
-    reader, columns = reader_of(dataset.task, dataset.options), dataset.options["columns"]
+    reader = reader_of(dataset.task, dataset.options)
     if spec.period and not reader.has_dates:
         raise Refusal(wire.NO_SUCH_COLUMN, f"the job names a period, and {dataset.name} has no dates")
     for name, kind in task.wanted_columns(spec.task_settings()):

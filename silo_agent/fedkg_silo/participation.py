@@ -48,7 +48,8 @@ class Participation:
         self._home, self._fetch, self._witness = home, fetch, witness
         self.job_hash = job_hash
         self.job = open_job(spec, fetch)
-        self.snapshot = self.job.start().for_silos
+        with refusing(wire.MALFORMED):
+            self.snapshot = self.job.start().for_silos
         self._dataset = home.registry.now().even_if_removed(spec.dataset)
         self._forgotten = home.forgotten.hashes(self._dataset)
         try:

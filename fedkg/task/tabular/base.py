@@ -121,6 +121,9 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
 
         return units(table, self.declaration(context.settings))
 
+    def required_columns(self, settings: Any) -> Sequence[str]:
+        return [self.declaration(settings).target]
+
     def without(self, table: RowTable, forgotten: Callable[[str], bool]) -> RowTable:
         return table.without(forgotten)
 

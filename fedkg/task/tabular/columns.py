@@ -15,7 +15,7 @@ Label = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str
 LARGEST_NUMBER = 1e15
 DEFAULT_RANGE = (-1e9, 1e9)
 _MAX_CATEGORIES = 4096
-_MAX_WEIGHTS = 100_000
+_MAX_WEIGHTS, _MAX_WEIGHTS_PER_ROW = 100_000, 2000
 
 Bound = Annotated[float, Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]
 
@@ -104,6 +104,10 @@ class Declaration(Settings):
             raise ValueError("target_range needs its low end below its high end")
         if self.outputs * sum(column.categories for column in self.texts) > _MAX_WEIGHTS:
             raise ValueError(f"classes times categories exceeds {_MAX_WEIGHTS:,}; declare fewer of either")
+        if self.outputs * len(self.shared) > _MAX_WEIGHTS_PER_ROW:
+            raise ValueError(
+                f"classes times columns exceeds {_MAX_WEIGHTS_PER_ROW:,}; declare fewer of either"
+            )
         return self
 
     @property
