@@ -103,7 +103,8 @@ def simulate(
     if not isinstance(data, Mapping):
         public = public_file(kind, Path(data)) if public is None else public
         data = silo_files(Path(data))
-    tables = {checked_name(name): kind.read(source, options) for name, source in data.items()}
+    own = kind.beside_public(public, options) if options and public is not None else options
+    tables = {checked_name(name): kind.read(source, own) for name, source in data.items()}
     if len(tables) < (2 if method == "private" else 1):
         raise InputError(f"{len(tables)} silo(s) are too few for the method {method}")
     kind.check_simulated(list(tables.values()), settings or {})

@@ -1,6 +1,5 @@
 """`fedkg data`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,7 +18,7 @@ app = typer.Typer(help="Inspect a table before using it.", no_args_is_help=True)
 def check(
     task: TableTask,
     file: TableFile,
-    catalog: Annotated[Path | None, typer.Option(help="Also match the rows to this catalogue.")] = None,
+    catalog: Annotated[str | None, typer.Option(help="Also match the rows to this catalogue.")] = None,
     as_json: AsJson = False,
     *,
     options: "ReadOptions",
@@ -28,7 +27,7 @@ def check(
     from fedkg.task.registry import get_task
 
     reader = get_task(task)
-    table = reader.read(file, options)
+    table = reader.read(file, reader.beside_public(catalog, options) if catalog else options)
     public = reader.open_public(reader.pack_public(catalog, options)) if catalog else None
     facts = reader.describe(table, public)
     if as_json:

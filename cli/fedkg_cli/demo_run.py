@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,12 +49,18 @@ def run_demo(
             Path(scratch), threads=max(1, (os.cpu_count() or 1) // len(files))
         ) as federation:
             federation.start_coordinator()
-            tables = {name: task.read(path, options) for name, path in files.items()}
+            public = public_file(task, data)
+            own = task.beside_public(public, options) if public else options
+            tables = {name: task.read(path, own) for name, path in files.items()}
             task.check_simulated(list(tables.values()), choices["settings"])
             settings = task.suggest_settings(tables.values(), choices["settings"])
             request = JobRequest.parse(choices | {"task": task.name, "settings": settings}, "the job")
             request.task_settings()
-            _train(federation, request, files, public_file(task, data), options)
+            sources = {
+                name: ["--data", path, *as_flags(own.without_unused(tables[name].options))]
+                for name, path in files.items()
+            }
+            _train(federation, request, sources, public, options)
             _collect_models(federation, task, out)
         _conclude(federation, task, tables, out, synthetic=synthetic)
 
@@ -62,7 +68,7 @@ def run_demo(
 def _train(
     federation: LocalFederation,
     request: JobRequest,
-    files: Mapping[str, Path],
+    files: Mapping[str, Sequence[object]],
     public: Path | None,
     options: ReadOptions,
 ) -> None:
@@ -72,9 +78,9 @@ def _train(
         "epsilon_total": max(request.epsilon, 8),
         "least_cohort": least,
     }
-    joining = ["--task", request.task, *as_flags(options), *(f"--policy={k}={v}" for k, v in policy.items())]
+    joining = ["--task", request.task, *(f"--policy={k}={v}" for k, v in policy.items())]
     note(f"Enrolling {len(files)} silos under a new certificate authority at {federation.address}")
-    federation.enrol({name: ["--data", path, *joining] for name, path in files.items()})
+    federation.enrol({name: [*flags, *joining] for name, flags in files.items()})
     for name in files:
         federation.start(name)
     federation.run(

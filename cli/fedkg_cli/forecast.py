@@ -15,11 +15,9 @@ if TYPE_CHECKING:
 @reads_tables
 def forecast(
     model: Annotated[Path, typer.Argument(help="A personal sales model's folder.")],
-    history: Annotated[
-        Path, typer.Option(help="Past sales, with the columns that the model was trained on.")
-    ],
+    history: Annotated[str, typer.Option(help="Past sales, with the columns that the model was trained on.")],
     future: Annotated[
-        Path, typer.Option(help="The rows to forecast: series_id, date and the known-ahead columns.")
+        str, typer.Option(help="The rows to forecast: series_id, date and the known-ahead columns.")
     ],
     *,
     options: "ReadOptions",

@@ -1,6 +1,5 @@
 """The table reader's options, shared by every command that reads a table."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,7 +11,13 @@ if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
 
 TableTask = Annotated[str, typer.Argument(metavar="TASK", help="The task that the table is for.")]
-TableFile = Annotated[Path, typer.Argument(metavar="FILE", help="CSV, TSV (also zipped), Parquet or xlsx.")]
+# Tables are named by `str`, since a `Path` would drop one of a URL's slashes.
+TableFile = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE", help="CSV, Parquet, xlsx or GeoJSON; a folder or glob; or a database's URL."
+    ),
+]
 
 _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "column": (list[str], "OURS=THEIRS", "Name a column, as in user_id=Member. May be repeated."),
@@ -23,6 +28,8 @@ _OPTIONS: dict[str, tuple[Any, str, str]] = {
     "separator": (str, "CHAR", "What stands between cells."),
     "decimal": (str, ".|,", "The decimal mark."),
     "sheet": (str, "NAME", "The sheet of a workbook."),
+    "query": (str, "SQL", "For a database: a SELECT statement, or a table's name."),
+    "password_file": (str, "FILE", "Holds the database's password. Default: PGPASSWORD or ~/.pgpass."),
 }
 
 

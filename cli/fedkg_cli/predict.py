@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @reads_tables
 def predict(
     model: Annotated[Path, typer.Argument(help="A personal tabular model's folder.")],
-    rows: Annotated[Path, typer.Option(help="Rows with the columns that the model was trained on.")],
+    rows: Annotated[str, typer.Option(help="Rows with the columns that the model was trained on.")],
     *,
     options: "ReadOptions",
 ) -> None:

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 @reads_tables
 def recommend(
     model: Annotated[Path, typer.Argument(help="A personal next-place model's folder.")],
-    history: Annotated[Path, typer.Option(help="Check-ins. A request reads only its user's earlier ones.")],
-    requests: Annotated[Path, typer.Option(help="Who is asking, and for when: user_id and timestamp.")],
+    history: Annotated[str, typer.Option(help="Check-ins. A request reads only its user's earlier ones.")],
+    requests: Annotated[str, typer.Option(help="Who is asking, and for when: user_id and timestamp.")],
     k: Annotated[int, typer.Option("-k", min=1, help="Places for each request.")] = 10,
     reasons: Annotated[bool, typer.Option("--reasons", help="Add a column that says why.")] = False,
     *,

@@ -29,6 +29,9 @@ def split(
         float, typer.Option(help="With dirichlet: the smaller, the more the silos differ.")
     ] = 0.5,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    catalog: Annotated[
+        str | None, typer.Option(help="poi: the catalogue of places. Default: one made from the rows.")
+    ] = None,
     as_json: AsJson = False,
     *,
     options: "ReadOptions",
@@ -42,9 +45,9 @@ def split(
         raise InputError("--alpha must be between 0.001 and 1,000,000")
     chosen = get_task(task)
     require_vacant(out)
-    table = chosen.splittable(file, options)
+    table = chosen.splittable_beside(file, catalog, options) if catalog else chosen.splittable(file, options)
     result = splitter.split(table, out, by or chosen.default_split, silos, alpha, seed)
-    for name in table.public:
+    for name in () if catalog else table.public:
         note(f"{name} was made from these rows, yet counts as public: use it for research only.")
     if as_json:
         print_json(result)

@@ -46,6 +46,8 @@ class Cells:
     """The columns that tell the user which row a message is about."""
     spread: list[tuple[str, pa.ChunkedArray]] = field(default_factory=list)
     """The titles and cells of the columns that `Schema.spread` chose."""
+    parts: list[tuple[str, int]] = field(default_factory=list)
+    """For a table in several files, each one's name and first row."""
 
     def __len__(self) -> int:
         return len(self.keep)
@@ -112,7 +114,9 @@ class Cells:
             row = int(np.argmax(rows & self.keep))
             keys = "".join(f", {each} {self.cell(each, row)}" for each in self.key_columns if each != name)
             title = shown(self.titles[name])[1:-1]
-            raise InputError(f"data row {row + 1:,}{keys}: {title} {self.cell(name, row)} {problem}")
+            part, first = next(((f"{n}: ", at) for n, at in self.parts[::-1] if at <= row), ("", 0))
+            where = f"{part}data row {row - first + 1:,}{keys}"
+            raise InputError(f"{where}: {title} {self.cell(name, row)} {problem}")
         self.set_aside(rows, f"unusable {name}")
 
     def cell(self, name: str, row: int) -> str:

@@ -9,6 +9,15 @@ def key(name: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
 
 
+def untyped(name: str) -> str:
+    """Without the type that RecBole's headers carry, as in `user_id:token`."""
+    return re.sub(r":(token|float)(_seq)?$", "", name)
+
+
+def same_column(one: str, other: str) -> bool:
+    return key(untyped(one)) == key(untyped(other))
+
+
 def snake_case(name: str) -> str:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", unicodedata.normalize("NFC", name))
     return re.sub(r"[\W_]+", "_", words).strip("_").lower()

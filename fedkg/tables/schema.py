@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fedkg.errors import InputError
 from fedkg.tables.limits import MAX_COLUMNS, MAX_ROWS
-from fedkg.tables.names import key, shown, snake_case
+from fedkg.tables.names import key, shown, snake_case, untyped
 from fedkg.tables.options import ReadOptions
 
 
@@ -48,15 +48,30 @@ class Schema:
 class Header:
     """One row, read as column names."""
 
-    def __init__(self, cells: Iterable[str], schema: Schema, options: ReadOptions, *, detect: bool) -> None:
+    def __init__(
+        self,
+        cells: Iterable[str],
+        schema: Schema,
+        options: ReadOptions,
+        *,
+        detect: bool,
+        constants: Mapping[str, str] | None = None,
+    ) -> None:
         self.names = [cell.strip() for cell in cells]
         while self.names and not self.names[-1]:
             self.names.pop()
+        self.width = len(self.names)
+        """The cells in each row. After them come the `constants`: columns of one value, by position."""
+        self.constants: dict[int, str] = {}
+        for name, value in (constants or {}).items():
+            if key(name) not in map(key, self.names):
+                self.constants[len(self.names)] = value
+                self.names.append(name)
         if len(self.names) > MAX_COLUMNS:
             raise InputError(f"more than {MAX_COLUMNS:,} columns")
         self.schema, self._options, self._detect = schema, options, detect
         self._given = {snake_case(ours): theirs for ours, theirs in options.columns.items()}
-        self._keys = [key(name) for name in self.names]
+        self._keys = [key(untyped(name)) for name in self.names]
         self.found = {each.name: found for each in schema.fields if (found := self._locate(each))}
         self.missing = [each.name for each in schema.fields if each.required and each.name not in self.found]
         self.spread = schema.spread(self) if schema.spread and not self.missing else []
@@ -65,14 +80,18 @@ class Header:
         """The positions of one column, or of all the parts of `a+b`."""
         if name in self.names:
             return [self.names.index(name)]
-        parts = [key(part) for part in name.split("+")]
+        parts = [key(untyped(part) if part in self.names else part) for part in name.split("+")]
         found = all(part and part in self._keys for part in parts)
         return [self._keys.index(part) for part in parts] if found else []
+
+    def _may_lack(self, ours: str) -> bool:
+        """Whether `--column` may have meant another table's column."""
+        return self.schema.companion or ours in self._options.found_elsewhere
 
     def _locate(self, wanted: Field) -> list[int]:
         if wanted.name in self._given:
             found = self._find(self._given[wanted.name])
-            if found or not self.schema.companion:
+            if found or not self._may_lack(wanted.name):
                 return found
         if not self._detect or not wanted.by_own_name:
             return []
@@ -91,7 +110,7 @@ class Header:
                     columns[ours] = found
                 elif ours not in fields and not self.schema.companion:
                     raise InputError(f"--column {ours}: choose from {', '.join(fields)}")
-            elif not self.schema.companion:
+            elif not self._may_lack(ours):
                 raise InputError(self.lacks([ours]))
         if self.schema.further and (self._detect or self.schema.growing):
             columns |= self._further(columns)
@@ -109,7 +128,7 @@ class Header:
             # pandas writes its index under no name, and reads that back as "Unnamed: 0".
             skipped = re.fullmatch(rf"unnamed\d+|{self.schema.skipped}", plain) or position in spread
             if not skipped and [position] not in used:
-                ours = f"other_{snake_case(name)}" if plain in reserved else snake_case(name)
+                ours = "other_" * (plain in reserved) + snake_case(untyped(name))
                 further[spelling.get(key(ours), ours)] = [position]
         if len(further) > self.schema.further:
             raise InputError(f"{len(further):,} further columns; the limit is {self.schema.further:,}")
@@ -131,7 +150,7 @@ class NoHeader(InputError):
 
 def no_header(candidates: Iterable[Header]) -> InputError:
     """The error for the row that came closest to being a header."""
-    named = [each for each in candidates if each.names]
+    named = [each for each in candidates if each.width]
     if not named:
         return InputError("it is empty; it needs at least a header")
     best = min(named, key=lambda each: (len(each.missing), -len(each.names)))

@@ -1,4 +1,4 @@
-"""Opens a file or data frame as `Cells`. Every table that fedkg reads comes in here.
+"""Opens a file, folder, query or data frame as `Cells`. Every table that fedkg reads comes in here.
 
 Each kind of source gives a header and a stream of Arrow tables; all that follows is the same for every kind.
 Nothing is written to disk, so no copy of the data can outlive the process.
@@ -12,7 +12,7 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from os import PathLike
 from pathlib import Path
@@ -24,11 +24,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkg.errors import InputError
-from fedkg.tables import delimited
+from fedkg.tables import database, delimited, geo
 from fedkg.tables.archive import unzipped
 from fedkg.tables.cells import Cells
 from fedkg.tables.limits import MAX_FILE_BYTES, MAX_HEADER_ROW
+from fedkg.tables.location import Part, Url, as_url, find_parts
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.parts import read_parts
 from fedkg.tables.schema import Header, NoHeader, Schema, no_header
 from fedkg.tables.stats import ReadStats
 from fedkg.tables.typed import as_numpy, join_cells, read_frame, scalar
@@ -40,13 +42,22 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def open_table(source: Any, schema: Schema, options: ReadOptions, *, strict: bool = True) -> Iterator[Cells]:
     """Faults met while the table is open carry its name. Unless `strict`, nothing is detected."""
-    is_file = isinstance(source, str | PathLike)
-    name = str(source) if is_file else "the data frame"
+    url = as_url(source)
+    name = str(source) if isinstance(source, str | PathLike) else "the data frame"
     if not strict and not (options.columns and options.decimal and (options.date_format or not schema.dated)):
         raise InputError(f"{name}: its formats are not settled; register the data set first")
     loader = _Loader(schema, options, strict)
+    with _naming(name):
+        yield loader.query(url) if url else loader.open(source)
+    if loader.stats.set_aside:
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in loader.stats.set_aside.items())
+        _log.warning("%s: rows set aside (%s)", name, reasons)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        yield loader.file(Path(source)) if is_file else loader.arrow(read_frame(source, options.decimal))
+        yield
     except MemoryError:
         raise  # Arrow's is an ArrowException too, but no fault of the file's.
     except NoHeader as error:
@@ -55,9 +66,6 @@ def open_table(source: Any, schema: Schema, options: ReadOptions, *, strict: boo
         raise InputError(f"{name}: {str(error).splitlines()[0]}") from None
     except OSError as error:
         raise InputError(f"cannot read {name}: {str(error.strerror or error).splitlines()[0]}") from None
-    if loader.stats.set_aside:
-        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in loader.stats.set_aside.items())
-        _log.warning("%s: rows set aside (%s)", name, reasons)
 
 
 @dataclass
@@ -67,6 +75,37 @@ class _Loader:
     strict: bool
     stats: ReadStats = field(default_factory=ReadStats)
     tried: list[Header] = field(default_factory=list)
+    constants: dict[str, str] = field(default_factory=dict)
+    """Columns that a part's folders give to all its rows."""
+
+    def open(self, source: Any) -> Cells:
+        if not isinstance(source, str | PathLike):
+            self._refuse_query()
+            return self.arrow(read_frame(source, self.options.decimal))
+        if (parts := find_parts(Path(source))) is None:
+            return self.file(Path(source))
+        return read_parts(parts, self._part, self.options, strict=self.strict)
+
+    def _part(self, part: Part, options: ReadOptions) -> Cells:
+        with _naming(part.name):
+            cells = replace(self, options=options, tried=[], constants=part.constants).file(part.path)
+        self._limit(self.stats.rows)
+        return cells
+
+    def query(self, url: Url) -> Cells:
+        def limited(blocks: Iterable[pa.Table], rows: int = 0) -> Iterator[pa.Table]:
+            for block in blocks:
+                self._limit(rows := rows + len(block))
+                yield block
+
+        with database.run_query(url, self.options) as (names, blocks):
+            if not (header := self._header(names)):
+                raise no_header(self.tried)
+            return self._collect(header, limited(blocks))
+
+    def _refuse_query(self) -> None:
+        if self.options.query and not self.schema.companion:
+            raise InputError("not a database, so --query does not apply; give another table's as URL#QUERY")
 
     def file(self, path: Path) -> Cells:
         if path.is_char_device():
@@ -75,8 +114,11 @@ class _Loader:
         with path.open("rb") as opened:
             file: Any = opened if opened.seekable() else io.BytesIO(opened.read())
             file = file if self.schema.header else unzipped(file)
-            magic = file.read(4)
+            magic = (start := file.read(len(database.SQLITE_MAGIC)))[:4]
             file.seek(0)
+            if start == database.SQLITE_MAGIC and not self.schema.header:
+                return self.query(Url("sqlite", f"/{path}", ""))
+            self._refuse_query()
             # Without a header, the first bytes are some user's id.
             if self.schema.header or magic not in (b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
                 return self._text(gzip.open(file) if magic.startswith(b"\x1f\x8b\x08") else file)
@@ -95,7 +137,7 @@ class _Loader:
         try:
             parquet = pyarrow.parquet.ParquetFile(file)
             self._limit(parquet.metadata.num_rows)
-            return self.arrow(parquet.read())
+            return self.arrow(geo.from_geoparquet(parquet.read(), parquet.schema))
         except MemoryError:
             raise
         except pa.ArrowException as error:
@@ -111,12 +153,12 @@ class _Loader:
             several = f"the sheets {', '.join(map(repr, found))} all hold data; choose with --sheet"
             raise InputError(several) if found else no_header(self.tried)
         [(name, (top, header, rows))] = found.items()
-        records = [delimited.fit(cells, len(header.names)) for cells in rows[top:]]
+        records = [delimited.fit(cells, header.width) for cells in rows[top:]]
         for number, record in enumerate(records, top + 1):
             if isinstance(record, str):
                 self._reject(number, record)
         kept = [cells for cells in records if cells and isinstance(cells, list)]
-        columns = {str(at): [cells[at] or None for cells in kept] for at in range(len(header.names))}
+        columns = {str(at): [cells[at] or None for cells in kept] for at in range(header.width)}
         return self._collect(header, [pa.table(columns)], sheet=name, header_row=top)
 
     def _text(self, binary: Any) -> Cells:
@@ -126,12 +168,28 @@ class _Loader:
             lines += int(np.count_nonzero(np.frombuffer(block, "u1") == ord("\n"))) or block.count(b"\r")
             self._limit(lines - 1, binary.tell())
         binary.seek(0)
+        start = binary.read(1000)
+        binary.seek(0)
+        if geo.is_json(start) and not self.schema.header:
+            return self._geojson(binary.read().decode(errors="strict" if self.strict else "replace"))
         encoding = _encoding(self.options.encoding or self.schema.encoding)
         file = io.TextIOWrapper(binary, encoding, delimited.MARK)
         head = [line for _ in range(2 * MAX_HEADER_ROW) if (line := delimited.read_line(file))]
         header, separator, row, top = self._text_header([line.replace("\ufeff", "") for line in head])
-        blocks = delimited.read_blocks(file, head, top, separator, len(header.names), self._reject)
+        blocks = delimited.read_blocks(file, head, top, separator, header.width, self._reject)
         return self._collect(header, blocks, encoding=encoding, separator=separator, header_row=row)
+
+    def _geojson(self, text: str) -> Cells:
+        features = geo.Features(text, self.options.decimal)
+        if self.strict and None in features.rows:
+            raise InputError(f"item {features.rows.index(None) + 1:,} is not a GeoJSON feature")
+        # Rows decide which properties there are, so a job takes the names from the registration.
+        settled = (part for title in self.options.columns.values() for part in title.split("+"))
+        names = features.names() if self.strict else sorted(set(settled) - set(self.constants))
+        if not (header := self._header(names)):
+            raise no_header(self.tried)
+        wanted = {header.names[at] for found in header.columns().values() for at in found}
+        return self._collect(header, [features.table(names, {n for n in names if n.strip() in wanted})])
 
     def _text_header(self, lines: list[str]) -> tuple[Header, str, int, int]:
         """The header, its separator, and its first and last line. The first line that fits is taken."""
@@ -150,9 +208,10 @@ class _Loader:
         return [at for at in range(min(rows, MAX_HEADER_ROW)) if self.options.header_row in (None, at + 1)]
 
     def _header(self, cells: Iterable[str]) -> Header | None:
-        self.tried.append(header := Header(cells, self.schema, self.options, detect=self.strict))
+        header = Header(cells, self.schema, self.options, detect=self.strict, constants=self.constants)
+        self.tried.append(header)
         # At a job, a wide table may have lost its last unit's column.
-        narrow = len(header.names) < self.schema.min_columns or (
+        narrow = header.width < self.schema.min_columns or (
             self.strict and self.schema.spread and not header.spread
         )
         return None if header.missing or narrow else header
@@ -175,9 +234,12 @@ class _Loader:
         wanted = header.columns()
         read = sorted({at for found in wanted.values() for at in found}.union(header.spread))
         names = [header.names[at] for at in read]
+        own = [at for at in read if at < header.width]
         table = pa.concat_tables(
-            self._without_header(_non_empty(each).select(read), names) for each in blocks
+            self._without_header(_non_empty(each).select(own), names[: len(own)]) for each in blocks
         )
+        for at in read[len(own) :]:
+            table = table.append_column(str(at), pa.repeat(scalar(header.constants[at]), len(table)))
         self._limit(len(table))
         self.stats.rows += len(table)
         self.stats.ignored_columns = tuple(n for at, n in enumerate(header.names) if n and at not in read)

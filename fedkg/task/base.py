@@ -165,6 +165,10 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
             raise self._lacks("public table")
         return b""
 
+    def beside_public(self, public: Any, options: ReadOptions) -> ReadOptions:
+        """The options for a silo's table, where one command's `options` also serve the public table."""
+        return options
+
     def open_public(self, packed: bytes) -> PublicT:
         """Parse what `pack_public` made. The bytes may come from anyone."""
         if packed:
@@ -238,6 +242,10 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
 
     def splittable(self, source: Any, options: ReadOptions) -> Splittable:
         raise self._lacks("way to split a table")
+
+    def splittable_beside(self, source: Any, public: Any, options: ReadOptions) -> Splittable:
+        """For a table that comes with its public table."""
+        raise self._lacks("catalogue")
 
     def released_sections(self, context: Context[SettingsT, PublicT], state: State) -> list[Section]:
         """The report's sections that need only the shared track."""

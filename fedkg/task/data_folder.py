@@ -6,17 +6,19 @@ from fedkg.errors import InputError
 from fedkg.service.names import checked_name
 from fedkg.task.base import Task
 
-_ENDINGS = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz", ".parquet", ".xlsx")
+_ENDINGS: tuple[str, ...] = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz", ".parquet", ".xlsx")
+_ENDINGS += (".csv.zip", ".geojson", ".geojsonl", ".geoparquet", ".inter", ".item")
 
 
 def _tables(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in sorted(folder.glob("[!.~]*")):
-        for ending in _ENDINGS:
-            if path.name.lower().endswith(ending):
-                name = path.name[: -len(ending)]
-                if found.setdefault(name, path) != path:
-                    raise InputError(f"both {found[name]} and {path} hold {name}; keep one")
+        ending = next(filter(path.name.lower().endswith, _ENDINGS), "")
+        # A folder holds one table in parts.
+        if ending or (path.is_dir() and not path.name.startswith("_")):
+            name = path.name[: len(path.name) - len(ending)]
+            if found.setdefault(name, path) != path:
+                raise InputError(f"both {found[name]} and {path} hold {name}; keep one")
     return found
 
 

@@ -1,10 +1,10 @@
 """Registering a silo's data, and reading it afterwards with the column types and formats fixed then."""
 
-from pathlib import Path
 from typing import Any
 
 from fedkg.errors import InputError
 from fedkg.service.names import checked_name
+from fedkg.tables.location import Location, located
 from fedkg.tables.options import ReadOptions
 from fedkg.task.base import Task
 from fedkg.task.installed import is_built_in, task_names
@@ -19,9 +19,9 @@ def _recognising(built_in: bool) -> list[Task]:
     return [task for task in tasks if not task.reads_any_table]
 
 
-def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | None) -> Dataset:
+def examine(path: Location, options: ReadOptions, *, task: str | None, name: str | None) -> Dataset:
     """Read the file strictly. Without `task`, it must be one that exactly one task can read."""
-    tables = {}
+    tables, location = {}, located(path)
     faults: dict[str, str] = {}
     # Users' tasks may be slow to import, so they are tried only if no built-in one reads the file.
     for candidates in [[get_task(task)]] if task else map(_recognising, (True, False)):
@@ -42,7 +42,7 @@ def examine(path: Path, options: ReadOptions, *, task: str | None, name: str | N
     [(task, table)] = tables.items()
     if reason := get_task(task).unfit_for_jobs(table):
         raise InputError(f"{path} cannot be registered: {reason}")
-    return Dataset(checked_name(name or task), task, path.absolute(), table.options.model_dump(mode="json"))
+    return Dataset(checked_name(name or task), task, location, table.options.model_dump(mode="json"))
 
 
 def check_registrable(decisions: Decisions, new: Dataset) -> None:

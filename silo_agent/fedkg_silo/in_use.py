@@ -134,7 +134,7 @@ class InUse:
 
     def _swap_data(self) -> None:
         erased = len(self._home.forgotten.hashes(self._dataset()))
-        table, stamp = self._intake.accept()
+        table, stamp = self._intake.accept(following=True)
         with self._lock:
             self._table, self._stamp, self._table_erasures = table, stamp, erased
         logs.info("serving new data", dataset=self._name)

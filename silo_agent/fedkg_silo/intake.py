@@ -3,6 +3,7 @@
 A job reads the file without this check, because what a silo releases must not depend on a silo-wide figure.
 """
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any, Literal
 from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.storage.files import locked, write_private
+from fedkg.tables.location import find_parts
 from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task
+from fedkg_crypto.hashing import sha256
 from fedkg_silo import datasets
 from fedkg_silo.data_summary import DataSummary
 from fedkg_silo.home import Home
@@ -33,13 +36,23 @@ class DataStatus(Settings):
 
 
 def stamp_of(dataset: Dataset) -> str:
-    """Changes whenever the file, a table joined to it, or its registration does."""
+    """Changes whenever a file, a part, a joined table or the registration does.
+
+    A database shows no such sign.
+    """
+    files = [*(() if dataset.is_query else [dataset.path]), *(dataset.options.get("joined") or ())]
     try:
-        found = [Path(each).stat() for each in (dataset.path, *(dataset.options.get("joined") or ()))]
-    except OSError:
+        state = " ".join(_files_stamp(Path(each)) for each in files)
+    except (OSError, InputError):
         return "missing"
-    files = " ".join(f"{each.st_size} {each.st_mtime_ns} {each.st_ctime_ns}" for each in found)
-    return f"{dataset.path} {files} {dataset.registrations}"
+    return f"{dataset.path} {state} {dataset.registrations}"
+
+
+def _files_stamp(path: Path) -> str:
+    if (parts := find_parts(path)) is not None:
+        return sha256(repr([(part.name, _files_stamp(part.path)) for part in parts]).encode()).hex()
+    found = path.stat()
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
 
 
 class Intake:
@@ -53,10 +66,18 @@ class Intake:
         except FileNotFoundError:
             return DataStatus()
 
-    def accept(self, *, strict: bool = False, force: bool = False) -> tuple[Any, str]:
-        """The table less the forgotten units, and its stamp. Later data is compared with this."""
+    def accept(
+        self, *, strict: bool = False, force: bool = False, following: bool = False
+    ) -> tuple[Any, str]:
+        """The table less the forgotten units, and its stamp. Later data is compared with this.
+
+        A query gets a new stamp each time, which makes servers run it too. They are `following`, and keep it.
+        """
         with self._recording_faults():
             table, status = self.read(strict=strict, force=force)
+            if self._home.registry.now().dataset(self._name).is_query:
+                stamp = self.status().stamp if following else f"{status.stamp} {time.time_ns()}"
+                status = status.model_copy(update={"stamp": stamp})
             self._store(status)
         return table, status.stamp
 

@@ -10,7 +10,6 @@ import signal
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -22,6 +21,7 @@ from fedkg.engine.job import Job
 from fedkg.engine.snapshot import Part
 from fedkg.engine.spec import JobSpec
 from fedkg.privacy.population import Summing
+from fedkg.tables.location import located
 from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task
 from fedkg.task.stage import Query, State, Step
@@ -90,7 +90,7 @@ def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> lis
     # By rank 0's list, so that none is counted twice or after being forgotten, even if the file has changed.
     listed, units = set(ids), Units.none()
     if listed:  # Otherwise rank 0 may have been unable to read the file.
-        table = job.adopt(task, get_task(task).read(Path(path), ReadOptions.parse(options), strict=False))
+        table = job.adopt(task, get_task(task).read(located(path), ReadOptions.parse(options), strict=False))
         units = job.units(job.task.without(table, lambda unit: unit not in listed))
     own = _Share(job, units, ids, secret)
     share = own.population

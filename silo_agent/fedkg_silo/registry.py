@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedkg.errors import InputError
 from fedkg.storage.journal import Entry, Journal
+from fedkg.tables.location import Location, as_url, located
 from fedkg_silo.ledger import RELEASE
 
 _REJECTED_KEPT = 20
@@ -22,7 +22,7 @@ class Erasure(NamedTuple):
 class Dataset:
     name: str
     task: str
-    path: Path
+    path: Location
     options: dict[str, Any]
     """Column types and formats, settled at registration so that no row can change them later."""
     registrations: int = 0
@@ -42,6 +42,10 @@ class Dataset:
     """The last finished job whose model has been through the personal track."""
     cards_corrected: bool = True
     """False while the data set may have cards from release 0.1.0, which covered only a model's last job."""
+
+    @property
+    def is_query(self) -> bool:
+        return bool(self.options.get("query") or as_url(self.path))
 
     @property
     def pending_erasures(self) -> tuple[Erasure, ...]:
@@ -74,7 +78,7 @@ class Decisions:
             case "approve":
                 return replace(self, approved=self.approved | {fields["job"]})
             case "register":
-                new = Dataset(fields["dataset"], fields["task"], Path(fields["path"]), fields["options"])
+                new = Dataset(fields["dataset"], fields["task"], located(fields["path"]), fields["options"])
                 new = replace(new, cards_corrected=fields.get("cards_corrected", False))
                 old = (self.removed | self.datasets).get(new.name, new)
                 count = old.registrations + 1

@@ -10,7 +10,7 @@ from fedkg.service import logs
 from fedkg_silo import erasure, personal
 from fedkg_silo.home import Home
 from fedkg_silo.intake import DataFault, Intake, stamp_of
-from fedkg_silo.pacing import Debounce, refit_backoff
+from fedkg_silo.pacing import Backoff, Debounce, refit_backoff
 from fedkg_silo.registry import Dataset
 from fedkg_silo.shared_model import SharedModel, stored_job
 from fedkg_silo.upgrade import correct_cards
@@ -83,6 +83,7 @@ class _Upkeep:
         self._read: str | None = None
         """The stamp of the file that was last read."""
         self._next_check = 0.0
+        self._outage = Backoff(5, 600)
 
     def run(self, dataset: Dataset, shared: SharedModel | None) -> None:
         home, name, stamp = self._home, dataset.name, stamp_of(dataset)
@@ -98,6 +99,16 @@ class _Upkeep:
             self._read, began = stamp, time.thread_time()
             Intake(home, name).check()
             self._next_check = time.monotonic() + (time.thread_time() - began) / _MAX_SHARE_CHECKING
+        elif dataset.is_query:
+            self._check_after_fault(Intake(home, name), stamp)
+
+    def _check_after_fault(self, intake: Intake, stamp: str) -> None:
+        """A database gives no sign that it is back, so it is asked until it answers."""
+        if not intake.status().fault:
+            self._outage.succeeded()
+        elif self._outage.allows(stamp):
+            self._outage.failed()
+            intake.check()
 
     def _catch_up(self, name: str, stamp: str) -> None:
         try:

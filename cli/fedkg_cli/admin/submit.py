@@ -1,7 +1,6 @@
 """The admin's commands that make jobs: now, at a time, or by cron."""
 
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -35,7 +34,7 @@ app = typer.Typer()
 @reads_tables
 def submit(
     task: job.TaskName,
-    catalog: Annotated[Path | None, typer.Option(help="poi: the public catalogue of places.")] = None,
+    catalog: Annotated[str | None, typer.Option(help="poi: the public catalogue of places.")] = None,
     dataset: Annotated[
         str | None, typer.Option(help="The silos' name for the data. Default: the task's.")
     ] = None,

@@ -24,7 +24,7 @@ app = typer.Typer()
 def join(
     invitation: Annotated[Path | None, typer.Argument(help="Not needed only to register data.")] = None,
     data: Annotated[
-        Path | None, typer.Option(help="The silo's table. It is read from there, never copied.")
+        str | None, typer.Option(help="The silo's table. It is read from there, never copied.")
     ] = None,
     task: Annotated[
         str | None, typer.Option(help="See `fedkg task list`. Default: the one that fits the data.")

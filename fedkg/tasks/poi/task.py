@@ -87,6 +87,11 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return pack_public(source, options)
 
+    def beside_public(self, public: Any, options: ReadOptions) -> ReadOptions:
+        from fedkg.tasks.poi.data.reading import beside_catalog
+
+        return beside_catalog(public, options)
+
     def open_public(self, packed: bytes) -> Catalog:
         from fedkg.tasks.poi.common.catalog import Catalog
 
@@ -163,6 +168,11 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
         from fedkg.tasks.poi.data.split import splittable
 
         return splittable(source, options)
+
+    def splittable_beside(self, source: Any, public: Any, options: ReadOptions) -> Splittable:
+        from fedkg.tasks.poi.data.split import splittable
+
+        return splittable(source, options, public)
 
     def released_sections(self, context: Context[PlaceSettings, Catalog], state: State) -> list[Section]:
         from fedkg.tasks.poi.report.sections import released_sections

@@ -133,6 +133,16 @@ class CheckIns:
         by_id = catalog.find(self.place_ids)[self.place]
         return catalog.fill_by_position(by_id, self.latitude, self.longitude)
 
+    def located_by(self, catalog: Catalog) -> CheckIns:
+        """The same rows, where those without coordinates have their place's in the catalogue."""
+        listed = catalog.find(self.place_ids)[self.place]
+        fill = np.isnan(self.latitude) & (listed >= 0)
+        return replace(
+            self,
+            latitude=np.where(fill, catalog.latitude[listed], self.latitude),
+            longitude=np.where(fill, catalog.longitude[listed], self.longitude),
+        )
+
     def columns(self) -> dict[str, Any]:
         """The table as `write_csv` takes it and the reader reads it."""
         columns = {

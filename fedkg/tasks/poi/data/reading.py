@@ -1,5 +1,6 @@
 """Reads check-ins, requests and catalogues."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,8 @@ from fedkg.errors import InputError
 from fedkg.tables.arrays import Texts, commonest, drop_unused, number_texts
 from fedkg.tables.cells import Cells
 from fedkg.tables.dates import LATEST
-from fedkg.tables.names import key
+from fedkg.tables.geo import read_points
+from fedkg.tables.names import key, same_column, shown, snake_case
 from fedkg.tables.numbers import read_numbers, settle_decimal
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.schema import Field, Schema
@@ -19,22 +21,29 @@ from fedkg.tasks.poi.common.catalog import MAX_CATEGORIES, MAX_PLACES, Catalog
 from fedkg.tasks.poi.data.check_ins import CheckIns, Requests
 from fedkg.tasks.poi.data.timestamps import read_times
 
+_log = logging.getLogger(__name__)
+
 Floats = NDArray[np.float64]
 
 _USER = Field("user_id", "user uid customer_id customer member_id member visitor_id visitor person_id")
-_PLACE = Field("poi_id", "venue_id place_id location_id loc_id spot_id business_id poi venue place location")
+_PLACE = Field(
+    "poi_id",
+    "venue_id place_id location_id loc_id spot_id business_id poi venue place location item_id:token",
+)
 _TIME = Field(
     "timestamp",
     "utc_timestamp timestamp_utc utc_time time_utc datetime_utc checkin_time checkin_at visit_time visited_at"
-    " datetime event_time created_at ts date+time local_time local_timestamp time checkin_date date",
+    " datetime event_time created_at ts date+time local_time local_timestamp time checkin_date date"
+    " started_at tracked_at",
     joiner=" ",
 )
 _OFFSET = Field(
     "tz_offset_min", "timezone_offset tz_offset utc_offset_min utc_offset timezone tz", required=False
 )
 _POSITION = (
-    Field("latitude", "lat venue_lat poi_lat"),
-    Field("longitude", "lon lng long venue_lon venue_lng poi_lon"),
+    Field("latitude", "lat venue_lat poi_lat", required=False),
+    Field("longitude", "lon lng long venue_lon venue_lng poi_lon", required=False),
+    Field("geometry", "geom the_geom wkb_geometry geometry_wkt wkt wkb", required=False),
 )
 _CATEGORY = Field(
     "category",
@@ -54,10 +63,16 @@ _PRESETS: dict[str, Schema] = {
 }
 REQUESTS = Schema(fields=(_USER, _TIME, _OFFSET), companion=True)
 CATALOG = Schema(
-    fields=(replace(_PLACE, aliases=f"id osm_id {_PLACE.aliases}"), *_POSITION, _CATEGORY),
+    fields=(
+        replace(_PLACE, aliases=f"id osm_id {_PLACE.aliases} fsq_place_id fsq_id"),
+        *_POSITION,
+        _CATEGORY,
+    ),
     companion=True,
     max_rows=MAX_PLACES,
 )
+_FOR_CATALOG = "catalog_"
+"""As in `--column catalog.poi_id=Number`."""
 
 
 def check_in_schema(options: ReadOptions) -> Schema:
@@ -67,12 +82,20 @@ def check_in_schema(options: ReadOptions) -> Schema:
 
 
 def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckIns:
+    columns = {
+        ours: theirs
+        for ours, theirs in options.columns.items()
+        if not snake_case(ours).startswith(_FOR_CATALOG)
+    }
+    options = options.model_copy(update={"columns": columns})
     with open_table(source, check_in_schema(options), options, strict=strict) as cells:
         cells.key_columns = ("user_id",)
         users, user = _ids(cells, "user_id")
         place_ids, place = _ids(cells, "poi_id")
         categories, category = _categories(cells)
-        latitude, longitude = _positions(cells)
+        latitude, longitude = _positions(cells, options)
+        if strict and not _has_positions(cells) and cells.stats.ignored_columns:
+            _log.warning("the check-ins are matched to the catalogue by id alone: %s", _no_positions(cells))
         time, offset = read_times(cells)
         cells.require(np.isnan(time), "timestamp")
         cells.release()
@@ -128,17 +151,44 @@ def read_requests(source: Any, options: ReadOptions | None = None) -> Requests:
 
 
 def read_catalog(source: Any, options: ReadOptions) -> Catalog:
+    return _read_catalog(source, options)[0]
+
+
+def beside_catalog(source: Any, options: ReadOptions) -> ReadOptions:
+    """The options for check-ins, which need not have a column that `--column` names and the catalogue has."""
+    given = {snake_case(ours): theirs for ours, theirs in options.columns.items()}
+    if not given.keys() & {each.name for each in CATALOG.fields}:
+        return options
+    titles = _read_catalog(source, options)[1]
+    found = frozenset(ours for ours in given if same_column(given[ours], titles.get(ours, "")))
+    return options.model_copy(update={"found_elsewhere": found})
+
+
+def _read_catalog(source: Any, options: ReadOptions) -> tuple[Catalog, dict[str, str]]:
+    """With its names for the columns."""
+    given = {snake_case(ours): theirs for ours, theirs in options.columns.items()}
+    own = {n.removeprefix(_FOR_CATALOG): theirs for n, theirs in given.items() if n.startswith(_FOR_CATALOG)}
+    options = options.model_copy(update={"columns": given | own})
     with open_table(source, CATALOG, options) as cells:
+        for ours, theirs in own.items():
+            if not same_column(theirs, cells.titles.get(ours, "")):
+                raise InputError(
+                    f"--column catalog.{ours}: the catalogue has no {ours} named {shown(theirs)}"
+                )
+        if not _has_positions(cells):
+            raise InputError(_no_positions(cells))
         ids, place = _ids(cells, "poi_id")
         categories, category = _categories(cells)
-        latitude, longitude = _positions(cells)
+        latitude, longitude = _positions(cells, options)
         cells.set_aside(np.isnan(latitude), "unknown coordinates")
         details: list[NDArray[Any]] = [latitude, longitude, category]
         rows, _ = _first_of_each(cells, place.astype(np.int64), details, 0, "place listed again")
         if not len(rows):
             raise InputError("the catalogue has no place with known coordinates")
     categories, category = drop_unused(categories, category[rows])
-    return Catalog(ids[place[rows]], latitude[rows], longitude[rows], category, tuple(categories))
+    return Catalog(
+        ids[place[rows]], latitude[rows], longitude[rows], category, tuple(categories)
+    ), cells.titles
 
 
 def _ids(cells: Cells, name: str) -> tuple[Texts, NDArray[np.int32]]:
@@ -161,12 +211,37 @@ def _categories(cells: Cells) -> tuple[Texts, NDArray[np.int32]]:
     return drop_unused(labels, usual)
 
 
-def _positions(cells: Cells) -> tuple[Floats, Floats]:
-    settle_decimal(cells, ["latitude", "longitude"])
-    north, east = read_numbers(cells, "latitude"), read_numbers(cells, "longitude")
-    swapped = "is not within -90 to 90; are the coordinates swapped?"
-    cells.refuse((north < -90) | (north > 90), "latitude", swapped)
-    cells.refuse((east < -180) | (east > 180), "longitude", "is not within -180 to 180")
+def _has_positions(cells: Cells) -> bool:
+    return any(each.name in cells for each in _POSITION)
+
+
+def _no_positions(cells: Cells) -> str:
+    lacking = [name for name in ("latitude", "longitude") if name not in cells]
+    has = ", ".join(map(shown, [*cells.titles.values(), *cells.stats.ignored_columns][:12]))
+    points = ", or a column of points with --column geometry=YOURS" * (len(lacking) == 2)
+    return f"no column {' or '.join(lacking)} among {has}; name it with --column {lacking[0]}=YOURS{points}"
+
+
+def _positions(cells: Cells, given: ReadOptions) -> tuple[Floats, Floats]:
+    """From the two columns, or else from the geometry. Only what is used is registered."""
+    axes = [name for name in ("latitude", "longitude") if name in cells]
+    by_points = "geometry" in cells and (len(axes) < 2 or "geometry" in map(snake_case, given.columns))
+    unused = axes if by_points else ["geometry"]
+    cells.settle(columns={ours: title for ours, title in cells.options.columns.items() if ours not in unused})
+    settle_decimal(cells, [] if by_points else axes)
+    if by_points:
+        north, east = read_points(cells, "geometry")
+        order = "is not a longitude and then a latitude, in degrees; convert it to WGS 84 (EPSG:4326)"
+        cells.refuse((np.abs(north) > 90) | (np.abs(east) > 180), "geometry", order)
+    elif len(axes) == 2:
+        north, east = read_numbers(cells, "latitude"), read_numbers(cells, "longitude")
+        swapped = "is not within -90 to 90; are the coordinates swapped?"
+        cells.refuse((north < -90) | (north > 90), "latitude", swapped)
+        cells.refuse((east < -180) | (east > 180), "longitude", "is not within -180 to 180")
+    elif axes:
+        raise InputError(_no_positions(cells))
+    else:
+        north, east = np.full((2, len(cells)), np.nan)
     unknown = np.isnan(north) | np.isnan(east) | ((north == east) & ((north == 0) | (north == -1)))
     north[unknown] = east[unknown] = np.nan
     return north, east

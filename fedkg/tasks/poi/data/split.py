@@ -16,20 +16,24 @@ from fedkg.tables.source import open_table
 from fedkg.task.split import Codes, Splittable
 from fedkg.tasks.poi.common.catalog import Catalog, on_sphere
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.data.reading import check_in_schema, read_check_ins
+from fedkg.tasks.poi.data.reading import beside_catalog, check_in_schema, read_catalog, read_check_ins
 
 
-def splittable(source: Any, options: ReadOptions) -> Splittable:
-    table = read_check_ins(source, options, strict=True)
+def splittable(source: Any, options: ReadOptions, public: Any = None) -> Splittable:
+    """Without a `public` catalogue, one is made from the check-ins."""
+    table = read_check_ins(
+        source, options if public is None else beside_catalog(public, options), strict=True
+    )
+    catalog = _catalog(table) if public is None else read_catalog(public, options)
     return Splittable(
         unit=table.user,
         group=table.category if table.categories else table.place,
         feature=table.place,
         feature_name="the places visited",
         column=partial(_column, source, table),
-        regions=partial(_regions, table),
+        regions=partial(_regions, table if public is None else table.located_by(catalog)),
         rows=lambda keep: table.select(keep).columns(),
-        public={"catalog.csv": _catalog(table).columns()},
+        public={"catalog.csv": catalog.columns()},
     )
 
 
@@ -37,7 +41,7 @@ def _catalog(table: CheckIns) -> Catalog:
     """Every place with known coordinates, with the position and category that most of its rows give."""
     located = table.select(~np.isnan(table.latitude)).compact()
     if not len(located):
-        raise InputError("no check-in has known coordinates, so there is no catalogue to make")
+        raise InputError("no check-in has known coordinates, so give the catalogue with --catalog FILE")
     positions, position = np.unique(located.latitude + 1j * located.longitude, return_inverse=True)
     usual = positions[commonest(located.place, position)]
     category = commonest(located.place, located.category).astype(np.int32)
@@ -60,7 +64,7 @@ def _regions(table: CheckIns, count: int, random: np.random.Generator) -> Codes:
     """Cluster users by the middle of their check-ins. Those with no known position go anywhere."""
     located = table.select(~np.isnan(table.latitude))
     points = np.split(on_sphere(located.latitude, located.longitude), located.starts[1:-1])
-    homes = np.array([np.median(own, axis=0) for own in points])
+    homes = np.array([np.median(own, axis=0) for own in points if len(own)]).reshape(-1, 3)
     if len(np.unique(homes, axis=0)) < count:
         raise InputError(
             f"the users have fewer than {count} distinct positions; lower --silos, or use --by random"

@@ -57,7 +57,8 @@ def silo_map(catalog: Catalog, tables: Mapping[str, CheckIns]) -> Figure:
     _places(axes, catalog)
     dots = []
     for number, table in enumerate(tables.values()):
-        located = table.select(np.isfinite(table.latitude))
+        located = table.located_by(catalog)
+        located = located.select(np.isfinite(located.latitude))
         histories = np.split(np.column_stack([located.longitude, located.latitude]), located.starts[1:])[:-1]
         some = histories[:: len(histories) * len(tables) // _MAX_DOTS + 1]
         homes = np.array([np.median(history, axis=0) for history in some]).reshape(-1, 2)
