@@ -67,7 +67,7 @@ def of_unit(
 
 
 def targets_of(rows: Mapping[str, Array]) -> Array:
-    """The latest check-ins that have an earlier one to be predicted from."""
+    """The check-ins to predict: the indices of the latest ones that have an earlier check-in."""
     return np.flatnonzero(rows["time"] > rows["time"][0])[-MAX_TARGETS:]
 
 

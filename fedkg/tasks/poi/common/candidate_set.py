@@ -52,6 +52,8 @@ class PlaceIndex:
 
 
 class CandidateSet:
+    """The first `known` candidates are the history's distinct places, and the rest are the pool."""
+
     def __init__(
         self,
         history: History,
@@ -90,11 +92,12 @@ class CandidateSet:
             always = np.concatenate([always, also])
         around = retriever.around_places(visited, self.history.position)
         pool, found = np.unique(np.concatenate([always, around.ravel()]), return_index=True)
-        opens = (found - len(always)) // around.shape[1]
+        # Both of these index the history's places, which are in order of first visit.
+        retrieved_by = (found - len(always)) // around.shape[1]
         same = visited[:, None] == pool
-        closes = np.where(same.any(0), same.argmax(0), self.known)
-        known = self.user.known.sum(1, keepdims=True)
-        return pool, (opens < known) & (known <= closes)
+        visited_as = np.where(same.any(0), same.argmax(0), self.known)
+        known_count = self.user.known.sum(1, keepdims=True)
+        return pool, (retrieved_by < known_count) & (known_count <= visited_as)
 
     def _gravity(self) -> Array:
         """A gravity model. The shorter the gap, the more the last place counts against the usual ones."""
@@ -133,7 +136,7 @@ class CandidateSet:
         return affinities.reshape(len(affinities), -1), evaluate(PLACE_FEATURES, self)
 
     def features(self, rows: Array, columns: Array) -> Array:
-        """[CANDIDATE_FEATURES, rows, candidates] for the candidates in `columns`, [rows, candidates]."""
+        """[CANDIDATE_FEATURES, rows, candidates]. `rows` indexes queries, and `columns` their candidates."""
         affinities, of_place = self._tables
         cells = rows[:, None] * len(self.place) + columns
         moved = (columns != self.user.last[rows, None]).astype(F32)

@@ -16,14 +16,15 @@ Array: TypeAlias = NDArray[Any]
 HISTORY_LENGTH = 256
 STRIDE = 64
 HOUR = 3600.0
-EPOCH_WEEKDAY = 3
+EPOCH_WEEKDAY = 3  # 1 January 1970 was a Thursday, and Monday is 0.
 
 
 @dataclass(frozen=True)
 class Queries:
-    """Each query may read only the first `cut` check-ins of its history, and `cut` is at least 1."""
+    """The times to predict for. `hours` and `clock` are as in `History`."""
 
     cut: Array
+    """Per query: how many check-ins precede it, at least 1. It may read only those."""
     hours: Array
     clock: Array
 
@@ -40,13 +41,15 @@ class History:
     clock: Array
     """Per check-in: local hours since a Monday's midnight."""
     visit: Array
-    """Per check-in: which of the distinct places."""
+    """Per check-in: the index of its distinct place."""
     first: Array
     """Per distinct place: the check-in that first visits it."""
     own_place: Array
+    """Per distinct place: its number in the user's rows, which identifies it even if `Places` lacks it."""
     place: Array
     """Per distinct place: its index in `Places`, or -1."""
     position: Array
+    """Per distinct place: Cartesian coordinates in km. [places, 3]"""
     category: Array
 
     @classmethod
@@ -89,6 +92,7 @@ def _solar_offset(position: Array) -> Array:
 
 
 def latest(rows: Mapping[str, Array]) -> dict[str, Array]:
+    """The last `HISTORY_LENGTH` of a user's rows."""
     return {name: column[-HISTORY_LENGTH:] for name, column in rows.items()}
 
 

@@ -26,7 +26,7 @@ def thinned(points: NDArray[np.float64], width: float, most: int) -> NDArray[np.
 
 
 def sliding_midpoint_tree(points: NDArray[np.float64]) -> "KDTree":
-    """A search prunes by whole cells, so those are what is halved, and not the boxes around their points.
+    """A k-d tree that splits each cell at its midpoint, and does not shrink cells to fit their points.
 
     Among `thinned` points, a search within a small radius, or with `eps`, then visits few cells.
     """

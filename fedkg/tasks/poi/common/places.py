@@ -12,8 +12,8 @@ from fedkg.tasks.poi.common.catalog import EARTH_RADIUS_METRES, Catalog, on_sphe
 from fedkg.tasks.poi.common.nearest import sliding_midpoint_tree, thinned
 
 EARTH_RADIUS_KM = EARTH_RADIUS_METRES / 1000
-# People go far only for popular places. So each anchor retrieves its nearest places at several levels, each
-# of which holds the most popular part of the level before. The three sizes are tuned.
+# People go far only for popular places. So a search finds the nearest places at each of several levels. The
+# first level holds all places, and each later one the most popular part of the one before. These are tuned.
 LEVELS = 4
 NEAREST = 12
 SMALLEST_LEVEL = 96
@@ -26,7 +26,7 @@ _TOLERANCE = 0.02
 
 
 def position_km(latitude: NDArray[Any], longitude: NDArray[Any]) -> NDArray[np.float64]:
-    """Points in space. Unknown coordinates lie at the Earth's centre, equally far from everywhere."""
+    """Cartesian coordinates. Unknown positions lie at the Earth's centre, equally far from everywhere."""
     points = on_sphere(latitude, longitude) / 1000
     return np.where(np.isnan(points[..., :1]), 0.0, points)
 
@@ -90,7 +90,7 @@ class Retriever:
         return self.around(position)
 
     def around(self, anchors: NDArray[np.float64], nearest: int = NEAREST) -> NDArray[np.intp]:
-        """[anchors, a fixed number] of places, with repeats."""
+        """The nearest places to each anchor position at every level, with repeats. [anchors, places]"""
         anchors = np.where(anchors.any(axis=1, keepdims=True), anchors, self._fallback)
         points = np.column_stack([np.repeat(anchors, LEVELS, axis=0), np.tile(_HEIGHTS, len(anchors))])
         count = min(nearest, len(self.by_popularity), len(self._entries))

@@ -23,13 +23,13 @@ _PADDING_LOGIT = -1e4
 
 @dataclass(frozen=True)
 class Scorer:
-    """Two one-layer networks, for known and for new places. Calls take their weights as one flat vector."""
+    """Two MLPs with one hidden layer, for known and for new places. The weights are one flat vector."""
 
     known: int
     new: int
-    """How many hidden units each has."""
+    """The hidden layer's width in each network."""
     extra: int = 0
-    """Features beyond those of the shared track."""
+    """How many features it reads beyond those of the shared track."""
 
     @property
     def _shapes(self) -> list[tuple[int, int]]:

@@ -9,7 +9,9 @@ POPULARITY = "popularity.places"
 COUNTS = "counts.values"
 """The noisy sum of `statistics.contribution` over all users."""
 DEVIATION = "counts.deviation"
+"""The standard deviation of the noise in each entry of `COUNTS`."""
 UNITS = "counts.units"
+"""The noisy number of users in all silos."""
 
 # Tuned: the shared models have about a thousand weights, so noise no longer matters with this many users.
 # Beyond that, all users are counted for popularity, and each later stage takes a fresh sample of this size.

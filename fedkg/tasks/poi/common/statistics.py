@@ -14,7 +14,7 @@ from fedkg.tasks.poi.common.history import Array, History
 from fedkg.tasks.poi.common.places import Places
 
 DAYPARTS = 6
-# A category's columns: visits in each part of the day, places tried, and places returned to.
+# A category's columns: visits in each part of the day, distinct places visited, and their revisit rates.
 TRIED, RETURNED, COLUMNS = DAYPARTS, DAYPARTS + 1, DAYPARTS + 2
 CATEGORY_SHARE = 0.3  # Of a user's squared norm. Tuned.
 # Tuned: the sampling variance of one cell in a category's row, per unit of the category's popularity.
@@ -22,6 +22,7 @@ SAMPLING_VARIANCE = 0.01
 
 
 def size(places: Places) -> int:
+    """The length of the vector of counts: one entry for each place, then one row for each category."""
     return len(places) + places.categories * COLUMNS
 
 
@@ -64,7 +65,8 @@ def _scaled(values: Array, squared_norm: float) -> Array:
 def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None = None) -> Array:
     """Empirical Bayes: each place's posterior mean popularity, under a prior fitted to similar places.
 
-    Places are similar if they share a grid cell, a category or, within a factor of two, a `hint`.
+    Places are similar if they share a grid cell or a category. `hint` is another measure of popularity, such
+    as a silo's own counts: places within a factor of two on it are similar too.
     """
     if not deviation:
         return np.maximum(noisy, 0)
@@ -77,16 +79,16 @@ def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None =
     for group in groups:
         group = group[: len(noisy)]
         mass, total = np.bincount(group, expected), np.bincount(group, capped)
-        spread = np.bincount(group, deviation**2 + 2 * np.square(expected))
-        prior = np.square(mass) * 0.5
+        variance = np.bincount(group, deviation**2 + 2 * np.square(expected))
+        prior_variance = np.square(mass) * 0.5
         # The group's observed mass over its expected mass, shrunk towards 1 as far as noise explains it.
-        ratio = 1 + (total / np.maximum(mass, 1e-9) - 1) * prior / (prior + spread + 1e-9)
+        ratio = 1 + (total / np.maximum(mass, 1e-9) - 1) * prior_variance / (prior_variance + variance + 1e-9)
         expected = expected * np.maximum(ratio, 0.2)[group]
     return _posterior_mean(noisy, deviation, expected)
 
 
 def discounted(table: Array, deviation: float, popularity: Array, places: Places) -> Array:
-    """Shrinks noisy category rows to the size of exact counts that would be equally reliable.
+    """Shrinks each noisy category row to its effective sample size: that of equally reliable exact counts.
 
     A row's true size is estimated from `popularity`, which is far less noisy than the row.
     """
@@ -99,10 +101,10 @@ def discounted(table: Array, deviation: float, popularity: Array, places: Places
 
 def _posterior_mean(noisy: Array, deviation: float, expected: Array) -> Array:
     """By quadrature, under a log-normal prior with mean `expected`, since popularity has a long tail."""
-    spread = 1.1  # Tuned.
+    sigma = 1.1  # Tuned.
     weight, total = np.zeros_like(expected), np.zeros_like(expected)
     for z in np.linspace(-2, 6, 25):
-        value = expected * np.exp(spread * z - spread**2 / 2)
+        value = expected * np.exp(sigma * z - sigma**2 / 2)
         likelihood = np.exp(-0.5 * (z * z + np.square((noisy - value) / deviation)))
         weight += likelihood
         total += likelihood * value
@@ -113,7 +115,7 @@ def _posterior_mean(noisy: Array, deviation: float, expected: Array) -> Array:
 
 @dataclass(frozen=True)
 class PlaceCounts:
-    """The best estimate of the counts that a track has."""
+    """Estimated counts: the denoised releases, to which the personal track adds the silo's exact counts."""
 
     popularity: Array
     categories: Array
@@ -138,9 +140,9 @@ class PlaceCounts:
             index, value = own
             at = np.minimum(np.searchsorted(index, place), len(index) - 1)
             popularity = np.maximum(popularity - value[at] * (index[at] == place), 0)
-            tabled = index >= len(self.popularity)
+            of_category = index >= len(self.popularity)
             categories = categories.copy()
-            categories.reshape(-1)[index[tabled] - len(self.popularity)] -= value[tabled]
+            categories.reshape(-1)[index[of_category] - len(self.popularity)] -= value[of_category]
         return popularity, np.maximum(categories[category], 0)
 
 

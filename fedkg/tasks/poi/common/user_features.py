@@ -1,5 +1,8 @@
 """Features from one user's own check-ins: of each place that they have visited, and of each query.
 
+A *known* place is one that the user has visited before the query. A *lift* is a ratio of two shares, as in
+association rules, so 1 means no effect. A *gap* is the time since the previous check-in.
+
 The tables at the end map each feature's name to its function. Saved weights depend on their order.
 The constants are tuned. Offsets and scales keep each feature near 0 and of order 1.
 """
@@ -22,10 +25,13 @@ class UserFeatures:
         self.history, self.queries = history, queries
         rows, places, before = len(history.visit), len(history.place), queries.cut - 1
         self.known = history.first < queries.cut[:, None]
+        """Whether the place was visited before the query. [queries, places]"""
         self.last = history.visit[before]
+        """The place of the check-in before each query."""
         self.gap = (queries.hours - history.hours[before]).astype(F32)
         self.hour, self.weekday = _on_circle(queries.clock), _weekday(queries.clock)
         self.repeats = np.cumsum(np.diff(history.visit, prepend=-1) == 0)[before]
+        """How many check-ins before each query were at the same place as the one before them."""
         # One-hot visits, with two more columns: a first visit to any place, and any visit.
         self.visits = np.zeros((rows, places + 2), F32)
         self.visits[np.arange(rows), history.visit] = 1
@@ -40,7 +46,7 @@ class UserFeatures:
         self._scores[0] = 0.7 * np.log(share) + 1.7
 
     def weighted_visits(self, kernel: str) -> Array:
-        """[queries, known places]"""
+        """Visits to each place, weighted by the kernel. [queries, known places]"""
         return self._sums[_KERNEL_ROW[kernel], :, :-2]
 
     def exploration(self, kernel: str) -> Array:
@@ -48,7 +54,7 @@ class UserFeatures:
         return self._scores[_KERNEL_ROW[kernel], :, -1]
 
     def features(self, rows: Array, columns: Array) -> Array:
-        """[USER_FEATURES, rows, candidates] for the known places in `columns`, [rows, candidates]."""
+        """[USER_FEATURES, rows, candidates]. `rows` indexes queries, and `columns` their known places."""
         cells = rows[:, None] * self._scores.shape[2] + columns
         scores = self._scores.reshape(len(KERNELS), -1).take(cells, 1)
         return np.concatenate([scores, evaluate(RECENCY_FEATURES, _LastVisits(self, rows, columns))])
@@ -122,7 +128,7 @@ KERNELS: Mapping[str, Callable[[_Pairs], Array]] = {
     "same_hour_and_day_type": lambda p: p.day_type * p.hour,
     "same_weekday": lambda p: p.weekday * p.recency,
     "same_hour_and_weekday": lambda p: p.weekday * p.hour,
-    "similar_gap": lambda p: p.recency * p.similar_gap,  # After a like pause since the check-in before.
+    "similar_gap": lambda p: p.recency * p.similar_gap,  # Check-ins that followed a similar gap.
     "follows_last_place": lambda p: p.past * p.follows * p.similar_gap,
 }
 # When a place was visited. [queries, candidates]

@@ -48,7 +48,11 @@ class InvertedIndex:
 
 @dataclass(frozen=True)
 class Visits:
-    """One row for each place that a user knows, and one for each direction of a move that they made."""
+    """Two tables as columns: visits (`user` to `pattern`), and moves (`mover` to `move_weight`).
+
+    A visit is a user and a distinct place. A move is a transition between consecutive check-ins, stored once
+    in each direction.
+    """
 
     user: Array
     place: Array
@@ -133,7 +137,8 @@ class CollaborativeSet(CandidateSet):
         counted = contribution(place, own, place_index.places)
         super().__init__(history, queries, place_index, own=counted, here=here, also=also)
         self._index, self._user_number = index, user
-        # A known place may be in the pool too, so each distinct place gets one slot. Slot 0 takes the rest.
+        # A known place may be in the pool too, so each distinct candidate gets one column, its slot.
+        # All other places map to slot 0.
         distinct, slot = np.unique(self.place, return_inverse=True)
         self._slot, self._slots = slot + 1, len(distinct) + 1
         self._slot_of = np.zeros(index.places + 1, np.int32)

@@ -19,7 +19,7 @@ from fedkg.tasks.poi.personal.ranker import RANKED_NEW
 MAX_EXAMPLES = 200_000
 # A check-in at a new place that was not retrieved makes no example, and a large silo may have little else.
 MAX_QUERIES = 2 * MAX_EXAMPLES
-MAX_RANKED = 1_500
+MAX_RANKED = 1_500  # Held-out check-ins that are ranked against all their candidates.
 HELD_OUT = 0.1
 
 
@@ -30,7 +30,9 @@ class ValidationCase:
     request: UserRequest
     poi_id: Array
     new: Array
+    """Whether each check-in was the user's first at its place."""
     most_visited_rank: Array
+    """The visited place's rank under the baseline that orders places by the user's visits."""
     examples: Examples
     visited: Tensor
     """Marks the candidate that was visited, if it is among them."""

@@ -22,7 +22,7 @@ from fedkg.tasks.poi.personal.own_places import OwnPlaces
 
 MAX_USERS = 50_000
 _ROUNDING = 1e-5
-"""What float32 may leave of a count that is subtracted again."""
+"""Counts below this are float32 rounding error, left by subtracting a user's contribution."""
 
 
 class UserRequest(NamedTuple):
@@ -54,9 +54,9 @@ class FeatureStore:
         return cls(own_places, PlaceCounts.of(counts, places), visits, chosen)
 
     def without(self, forgotten: Callable[[str], bool]) -> "FeatureStore":
-        """Less these users' visits and counts, and the places that no other user's visit is left for."""
+        """A copy without these users' visits and counts, or the silo's places that only they visited."""
         gone = np.fromiter(map(forgotten, self.users), bool, len(self.users))
-        # Users beyond the sample have added places, but nothing says which.
+        # Users outside the sample may have added places, so a full sample always drops the unvisited ones.
         if not gone.any() and len(self.users) < MAX_USERS:
             return self
         places, visits = self.own_places.places, self.visits.of_users(~gone)

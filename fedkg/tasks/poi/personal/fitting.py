@@ -61,10 +61,10 @@ def _ranks_of(model: PlaceModel, table: CheckIns, case: ValidationCase) -> list[
 def _compare(
     model: PlaceModel, previous: PlaceModel, table: CheckIns, cases: Sequence[ValidationCase]
 ) -> Comparison:
-    """By NDCG@10 of what each would answer, within one standard error: chance would refuse every other fit.
+    """A paired comparison of NDCG@10. The margin of one standard error keeps noise from rejecting a fit.
 
-    The previous model won its place on the check-ins that it held out, so only later ones count. With too
-    few of those, as after a new job on the same data, all held-out check-ins do. Neither was trained on any.
+    The previous model was selected on the check-ins that it held out, so only later ones count. With too few
+    of those, as after a new job on the same data, all held-out check-ins do. Neither model trained on them.
     """
     newest = previous.card.newest_row if previous.card else None
     times = np.concatenate([case.request.time for case in cases])

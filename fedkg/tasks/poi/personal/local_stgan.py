@@ -1,4 +1,4 @@
-"""A silo's private ST-GAN. It has read every user, so nothing here may ever feed a release."""
+"""A silo's local ST-GAN. It trains without differential privacy, so nothing here may ever feed a release."""
 
 from dataclasses import replace
 
@@ -42,7 +42,7 @@ def synthetic_check_ins(
 
 
 def tune(table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> State:
-    """All three phases on the silo's own check-ins, with no clipping and no noise."""
+    """Fits homes, then maximum likelihood, then the adversarial game, with no clipping and no noise."""
     rng = np.random.default_rng(seed)
     state = state or {}
     tuned: State = {name: state.get(name, first) for name, first in training.untrained_state().items()}

@@ -168,7 +168,7 @@ class PlaceModel(Model):
         ]
 
     def history_of(self, table: CheckIns, user_id: str) -> dict[str, Array]:
-        """The user's rows, of which one who is forgotten has none."""
+        """The user's rows, or none if the user has been forgotten."""
         rows = self.feature_store.own_places.rows_of(table, user_id)
         forgotten = self.erasures and self.erasures.contains(user_id)
         return {name: column[:0] for name, column in rows.items()} if forgotten else rows

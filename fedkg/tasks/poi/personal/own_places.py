@@ -1,4 +1,4 @@
-"""The catalogue as one silo sees it: under the silo's own ids, and with the silo's further places."""
+"""The catalogue as one silo sees it: under the silo's own ids, and with the places that only the silo has."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ class OwnPlaces:
     ids: Sequence[str]
     """This and the next three have one entry for each of the silo's places."""
     index: Array
-    """Its place in the catalogue, or beyond the catalogue's end. No two are the same."""
+    """Its index in the catalogue, or beyond the catalogue's end if unlisted. No two are the same."""
     position: Array
     category: Array
     further_categories: Sequence[str]
+    """The silo's categories that the catalogue lacks."""
 
     @classmethod
     def of(cls, table: CheckIns, catalog: Catalog) -> Self:
@@ -45,7 +46,7 @@ class OwnPlaces:
         return cls(catalog, ids.tolist(), index, position, codes[table.category[rows]], further)
 
     def only(self, visited: Array) -> tuple["OwnPlaces", Array, Array]:
-        """With the entries of the `visited` places alone, and masks of the places and categories left."""
+        """A copy that keeps only the silo's `visited` places, and masks of the places and categories kept."""
         kept, listed = np.isin(self.index, visited), len(self.catalog.categories)
         place, category = np.arange(len(self.places)), np.arange(len(self.categories))
         places = (place < len(self.catalog)) | np.isin(place, visited)

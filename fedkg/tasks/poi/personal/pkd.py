@@ -21,7 +21,7 @@ DECAY = 0.35
 """Weight decay: the share of each weight that an epoch at the full rate removes."""
 # With this many examples, a silo is expected to know as much as the shared scorer does.
 SHARED_EQUIVALENT = 3_000
-# The deviation of the Gaussian prior on the blend, so that a few held-out check-ins cannot decide alone.
+# The standard deviation of the blend's Gaussian prior, so that a few held-out check-ins cannot decide alone.
 BLEND_DEVIATION = 0.15
 
 
@@ -66,6 +66,7 @@ def train(
         return ranker, {}
     count = len(splits.training)
     share = 0.0 if shared is None else SHARED_EQUIVALENT / (SHARED_EQUIVALENT + count)
+    # The prior mean of the blend: shared, local, student, and the correction among new places.
     expected = torch.tensor([share, (1 - share) / 2, (1 - share) / 2, share - share**3])
 
     real = DistillationDataset(splits.training)

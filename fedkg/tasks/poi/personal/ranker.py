@@ -65,7 +65,8 @@ class PersonalRanker:
     def ensemble_logits(self, examples: Examples, prior: Tensor) -> Tensor:
         """[queries, candidates, 4]: the three scorers' logits, and a correction among the new places.
 
-        It replaces the shared scorer's order by that of the other two, which have collaborative features.
+        The correction moves the shared scorer's ranking of new places to that of the other two scorers,
+        which have collaborative features.
         """
         repeated = examples.map(lambda tensor: tensor.float().expand(3, *tensor.shape))
         logits = PERSONAL(self._stacked, repeated).permute(1, 2, 0)

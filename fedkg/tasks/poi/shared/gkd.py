@@ -27,7 +27,7 @@ def synthetic_examples(state: State, catalog: Catalog, place_index: PlaceIndex, 
 
 
 def distil(state: State, teacher: Tensor, synthetic: Examples, progress: float) -> tuple[Tensor, Tensor]:
-    """The student's weights after one natural gradient step, unless that raises its loss, and the loss.
+    """Takes one natural gradient step, and keeps it if the loss falls. Returns the weights and their loss.
 
     Early rounds change the model mostly by learning and late ones mostly by noise, so the step grows.
     """

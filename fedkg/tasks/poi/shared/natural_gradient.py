@@ -31,6 +31,7 @@ RATE = 0.2
 MOMENTUM = 0.5
 # A trust region: the loss is only locally quadratic, and synthetic users may understate the curvature.
 MAX_STEP_NORM = 1.0
+# The scale of the identity basis, and the inverse curvature, for plain gradients.
 PLAIN_SCALE, PLAIN_STEP_SCALE = 0.25, 100.0
 
 
@@ -64,12 +65,16 @@ class BasisProjection(nn.Module):
 
 
 def start(reduced: bool) -> State:
-    """A scaled identity basis, which gives plain gradients until there are synthetic data."""
+    """A scaled identity basis, which gives plain gradients until there are synthetic data.
+
+    If `reduced`, it has only `DIRECTIONS` columns, like the basis that will replace it.
+    """
     basis = PLAIN_SCALE * torch.eye(SHARED.size, DIRECTIONS if reduced else SHARED.size)
     return {BASIS: basis, _INVERSE_CURVATURE: torch.tensor(PLAIN_STEP_SCALE)}
 
 
 def with_basis(state: State, synthetic: Examples, seed: int) -> State:
+    """The state with a new basis: the Fisher matrix's leading eigenvectors, damped and whitened."""
     rng = torch.Generator().manual_seed(seed)
     queries = synthetic[torch.randint(len(synthetic), (SAMPLES,), generator=rng)].map(lambda t: t[:, None])
     copies = state[WEIGHTS].expand(SAMPLES, -1).requires_grad_()

@@ -148,8 +148,8 @@ class Recommender(Stage[_Sampling]):
             weights, loss = gkd.distil(state, state[_TEACHER], synthetic, step.progress)
             state = {**state, WEIGHTS: weights, f"{stage.METRIC}gkd_loss": loss}
         # Polyak averaging over the second half removes most of the noise in any one step's weights.
-        newest = 1 / max(step.in_stage - self.total_steps // 2 + 1, 1)
-        state = {**state, _AVERAGE: state.get(_AVERAGE, state[WEIGHTS]).lerp(state[WEIGHTS], newest)}
+        new_share = 1 / max(step.in_stage - self.total_steps // 2 + 1, 1)
+        state = {**state, _AVERAGE: state.get(_AVERAGE, state[WEIGHTS]).lerp(state[WEIGHTS], new_share)}
         if step.ends_stage:
             return {**state, WEIGHTS: state[_AVERAGE]}
         if synthetic is None or (step.in_stage + 1) % natural_gradient.STEPS_PER_BASIS:
@@ -160,7 +160,8 @@ class Recommender(Stage[_Sampling]):
         """The mean clipped gradient in units of the clip, shrunk where noise would swamp it."""
         noise = total.deviation * math.sqrt(len(total.vector))
         signal = min(max(float(state[UNITS]), 1), state_keys.ENOUGH_USERS) * self.clip
-        # Scaling alone would take full steps on pure noise, and so would a count that noise has inflated.
+        # Normalising alone would take full steps on pure noise, or when noise inflates the count of
+        # users. The Wiener factor, (signal / length)², shrinks them.
         length = math.hypot(signal, noise)
         direction = total.vector / length * (signal / length) ** 2
         # No mean of clipped gradients is longer than the clip, whatever a silo sent.
@@ -180,7 +181,7 @@ def _place_index(context: Context, state: State) -> PlaceIndex:
     return PlaceIndex(places, statistics.PlaceCounts.of(np.concatenate([popularity, table]), places))
 
 
-# A cache at the coordinator only. By job: the fakes that identify a generator, and its examples.
+# The coordinator's cache of each job's synthetic examples. The `FAKES` tensor identifies their generator.
 _sampled: WeakKeyDictionary[Context, tuple[Tensor, Examples | None]] = WeakKeyDictionary()
 
 
