@@ -10,6 +10,9 @@ from fedkg.tables.names import shown
 
 _log = logging.getLogger(__name__)
 
+TOTAL = r"(?:(?:grand|sub)[ -]?)?totals?:?|sum|summe|gesamt(?:ergebnis)?|total général"
+"""What a spreadsheet writes in place of an id, in a row that adds up the others."""
+
 
 def loose(text: str) -> str:
     """Ids that are joined from several columns are loosened part by part."""

@@ -152,7 +152,7 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
         return found if found and self.column_kinds.get(found, kind) == kind else None
 
     def required_columns(self, settings: SettingsT) -> Sequence[str]:
-        """Our names for the columns without which a silo refuses the job, by the header that it registered."""
+        """Our names for the columns that a silo must have registered, or else it refuses the job."""
         return ()
 
     def describe(self, table: TableT, public: PublicT | None = None) -> dict[str, Any]:

@@ -37,7 +37,9 @@ class Postgres:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url = f"postgresql://shop@127.0.0.1:{port}/postgres"
-        self.run("initdb", "-Ushop", "-Ascram-sha-256", "--pwfile=password", "-EUTF8", "--no-locale", "--no-sync")
+        self.run(
+            "initdb", "-Ushop", "-Ascram-sha-256", "--pwfile=password", "-EUTF8", "--no-locale", "--no-sync"
+        )
         with (folder / "data/postgresql.conf").open("a") as settings:
             settings.write(
                 f"port = {port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\nfsync = off\n"
@@ -86,7 +88,8 @@ def test_each_value_is_read_by_itself_whatever_its_type(postgres):
     first = postgres.read("typed")
     postgres.execute(
         "INSERT INTO typed VALUES (gen_random_uuid(), 1, 'infinity', 1, 1),"
-        " (gen_random_uuid(), 1, '0044-03-15 BC', 'NaN', 1), (gen_random_uuid(), 1, now(), 1e500, '-Infinity')"
+        " (gen_random_uuid(), 1, '0044-03-15 BC', 'NaN', 1),"
+        " (gen_random_uuid(), 1, now(), 1e500, '-Infinity')"
     )
     with_comma = first.options.model_copy(update={"decimal": ","})
     later = (postgres.read("typed", options=each, strict=False) for each in (first.options, with_comma))
@@ -160,7 +163,13 @@ def test_a_silo_trains_on_a_query_refreshes_and_outlasts_an_outage(postgres, fed
     rows = [row[:3] for row in csv.reader((data / "silos/a.csv").read_text().splitlines()[1:])]
     postgres.execute("INSERT INTO visits VALUES (%s, %s, %s)", rows)
     sources = {name: [data / f"silos/{name}.csv"] for name in "bc"}
-    sources["a"] = [postgres.url, "--query", "SELECT * FROM visits", "--password-file", postgres.password_file]
+    sources["a"] = [
+        postgres.url,
+        "--query",
+        "SELECT * FROM visits",
+        "--password-file",
+        postgres.password_file,
+    ]
     federation.start_coordinator()
     federation.enrol({name: ["--task=poi", "--data", *words] for name, words in sources.items()})
     for name in sources:
@@ -179,7 +188,11 @@ def test_a_silo_trains_on_a_query_refreshes_and_outlasts_an_outage(postgres, fed
 
         postgres.stop()
         code, printed = operator.command("refresh")
-        assert code == InputError.exit_code and "cannot connect" in printed and "cannot connect" in status().fault
+        assert (
+            code == InputError.exit_code
+            and "cannot connect" in printed
+            and "cannot connect" in status().fault
+        )
         federation.stop("a")
         federation.start("a")
         wait_for(lambda: federation.log("a").read_text().count('"started"') == 2)

@@ -34,10 +34,18 @@ def units_of(file, text, **reading):
     [
         "Our customers\n\nCustomer ID;Label;Age;PLAN\r\na;yes;30,5; pro\r\nb;no;NA;1.0\r\na;no;31;\r\n",
         "plan\tage\tlabel\tpatient_id\nPro\t30.5\tTrue\ta\n\t31\tFalse\ta\n1\t\tFalse\tb\n\t\t1\t\n",
+        "unit_id,label,age,plan\na,1,30.5,\uff30ro.\nb,0,,1\na,0,31,\nGrand Total,1,61.5,\n",
     ],
 )
 def test_a_file_as_people_save_it_gives_the_same_units(tmp_path, text):
     assert units_of(tmp_path / "messy.csv", text) == units_of(tmp_path / "clean.csv", CLEAN)
+
+
+def test_without_ids_a_final_total_is_refused_and_an_ordinary_label_is_read(tmp_path):
+    rows = "plan,age,label\nPro,30,1\n1,31,0\n"
+    with pytest.raises(InputError, match="data row 3: plan 'Total' looks like a total"):
+        units_of(tmp_path / "rows.csv", rows + "Total,61,1\n")
+    assert len(units_of(tmp_path / "rows.csv", rows + "total,61,1\ntotal,40,0\n")) == 4
 
 
 ROW = st.sampled_from(["1,30,Pro", "0,30,Pro", "1,,1", "1,old,Pro", "maybe,3,x", '1,"3,Pro', "1,2,3,4"])

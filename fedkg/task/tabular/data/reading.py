@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedkg.tables.cells import Cells
+from fedkg.tables.ids import TOTAL
 from fedkg.tables.kinds import detect_kind
 from fedkg.tables.names import key
 from fedkg.tables.numbers import read_numbers, settle_decimal
@@ -32,6 +33,9 @@ def read_table(source: Any, options: ReadOptions | None = None, *, strict: bool 
         unit = Column(*cells.texts("unit_id"))
         if "unit_id" in cells:
             cells.require(unit.codes < 0, "unit_id")
+            cells.set_aside(cells.matches("unit_id", TOTAL), "total")
+        elif strict:
+            _refuse_final_total(cells)
         table = _table(cells, unit, source).select(cells.keep)
     if table.names_units:
         return table
@@ -47,6 +51,14 @@ def read_rows(
     options = (options or ReadOptions()).model_copy(update={"kinds": dict(kinds)})
     with open_table(source, Schema(fields=(unit_id, *fields), dated=False), options) as cells:
         return _table(cells, Column(*cells.texts("unit_id")), source)
+
+
+def _refuse_final_total(cells: Cells) -> None:
+    """With no ids, "Total" may be an ordinary label, unless the last row alone has it."""
+    for name in cells.titles:
+        total = cells.matches(name, TOTAL)
+        if np.count_nonzero(total) == 1 and not cells.keep[np.argmax(total) + 1 :].any():
+            cells.refuse(total, name, "looks like a total of the rows above; remove that row")
 
 
 def _table(cells: Cells, unit: Column, source: Any) -> RowTable:

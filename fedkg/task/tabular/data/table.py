@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedkg.tables.arrays import Texts, number_texts
+from fedkg.tables.ids import loose
 from fedkg.tables.names import key
 from fedkg.tables.numbers import parse_number
 from fedkg.tables.options import Kind, ReadOptions
@@ -22,12 +23,6 @@ from fedkg.task.tabular.columns import SharedColumn
 from fedkg.task.units import NamedColumns, Rows, Units, UnitSpans
 
 _is_plain_number = re.compile(r"-?[0-9]+(\.[0-9]+)?").fullmatch
-_WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0+$")
-
-
-def _loosely(word: str) -> str:
-    """Spreadsheets change letter case, and one blank makes pandas write 1 as 1.0."""
-    return _WHOLE_NUMBER.sub(r"\1", word.casefold())
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,17 +64,15 @@ class Column:
     def index_in(self, values: Sequence[str]) -> NDArray[np.int64]:
         """Each row's place in `values`: -1 where blank, and `len(values)` for any other text."""
         exact = {value: place for place, value in enumerate(values)}
-        loose = {_loosely(value): place for value, place in exact.items()}
-        return self.map(lambda w: exact[w] if w in exact else loose.get(_loosely(w), len(values)), -1, int)
+        alike = {loose(value): place for value, place in exact.items()}
+        return self.map(lambda w: exact[w] if w in exact else alike.get(loose(w), len(values)), -1, int)
 
     def categories(self, declared: SharedColumn) -> NDArray[np.int64]:
         """From 0, the blank, up to `declared.categories`."""
         if declared.values:
             return self.index_in(declared.values) + 1
         buckets = declared.categories - 1
-        return self.map(
-            lambda word: 1 + zlib.crc32(_loosely(word).encode(errors="replace")) % buckets, 0, int
-        )
+        return self.map(lambda word: 1 + zlib.crc32(loose(word).encode(errors="replace")) % buckets, 0, int)
 
     def select(self, rows: NDArray[Any]) -> Self:
         """Without the words that these rows do not use."""

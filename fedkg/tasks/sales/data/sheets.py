@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedkg.errors import InputError
 from fedkg.tables.arrays import Mask
 from fedkg.tables.cells import Cells
+from fedkg.tables.ids import TOTAL
 from fedkg.tables.names import key, shown
 from fedkg.tables.typed import decoded, join_cells, text_array
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
@@ -19,7 +20,6 @@ from fedkg.tasks.sales.data.options import SalesOptions
 
 _log = logging.getLogger(__name__)
 
-TOTAL = r"(?:(?:grand|sub)[ -]?)?totals?:?|sum|summe|gesamt(?:ergebnis)?|total général"
 SUBTOTAL = rf"(?:.*\s)?(?:{TOTAL})(?:\s.*)?"
 """Also the name of some products, so it takes more than this to set a row aside."""
 PERIOD_NUMBER = r"[A-Za-z]{0,7}[ _.-]?(\d{1,4})"
