@@ -51,7 +51,7 @@ class CohortManager:
         self._phase = Phase.DISSOLVED
         self._members: Members = {}
         self._sessions = dict.fromkeys(former_members, b"")
-        """Of every silo that was ever proposed as a member. A new session has lost the cohort's keys."""
+        """The last session id of every silo ever proposed. A new session may have lost its keys."""
         self._absences: dict[str, Absence] = {}
         self._backoff = Backoff()
         self._highest_step = job.next_step
@@ -83,7 +83,7 @@ class CohortManager:
         return "; ".join(f"{name}: {self._absences[name]}" for name in sorted(names))
 
     def was_released(self, step: Step) -> bool:
-        """Whether a silo released it to a coordinator that did not live to commit it."""
+        """Whether a silo released it, but the coordinator stopped before committing it."""
         return step.index < self._highest_step
 
     def is_backing_off(self, name: str, step: Step) -> bool:
@@ -122,7 +122,7 @@ class CohortManager:
                 self._too_few_since, self._blockers = None, []
                 return self._move(Event.KEYS_AGREED, members=members)
             before, accepted = {}, accepted - failed
-        self._blockers = self._waited_out(len(accepted))
+        self._blockers = self._timed_out_silos(len(accepted))
         return self.dissolve()
 
     async def prepare(self, request: wire.Step, step: Step) -> None:
@@ -197,11 +197,11 @@ class CohortManager:
             for name, key in self._members.items()
         )
 
-    def _waited_out(self, accepting: int) -> list[str]:
+    def _timed_out_silos(self, accepted_count: int) -> list[str]:
         """With too few silos: those that have stalled, and former members that have been silent as long."""
         now, spec = self._mailboxes.clock.now(), self._job.spec
-        later = sum(isinstance(absence, _OutsideHours) for absence in self._absences.values())
-        if accepting + later >= spec.least_cohort:
+        outside_hours = sum(isinstance(absence, _OutsideHours) for absence in self._absences.values())
+        if accepted_count + outside_hours >= spec.least_cohort:
             self._too_few_since = None
             return []
         if self._too_few_since is None:
@@ -234,11 +234,11 @@ class CohortManager:
         return answers
 
     async def _offer(self, silos: Members, step: Step) -> set[str]:
-        """Those who accept. At first it waits for the whole roster, and then for those who are connected."""
+        """Offers the job, and returns the silos that accept. Only the first offer waits for absent silos."""
         job = self._job
         job_offer = wire.Instruction(job_offer=wire.JobOffer(spec=job.spec_text))
         # Only the step under way at a crash can be missing from the store, unless that was restored.
-        believable = len(job.spec.steps) if job.restored else max(job.next_step + 1, step.index)
+        max_next_step = len(job.spec.steps) if job.restored else max(job.next_step + 1, step.index)
         responsive = sum(not self._mailboxes[name].stalled for name in silos)
         wait_for_stalled = self._first_offer and responsive < job.spec.least_cohort
 
@@ -255,7 +255,7 @@ class CohortManager:
             except Declined as declined:
                 # Declining costs the others nothing, and may change at any moment.
                 raise Absence(str(declined), at_fault=False) from None
-            if next_step > believable:
+            if next_step > max_next_step:
                 raise Absence("it claims steps that were never asked for", at_fault=True)
             self._highest_step = max(self._highest_step, next_step)
             if not self._willing(name):
@@ -264,7 +264,7 @@ class CohortManager:
         return set(await self._from_each(silos, offer, step))
 
     def _choose(self, candidates: Members, step: Step) -> Members:
-        """Empty if they are too few. Silos in backoff are taken only if the job needs them."""
+        """The members, or none if too few qualify. Silos in backoff are taken only if the job needs them."""
         least = self._job.spec.least_cohort
         candidates = {name: key for name, key in candidates.items() if self._may_have_model(name)}
         trusted = {name: set(self._mailboxes[name].status.trusted) for name in candidates}
@@ -288,7 +288,7 @@ class CohortManager:
         return not objectors
 
     async def _agree_keys(self, members: Members, step: Step) -> set[str]:
-        """Those who did not go through with it."""
+        """Runs the key exchange. Returns the members that failed it."""
         identities = list(members.values())
         proposal = wire.Instruction(
             proposal=wire.Proposal(

@@ -1,4 +1,4 @@
-"""News of ended jobs, so that a silo frees its reservation and gets the latest shared model."""
+"""Tells a silo which jobs have ended, so that it frees their budget and gets the latest shared model."""
 
 from collections.abc import Iterator
 

@@ -23,7 +23,7 @@ from fedkg_coordinator.submissions import Submissions
 from fedkg_coordinator.training import Training
 from fedkg_proto import fedkg_pb2 as wire
 
-_LOOK_AGAIN_S = 1.0
+_POLL_INTERVAL_S = 1.0
 
 
 class Runner:
@@ -40,14 +40,14 @@ class Runner:
         self._jobs, self._roster, self._mailboxes, self._metrics = jobs, roster, mailboxes, metrics
         self._cohorts: dict[int, CohortManager] = {}
         self._current: int | None = None
-        self._free_wait: asyncio.Task[None] | None = None
+        self._cancellable_wait: asyncio.Task[None] | None = None
         """A wait for silos that can be cancelled without losing a step."""
         self._stopping = asyncio.Event()
 
     def wake(self, steered: int | None = None) -> None:
-        """After an admin's change. A job that was `steered` stops waiting for silos."""
-        if self._free_wait and steered == self._current:
-            self._free_wait.cancel()
+        """After an admin's change. `steered` is the job that it changed, which stops waiting for silos."""
+        if self._cancellable_wait and steered == self._current:
+            self._cancellable_wait.cancel()
         self._mailboxes.tell_outcomes()
         self._mailboxes.changed.set()
 
@@ -70,7 +70,7 @@ class Runner:
                     break
             else:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._mailboxes.changed.wait(), _LOOK_AGAIN_S)
+                    await asyncio.wait_for(self._mailboxes.changed.wait(), _POLL_INTERVAL_S)
 
     def _due(self) -> list[JobRecord]:
         return [job for job in self._jobs.in_states(RUNNABLE) if job.not_before <= time.time()]
@@ -152,7 +152,7 @@ class Runner:
             return False
         before = cohort.members
         with self._metrics.phase("muster"):
-            if not await self._unless_steered(job, cohort.form(step)):
+            if not await self._unless_interrupted(job, cohort.form(step)):
                 return False
         self._jobs.note_attendance(
             job.number, cohort.members if cohort.members != before else (), cohort.absences
@@ -169,7 +169,7 @@ class Runner:
         """Whether every member is ready to release."""
         preparing = cohort.prepare(training.instruction(step, len(cohort.members)), step)
         with self._metrics.phase("prepare"):
-            if not await self._unless_steered(job, preparing):
+            if not await self._unless_interrupted(job, preparing):
                 cohort.dissolve()
         if cohort.members:
             return self._jobs.move(job.number, JobState.RUNNING)
@@ -182,16 +182,16 @@ class Runner:
             self._jobs.pause_itself(job.number, f"it cannot go on ({cohort.reasons(cohort.blockers)})")
         return bool(cohort.blockers)
 
-    async def _unless_steered(self, job: JobRecord, wait: Coroutine[None, None, None]) -> bool:
+    async def _unless_interrupted(self, job: JobRecord, wait: Coroutine[None, None, None]) -> bool:
         """False if an admin or a signal cut the wait short."""
-        self._free_wait = task = asyncio.create_task(wait)
+        self._cancellable_wait = task = asyncio.create_task(wait)
         try:
-            while not (await asyncio.wait([task], timeout=_LOOK_AGAIN_S))[0]:
+            while not (await asyncio.wait([task], timeout=_POLL_INTERVAL_S))[0]:
                 if awaited := self._mailboxes.silent():
                     why = f"until the deadline, for {', '.join(awaited)}"
                     self._jobs.move(job.number, JobState.WAITING, why)
         finally:
-            self._free_wait = None
+            self._cancellable_wait = None
             task.cancel()
         if task.cancelled():
             return False
@@ -199,18 +199,18 @@ class Runner:
         return not self._stopping.is_set()
 
     async def _take(self, job: JobRecord, cohort: CohortManager, training: Training, step: Step) -> None:
-        """Giving a step up loses it, so that happens only after a grace, and only if it is in the way."""
-        task, in_the_way_s = asyncio.create_task(training.take(step, cohort)), 0.0
+        """Runs one step. Aborting it wastes its budget, so an abort waits for a grace period."""
+        task, pending_abort_s = asyncio.create_task(training.take(step, cohort)), 0.0
         try:
             while not (await asyncio.wait([task], timeout=TICK_S))[0]:
-                in_the_way_s = in_the_way_s + TICK_S if self._is_in_the_way(job) else 0
-                if in_the_way_s >= STOP_GRACE_S:
+                pending_abort_s = pending_abort_s + TICK_S if self._should_abort_step(job) else 0
+                if pending_abort_s >= STOP_GRACE_S:
                     cohort.give_up_step()
         finally:
             task.cancel()
         task.result()
 
-    def _is_in_the_way(self, job: JobRecord) -> bool:
+    def _should_abort_step(self, job: JobRecord) -> bool:
         state = self._jobs.get(job.number).state
         holds_up_another = state == JobState.PAUSED and bool(self._due())
         return self._stopping.is_set() or state == JobState.CANCELLED or holds_up_another

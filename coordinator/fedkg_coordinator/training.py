@@ -36,7 +36,7 @@ class Training:
         jobs.keep_state(record.number, self._snapshot)
         self._sent = self._snapshot.for_silos
         self._restored = record.restored
-        self._wasted = 0
+        self._repeated_losses = 0
 
     @property
     def next_step(self) -> Step | None:
@@ -47,7 +47,7 @@ class Training:
         return self._to_wire(self._job.request(step, self._snapshot, members))
 
     async def skip(self, step: Step) -> None:
-        """For a step that was released to a coordinator which did not live to commit it."""
+        """Records a step as lost: silos released it, but the coordinator stopped before committing it."""
         # The steps between a backup and its restore were lost before the admin resumed the job.
         pause = "" if self._restored else self._reason_to_pause(step, "the coordinator stopped during a step")
         await self._commit(step, None, pause=pause)
@@ -62,20 +62,20 @@ class Training:
         try:
             if not missing:
                 await self._commit(step, Summed(request, words, members), members)
-                self._wasted = 0
+                self._repeated_losses = 0
                 return
             why = cohort.reasons(missing)
-            self._wasted += any(cohort.is_backing_off(name, step) for name in missing)
+            self._repeated_losses += any(cohort.is_backing_off(name, step) for name in missing)
         except SecurityError as error:
             why = str(error)
-            self._wasted += 1
+            self._repeated_losses += 1
             cohort.reject_sum()
         logs.warning("step lost", job=self._number, step=step.index, why=why)
         self._jobs.note_attendance(self._number, (), cohort.absences)
         pause = self._reason_to_pause(step, why)
-        if not pause and self._wasted > len(members) + 1:
-            # A fault that repeats need not be paid for until the limit is reached.
-            pause = f"{self._wasted} steps in a row were lost ({why})"
+        if not pause and self._repeated_losses > len(members) + 1:
+            # A fault that keeps repeating pauses the job early, before the limit on lost budget.
+            pause = f"{self._repeated_losses} steps in a row were lost ({why})"
         await self._commit(step, None, pause=pause)
 
     def _reason_to_pause(self, lost: Step, why: str) -> str:

@@ -76,7 +76,7 @@ class Job:
         return Population(self.context, units, secret=secret, groups=self.spec.groups, **options)
 
     def request(self, step: Step, snapshot: Snapshot, members: int) -> StepRequest:
-        """Raises unless the sum has headroom."""
+        """Raises if the sum could overflow."""
         model = snapshot.for_silos
         query = step.stage.query(self.context, model.state)
         params = choose_params(
@@ -92,7 +92,7 @@ class Job:
         return StepRequest(step, model, query, params)
 
     def expected_errors(self, members: int) -> list[str]:
-        """Of a statistics job in which this many silos take part and no step is lost."""
+        """Describes a statistics job's errors, if this many silos take part and no step is lost."""
         if not isinstance(self.task, QueryTask):
             return []
         deviations = {

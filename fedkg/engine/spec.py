@@ -36,11 +36,11 @@ class _Choices(Settings):
     epsilon: Epsilon = 4.0
     delta: Delta = 1e-6
     max_units: int = Field(default=100_000_000, ge=1, le=10**10)
-    """A bound on all silos' units together. It decides the width of a word."""
+    """A bound on all silos' units together. It decides whether releases use 32-bit or 64-bit integers."""
     groups: int = Field(default=1, ge=1, le=1000)
     deadline_s: float = Field(default=120, ge=0.1, le=86_400)
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Fixes first weights and the units' draws. It never reaches noise or keys."""
+    """Fixes the initial weights and the units' draws. It never reaches noise or keys."""
     settings: dict[str, Any] = Field(default_factory=dict)
 
     def task_settings(self) -> Any:
@@ -57,7 +57,7 @@ class JobRequest(_Choices):
     """The job reads only rows from this period. `last-month` and the like count from the job's creation."""
 
     def at(self, moment: datetime) -> Self:
-        """The request with its period named outright, for a job that starts at this local time."""
+        """The request with a relative period resolved, for a job that starts at this local time."""
         if self.period is None:
             return self
         if not get_task(self.task).has_dates:
@@ -65,7 +65,7 @@ class JobRequest(_Choices):
         return self.model_copy(update={"period": str(Period.parse(self.period, moment))})
 
     def fix(self, *, number: int, cost: float, public: bytes, roster_size: int, floor: int = 1) -> "JobSpec":
-        """The job as silos are shown it. Unless the request names a c, that is at least `floor`."""
+        """Resolves the defaults into the job that silos see. The default c is at least `floor`."""
         colluders = self.colluders or max(third_of(roster_size), floor)
         least_cohort = self.least_cohort or colluders + 2
         if not self.colluders and floor > third_of(roster_size):
@@ -124,7 +124,7 @@ class JobSpec(_Choices):
     def check_versions(self, *, finished: bool = False) -> None:
         """Raises unless this release can run the job or, if it has `finished`, use its model."""
         ours = get_task(self.task).version
-        # Groups are charged apart, so a job that has them must deal them in one way from start to end.
+        # Groups are charged separately, so units must keep their groups from a job's start to its end.
         oldest = 1 if finished or self.groups == 1 else PROTOCOL
         if not oldest <= self.protocol <= PROTOCOL or self.task_version != ours:
             raise RefusedError(

@@ -1,4 +1,4 @@
-"""Stacks units' inputs for speed, in such a way that no unit can notice the others in its batch.
+"""Stacks units' inputs for speed, in such a way that no unit's result depends on the others in its batch.
 
 Kernels round by a row's position and by the batch's size, and the coordinator can choose weights that blow
 the smallest difference up to a whole clip. So only units of one shape share a batch, the number of rows
@@ -55,7 +55,7 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def draws(keys: NDArray[np.uint64], first: int, count: int) -> NDArray[np.float32]:
-    """[keys, count]: from each key's own stream of draws from [0, 1), those from `first` on."""
+    """[keys, count] uniform draws in [0, 1), from offset `first` of each key's counter-based stream."""
     counters = np.arange(count, dtype=np.uint64) + np.uint64(first)
     return ((_mix(keys[:, None] ^ _mix(counters)) >> np.uint64(40)) / 2**24).astype(np.float32)
 

@@ -1,7 +1,7 @@
 """Clips each unit's vector and adds the vectors up.
 
-A unit's vector is its gradient or statistic followed by three meters for the dashboard: 1, its
-loss, and whether it was clipped. Each part has a fixed portion of the one clip norm.
+A unit's vector is its gradient or statistic followed by three *meters*, which are diagnostics for the
+dashboard: a count of 1, its loss, and whether it was clipped. Each has a fixed share of the clip norm.
 
 Every value is rounded towards zero, to a multiple of a power of two. Sums of such values are exact in
 float64, so the order of addition does not matter, and one unit moves the sum by exactly its own vector.
@@ -54,7 +54,7 @@ class ClippedSum:
     def add_gradients(
         self, gradients: NDArray[np.floating], losses: NDArray[np.floating], counted: Flags = True
     ) -> None:
-        """[units, size] gradients, [units] losses as parts of the largest, and which units count."""
+        """[units, size] gradients, [units] losses as fractions of `max_loss`, and which units count."""
         vectors = gradients.astype(np.float64)
         factors = self._weigh(np.sqrt(np.square(vectors).sum(1)), losses.astype(np.float64), counted)
         vectors[factors == 0] = 0

@@ -23,7 +23,10 @@ def stop(error: Exception) -> None:
 
 
 def raise_unless_the_units_own(error: Exception) -> None:
-    """Counting a unit as zero for want of memory would make its vector depend on the other units."""
+    """Re-raises errors that one unit's rows did not cause.
+
+    Counting a unit as zero when memory runs out would make its vector depend on the other units.
+    """
     if is_out_of_memory(error):
         raise MemoryError(str(error)) from error
     if isinstance(error, RefusedError | torch.AcceleratorError):

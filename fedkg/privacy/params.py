@@ -1,6 +1,7 @@
-"""The terms of one release: its clip norm, its noise, and the integer grid that it is written on.
+"""The parameters of one release: its clip norm, its noise, and its fixed-point encoding.
 
-Coordinator and silos work them out apart, with arithmetic that IEEE 754 rounds the same everywhere.
+Values are rounded to multiples of `grid`, and sent as *words*: integers of 32 or 64 bits. Coordinator and
+silos compute the parameters independently, with arithmetic that IEEE 754 rounds the same everywhere.
 """
 
 import math
@@ -10,9 +11,9 @@ from dataclasses import astuple, dataclass
 from fedkg.errors import RefusedError
 from fedkg_crypto.noise import LARGEST_DEVIATE
 
-# Rounding adds sqrt(size) grid steps to the sensitivity. The clip norm spans so many times that.
+# Rounding adds sqrt(size) grid steps to the sensitivity. These bound the clip norm, as a multiple of that.
 _COARSEST, _FINEST = 100, 10_000
-# A share's deviation in grid steps: wide enough to act as a Gaussian, narrow enough for float64.
+# A noise share's sigma in grid steps: wide enough to act as a Gaussian, narrow enough for float64.
 _NARROWEST, _WIDEST = 2**8, 2**24
 
 
@@ -31,6 +32,7 @@ class ReleaseParams:
 
     @property
     def cost(self) -> float:
+        """In mu², as in Gaussian differential privacy."""
         return 1 / (self.noise_multiplier * self.noise_multiplier)
 
     @property

@@ -1,10 +1,10 @@
-"""A silo's units for one job: sampled, dealt into groups, encoded one at a time, and summed.
+"""A silo's units for one job: sampled, partitioned into groups, encoded one at a time, and summed.
 
 A unit's vector is a pure function of its own rows, its secret key, the job and the state:
 
 - A stage is prepared once, before any unit is read, and what it prepared cannot be changed.
-- Inputs that are kept and inputs that are encoded again both come from that one preparation.
-- A unit's group, its place in a sample, its draws and its row in a batch come from its key alone.
+- Inputs that are cached and inputs that are encoded again both come from that one preparation.
+- A unit's group, whether it is sampled, its random draws and its row in a batch come from its key alone.
 """
 
 import inspect
@@ -30,7 +30,7 @@ from fedkg.task.units import Unit, Units
 from fedkg_crypto.hashing import keyed_hash
 
 CACHE_BYTES = 3 << 30
-# A part of each unit's stream of draws that no step reaches.
+# Sampling uses this offset in each unit's random stream, beyond any that a step uses.
 _SAMPLING_DRAWS = 1 << 63
 
 
@@ -166,8 +166,8 @@ class Population:
         assert current
         if step.group not in current.caches:
             members = np.flatnonzero(self._present & (self._keys % self._groups == step.group))
-            lots = draws(self._keys[members], _SAMPLING_DRAWS + current.first_step, 1)[:, 0]
-            current.caches[step.group] = _Cache(members[lots < current.sample_rate])
+            uniform = draws(self._keys[members], _SAMPLING_DRAWS + current.first_step, 1)[:, 0]
+            current.caches[step.group] = _Cache(members[uniform < current.sample_rate])
         return current.caches[step.group]
 
     def _encode(self, members: NDArray[np.intp], checked: Callable[[Inputs], Inputs]) -> Iterator[Encoded]:
@@ -191,7 +191,7 @@ class Population:
         return current.stage.encode(current.prepared, own, np.random.default_rng([key, current.first_step]))
 
     def _fault(self, error: Exception) -> None:
-        """Once a step, so that a crafted state cannot fill the log."""
+        """Reports only a step's first fault, so that a crafted state cannot fill the log."""
         if not self._faulted:
             self._faulted = True
             self._on_fault(error)

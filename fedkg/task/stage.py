@@ -93,6 +93,7 @@ class SparseGradient:
 
 
 Query: TypeAlias = Gradient | SparseGradient | Statistic
+"""What a step sums over the units: a query in the sense of differential privacy."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,7 @@ class Stage(ABC, Generic[Prepared]):
     steps: int
     """Steps in each round. A step is one release by every member of the cohort."""
     weight: float
-    """The stage's claim on the job's mu², relative to the other stages."""
+    """The stage's share of the job's privacy budget (mu²), relative to the other stages."""
     clip: float = 1.0
     """The largest L2 norm of one unit's gradient or statistic."""
     personalise: bool = False
@@ -166,14 +167,15 @@ class Stage(ABC, Generic[Prepared]):
 @dataclass(frozen=True, kw_only=True)
 class Step:
     index: int
-    """The step's place in the whole plan, from 0."""
+    """The step's number in the whole plan, from 0."""
     stage: Stage
     round: int
     position: int
-    """The step's place in its round, from 0."""
+    """The step's number in its round, from 0."""
     group: int
+    """The group of units that this step reads. Unless a job asks for several, all are in group 0."""
     share: float
-    """The part of the job's mu² that this step costs the units in its group."""
+    """The fraction of the job's mu² that this step costs the units in its group."""
 
     @property
     def in_stage(self) -> int:
@@ -182,7 +184,7 @@ class Step:
 
     @property
     def progress(self) -> float:
-        """The part of the stage that came before, from 0 to below 1."""
+        """The fraction of the stage that came before, from 0 to below 1."""
         return self.in_stage / self.stage.total_steps
 
     @property

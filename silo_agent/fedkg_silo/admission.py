@@ -33,7 +33,7 @@ def read_spec(text: bytes) -> JobSpec:
 
 
 def least_colluders(home: Home) -> int:
-    """The floor on c. It follows the silo's own roster, since the coordinator's could be made up."""
+    """The minimum c. It follows the silo's own roster, since the coordinator's could be made up."""
     return max(third_of(len(home.registry.now().trusted) + 1), home.policy.least_colluders)
 
 
@@ -43,7 +43,7 @@ def _query_tasks(dataset: Dataset) -> list[str]:
 
 
 def tasks_on_offer(policy: Policy, dataset: Dataset) -> list[str]:
-    """Registering data is consent to its own task alone. Queries of it need the policy's word."""
+    """Registering data is consent to its own task alone. The policy must allow queries of it."""
     queries = _query_tasks(dataset) if dataset.name in (policy.query_datasets or ()) else []
     return [task for task in dict.fromkeys([dataset.task, *queries]) if policy.offers(task, dataset.name)]
 

@@ -19,7 +19,7 @@ from fedkg_silo.registry import Dataset
 from fedkg_silo.suppression import Suppressed
 from fedkg_silo.versions import Versions
 
-_LOOK_AGAIN_S = 0.5
+_POLL_INTERVAL_S = 0.5
 
 
 class Unavailable(Exception):
@@ -80,7 +80,7 @@ class InUse:
 
     def follow(self) -> None:
         while True:
-            time.sleep(_LOOK_AGAIN_S)
+            time.sleep(_POLL_INTERVAL_S)
             try:
                 self.look()
             except Exception:
@@ -97,7 +97,7 @@ class InUse:
         erasures, backoff = Debounce(len(self._dataset().forgotten)), refit_backoff()
         command = [sys.executable, "-P", "-m", "fedkg_silo.catch_up", str(self._home.folder), self._name]
         while True:
-            time.sleep(_LOOK_AGAIN_S)
+            time.sleep(_POLL_INTERVAL_S)
             dataset = self._dataset()
             due = erasures.is_settled(len(dataset.forgotten)) and backoff.allows(stamp_of(dataset))
             if due and self._versions.know_forgotten_units() and not erasure.agent_refits(self._home):

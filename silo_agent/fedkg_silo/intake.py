@@ -23,22 +23,22 @@ from fedkg_silo.registry import Dataset
 
 
 class DataFault(InputError):
-    """The file is missing, unreadable or collapsed."""
+    """The file is missing, unreadable, or has lost much of the data that was last accepted."""
 
 
 class DataStatus(Settings):
     format: Literal[1] = 1
     accepted: DataSummary | None = None
     stamp: str = ""
-    """Of the file that was accepted."""
+    """The `stamp_of` the file that was accepted."""
     fault: str | None = None
     """Why the file was rejected when it was last read."""
 
 
 def stamp_of(dataset: Dataset) -> str:
-    """Changes whenever a file, a part, a joined table or the registration does.
+    """A fingerprint that changes whenever a file, a part, a joined table or the registration does.
 
-    A database shows no such sign.
+    It cannot detect a change in a database.
     """
     files = [*(() if dataset.is_query else [dataset.path]), *(dataset.options.get("joined") or ())]
     try:
@@ -71,7 +71,8 @@ class Intake:
     ) -> tuple[Any, str]:
         """The table less the forgotten units, and its stamp. Later data is compared with this.
 
-        A query gets a new stamp each time, which makes servers run it too. They are `following`, and keep it.
+        A database query gets a new stamp each time, which tells model servers to run it again. They pass
+        `following`, which keeps the stamp.
         """
         with self._recording_faults():
             table, status = self.read(strict=strict, force=force)
@@ -82,7 +83,7 @@ class Intake:
         return table, status.stamp
 
     def check(self) -> None:
-        """Raises or clears the alert. Only a data set's first data is accepted by this."""
+        """Records or clears the file's fault. It accepts the data only if none was accepted before."""
         with self._recording_faults():
             old, (_, new) = self.status(), self.read(strict=False)
             self._store(old.model_copy(update={"fault": None}) if old.accepted else new)

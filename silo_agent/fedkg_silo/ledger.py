@@ -299,7 +299,7 @@ class Ledger:
             raise Refusal(wire.OVER_JOB_CAP)
 
     def draw(self, job: bytes, params: "ReleaseParams", release: memoryview) -> None:
-        """When this returns, the release is on disk and may leave."""
+        """Charges for a release. When this returns, the charge is on disk and the release may leave."""
         with self._journal.database.transaction():
             self.check_affordable(job, params)
             self._journal.append(

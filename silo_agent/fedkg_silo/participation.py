@@ -71,7 +71,8 @@ class Participation:
         self._prepared: dict[bytes, memoryview] = {}
         """At most one release, by its request. It has not been paid for, and has not left."""
         self.last_release = memoryview(b"")
-        self._terms: tuple[float, int] | None = None
+        self._admitted_under: tuple[float, int] | None = None
+        """The budget cap and the number of restore charges when units were last admitted."""
         self._admit_units()
 
     def propose(self, members: Sequence[Identity]) -> Offer:
@@ -143,10 +144,10 @@ class Participation:
         return self.job.adopt(self._dataset.task, self.table)
 
     def _admit_units(self) -> None:
-        """At the start, and again after the cap has changed or the silo has been charged."""
+        """Counts only the units that can pay. Runs again after a new cap, or a charge for a restore."""
         home = self._home
         cap = cost_of(home.policy.epsilon_total, home.policy.delta)
-        if (terms := (cap, len(home.ledger.charges()))) == self._terms:
+        if (limits := (cap, len(home.ledger.charges()))) == self._admitted_under:
             return
         period = paying_period(home, self.job.spec)
         spans = UnitSpans.undated([]) if self.table is None else self.job.task.unit_spans(self._adopted())
@@ -154,7 +155,7 @@ class Participation:
             self.job_hash, spans, self._ids, cap=cap, closed_from=period.start if period else math.inf
         )
         self._population.count_only([admitted.get(unit, False) for unit in self._ids])
-        self._terms, self._prepared = terms, {}
+        self._admitted_under, self._prepared = limits, {}
 
     def _drop_forgotten(self) -> None:
         forgotten = self._home.forgotten.hashes(self._dataset)

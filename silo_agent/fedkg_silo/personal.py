@@ -34,7 +34,7 @@ def refresh(home: Home, name: str | None, *, force: bool = False, report: OnComp
 
 
 def refit(home: Home, shared: SharedModel) -> int | None:
-    """From a shared model that is not stored, because its job is still running."""
+    """Refits from a shared model that is not stored, because its job is still running."""
     versions = _versions(home, shared.job.spec.dataset)
     with versions.changing():
         return _Refit(home, versions, shared=shared).run()
@@ -48,7 +48,7 @@ def is_behind(home: Home, name: str) -> bool:
 
 
 def catch_up(home: Home, name: str) -> int | None:
-    """One refit for all that waits. None if nothing does, as when another process has seen to it."""
+    """One refit for all pending jobs and erasures. None if there are none, or another process did it."""
     versions = _versions(home, name)
     with versions.changing():
         versions.prune()

@@ -15,7 +15,7 @@ from fedkg_silo.registry import Dataset
 from fedkg_silo.shared_model import SharedModel, stored_job
 from fedkg_silo.upgrade import correct_cards
 
-_LOOK_AGAIN_S = 1.0
+_POLL_INTERVAL_S = 1.0
 _MAX_SHARE_CHECKING = 0.02
 """Of the time, since a large file may be appended to all day."""
 
@@ -57,7 +57,7 @@ class Worker:
                 for name, dataset in self._home.registry.now().datasets.items():
                     self._tend(dataset, waiting.get(name))
                 with self._changed:
-                    self._changed.wait_for(lambda: self._waiting or self._stopping, _LOOK_AGAIN_S)
+                    self._changed.wait_for(lambda: self._waiting or self._stopping, _POLL_INTERVAL_S)
 
     def _tend(self, dataset: Dataset, shared: SharedModel | None) -> None:
         name = dataset.name
