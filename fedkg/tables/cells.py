@@ -16,6 +16,7 @@ from fedkg.tables.limits import MAX_CELL_CHARACTERS
 from fedkg.tables.names import shown
 from fedkg.tables.options import ReadOptions
 from fedkg.tables.stats import ReadStats
+from fedkg.tables.threads import map_ahead
 from fedkg.tables.typed import as_numpy, as_text, decoded
 from fedkg.tables.write import unguard
 
@@ -69,6 +70,10 @@ class Cells:
             pa.default_memory_pool().release_unused()
         values, codes = self.columns[name]
         return values, codes
+
+    def encode_together(self, names: Iterable[str]) -> None:
+        """Has `encoded` ready for those of these columns that the table has, using several cores."""
+        list(map_ahead(self.encoded, filter(self.__contains__, names)))
 
     def written(self, name: str) -> Texts:
         """Each row's cell, exactly as it was written."""

@@ -19,6 +19,7 @@ from fedkg.tables.arrays import drop_unused, number_texts
 from fedkg.tables.cells import Cells, encode
 from fedkg.tables.names import shown, snake_case
 from fedkg.tables.options import ReadOptions
+from fedkg.tables.threads import map_ahead
 from fedkg.tables.typed import as_numpy, decoded
 
 DAY = 86_400
@@ -154,8 +155,8 @@ def _detect(dates: list[str], title: str) -> str:
     return best
 
 
-def _zero_minutes(chunk: pa.Array, seconds: list[NDArray[np.int16]]) -> pa.Array:
-    """The texts with zeros for the minutes and seconds after their first colon, which go to `seconds`."""
+def _zero_minutes(chunk: pa.Array) -> tuple[pa.Array, NDArray[np.int16]]:
+    """The texts with zeros for the minutes and seconds after their first colon, and those as seconds."""
     offsets = np.frombuffer(chunk.buffers()[1], np.int64, len(chunk) + 1, chunk.offset * 8)
     # The padding lets every row be read a few bytes past its colon.
     data = np.append(
@@ -177,8 +178,7 @@ def _zero_minutes(chunk: pa.Array, seconds: list[NDArray[np.int16]]) -> pa.Array
         at, end = at[more] + 1, end[more]
         more = (at < end) & (data[at] - np.uint8(ord("0")) < 10)
         data[at[more]] = ord("0")
-    seconds.append(own)
-    return pa.LargeStringArray.from_buffers(len(chunk), pa.py_buffer(offsets), pa.py_buffer(data))
+    return pa.LargeStringArray.from_buffers(len(chunk), pa.py_buffer(offsets), pa.py_buffer(data)), own
 
 
 def _whole_hours(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32], NDArray[np.int16]]:
@@ -186,9 +186,10 @@ def _whole_hours(column: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32],
 
     Timestamps are nearly all distinct, but their hours are not.
     """
-    seconds = [np.zeros(0, np.int16)]
-    distinct, index = encode(_zero_minutes(chunk, seconds) for chunk in column.chunks if len(chunk))
-    return [_FRACTION.sub("", text, 1) for text in decoded(distinct)], index, np.concatenate(seconds)
+    parts = list(map_ahead(_zero_minutes, filter(len, column.chunks)))
+    distinct, index = encode(hours for hours, _ in parts)
+    seconds = np.concatenate([np.zeros(0, np.int16), *(own for _, own in parts)])
+    return [_FRACTION.sub("", text, 1) for text in decoded(distinct)], index, seconds
 
 
 def is_date(text: str, form: str | None = None) -> bool:
@@ -224,7 +225,8 @@ def read_clock(cells: Cells, name: str) -> tuple[NDArray[np.float64], NDArray[np
     midnight, date_zone = moments[date].T
     # A time of day with no date is not a blank.
     midnight[np.isnan(midnight) & np.array([bool(text.strip()) for text in texts], bool)] = np.inf
-    clock = (midnight + hour)[index] + seconds
+    clock = (midnight + hour)[index]
+    clock += seconds
     offset = np.asarray(np.where(np.isnan(zone), date_zone, zone), np.float32)[index]
     problem = f"is not a date in the format {form}; correct it, or set --date-format"
     cells.refuse(

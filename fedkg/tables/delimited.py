@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedkg.tables.limits import MAX_LINE_CHARACTERS
+from fedkg.tables.threads import map_ahead
 from fedkg.tables.typed import as_numpy
 
 SEPARATORS = ",;\t|"
@@ -94,15 +95,17 @@ def read_blocks(
     """The rows of `head`, less `done` lines, and then of `file`. `reject` is told of each malformed line."""
     mark = f"\\x{ord(separator):02x}"
     cell = rf'(?:"(?:[^"\xff]|"")*"|[^"\xff{mark}]*)'
-    regular, text, more = f"^{mark.join([cell] * width)}\n$", "".join(head[done:]), "\n"
-    while more:
-        more = file.read(BLOCK_CHARACTERS)
-        more += read_line(file) or "\n" * bool(more)
-        data = (text + more).replace("\ufeff", "").encode(errors=MARK)
-        if (block := _plain_block(data, separator, width)) is not None:
-            done, text = done + int(np.count_nonzero(np.frombuffer(data, "u1") == ord("\n"))), ""
-            yield block
+    regular, text = f"^{mark.join([cell] * width)}\n$", ""
+    plain = map_ahead(
+        lambda more: (more, _plain_block(_encoded(more), separator, width)),
+        _whole_lines(file, "".join(head[done:])),
+    )
+    for more, found in plain:
+        if found and not text:
+            done += found[1]
+            yield found[0]
             continue
+        data = _encoded(text + more)
         starts = np.append(0, np.flatnonzero(np.frombuffer(data, "u1") == ord("\n")) + 1)
         buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
         encoded = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers)
@@ -129,6 +132,18 @@ def read_blocks(
         yield _split_cells(data, separator, width)
 
 
+def _whole_lines(file: IO[str], start: str) -> Iterator[str]:
+    """`start` and the rest of the file in blocks, and then an empty one."""
+    while block := start + file.read(BLOCK_CHARACTERS) + read_line(file):
+        yield block.removesuffix("\n") + "\n"
+        start = ""
+    yield ""
+
+
+def _encoded(text: str) -> bytes:
+    return text.replace("\ufeff", "").encode(errors=MARK)
+
+
 def _split_cells(data: bytes, separator: str, width: int) -> pa.Table:
     names = [str(at) for at in range(width)]
     return pyarrow.csv.read_csv(
@@ -144,8 +159,8 @@ def _split_cells(data: bytes, separator: str, width: int) -> pa.Table:
     )
 
 
-def _plain_block(data: bytes, separator: str, width: int) -> pa.Table | None:
-    """The rows, if every line is one and has no quotation mark. This spares a look at each line."""
+def _plain_block(data: bytes, separator: str, width: int) -> tuple[pa.Table, int] | None:
+    """The rows and the count of lines, if every line is a row with no quotation mark."""
     # A line that is too long covers one of these stretches.
     half = MAX_LINE_CHARACTERS // 2
     if (
@@ -155,6 +170,7 @@ def _plain_block(data: bytes, separator: str, width: int) -> pa.Table | None:
     ):
         return None
     try:
-        return _split_cells(data, separator, width)
+        lines = int(np.count_nonzero(np.frombuffer(data, "u1") == ord("\n")))
+        return _split_cells(data, separator, width), lines
     except pa.ArrowInvalid:
         return None

@@ -59,6 +59,8 @@ def _evidence(cells: Cells, name: str) -> NDArray[np.uint8]:
     patterns = (each.replace(r"\d", r"\p{Nd}") for each in (*_GRAMMARS.values(), ",", "[.,]"))
     point, comma, has_comma, has_mark = (as_numpy(pc.match_substring_regex(values, p)) for p in patterns)
     evidence = has_mark * (point + 2 * comma + (point & comma & has_comma))
+    if not evidence.any():
+        return np.zeros(len(cells), np.uint8)
     return np.asarray(evidence.astype("u1")[codes] * cells.keep)
 
 
@@ -111,21 +113,18 @@ def read_numbers(cells: Cells, name: str, hint: str = "", dash: float = math.inf
 def parse_numbers(cells: Cells, name: str, dash: float = math.inf) -> NDArray[np.float64]:
     """NaN where blank, and infinite where unreadable."""
     mark = cells.options.decimal or "."
+    # Adding zero turns -0 into 0, so that equal numbers are identical.
     if stores_numbers(cells, name):
         stored = cells.columns[name]
         # Widening a float32 would turn 0.1 into 0.10000000149011612.
-        numbers = (stored if stored.type == pa.float64() else stored.cast("string").cast("double")).to_numpy()
-    else:
-        values, codes = cells.encoded(name)
-        # Coordinates can all be distinct, so Arrow converts the cells that are only digits and a mark.
-        plain = pc.match_substring_regex(values, rf"^-?\d+([{mark}]\d+)?$")
-        distinct = np.empty(len(values))
-        distinct[as_numpy(plain)] = as_numpy(
-            pc.replace_substring(values.filter(plain), ",", ".").cast("double")
-        )
-        distinct[~as_numpy(plain)] = [
-            parse_number(w, mark, dash) for w in decoded(values.filter(pc.invert(plain)))
-        ]
-        numbers = distinct[codes]
-    # Adding zero turns -0 into 0, so that equal numbers are identical.
-    return np.asarray(numbers + 0.0)
+        numbers = stored if stored.type == pa.float64() else stored.cast("string").cast("double")
+        return np.asarray(numbers.to_numpy() + 0.0)
+    values, codes = cells.encoded(name)
+    # Coordinates can all be distinct, so Arrow converts the cells that are only digits and a mark.
+    plain = pc.match_substring_regex(values, rf"^-?\d+([{mark}]\d+)?$")
+    distinct = np.empty(len(values))
+    distinct[as_numpy(plain)] = as_numpy(pc.replace_substring(values.filter(plain), ",", ".").cast("double"))
+    distinct[~as_numpy(plain)] = [
+        parse_number(w, mark, dash) for w in decoded(values.filter(pc.invert(plain)))
+    ]
+    return (distinct + 0.0)[codes]

@@ -260,6 +260,9 @@ class _Loader:
         """Files that were pasted together, and printed reports, repeat their header among the rows."""
         if len(names) < 2 or not all(kind in (pa.string(), pa.large_string()) for kind in block.schema.types):
             return block
+        # Nearly every block is cleared by one search of a column's bytes.
+        if not any(names[0].encode() in bytes(each.buffers()[2] or b"") for each in block[0].chunks):
+            return block
         repeats = np.ones(len(block), bool)
         for column, name in zip(block.columns, names, strict=True):
             if not repeats.any():

@@ -177,6 +177,10 @@ def test_refusals_name_the_file_and_the_cause(save, saved, cause):
 
 
 def test_what_is_no_table(tmp_path):
-    for source, cause in [(tmp_path / "none", "No such file"), (tmp_path, "directory"), ([1], "not list")]:
+    for source, cause in [
+        (tmp_path / "none", "No such file"),
+        (tmp_path, "no file with data"),
+        ([1], "not list"),
+    ]:
         with pytest.raises(InputError, match=cause):
             data.read(source)

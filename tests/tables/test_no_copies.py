@@ -12,8 +12,8 @@ pytestmark = pytest.mark.promises
 # The process kills itself as the first date is read, when the whole table has been loaded.
 SCRIPT = """
 import os, sys
-from fedkg.tasks.sales.data import reading, tables
-reading.read_clock = lambda *_: os.kill(os.getpid(), int(sys.argv[2]))
+from fedkg.tasks.sales.data import lines, tables
+lines.read_clock = lambda *_: os.kill(os.getpid(), int(sys.argv[2]))
 source = "/dev/stdin"
 if sys.argv[1] == "polars":
     import polars

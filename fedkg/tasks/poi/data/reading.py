@@ -90,6 +90,7 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
     options = options.model_copy(update={"columns": columns})
     with open_table(source, check_in_schema(options), options, strict=strict) as cells:
         cells.key_columns = ("user_id",)
+        cells.encode_together(["poi_id", "user_id", "category"])
         users, user = _ids(cells, "user_id")
         place_ids, place = _ids(cells, "poi_id")
         categories, category = _categories(cells)

@@ -81,7 +81,7 @@ def parse_lines(cells: Cells, *, with_sales: bool, every_row: bool = False, time
 def _sorted(
     keep: NDArray[np.bool_], group: NDArray[np.int64], day: NDArray[np.int32]
 ) -> tuple[Any, Any, Any]:
-    """The kept rows by group, day and position, with their groups and days."""
+    """The kept rows by group, day and position, with their groups and days. `group` is overwritten."""
     rows = np.flatnonzero(keep)
     if len(rows) < len(keep):
         group, day = group[rows], day[rows]
@@ -91,7 +91,7 @@ def _sorted(
         order = np.lexsort((day, group))
         return rows[order], group[order], day[order]
     # Sorting all three in one integer is several times quicker than `lexsort`.
-    packed = group << day_bits
+    packed = np.left_shift(group, day_bits, out=group)
     packed |= day - first
     packed <<= row_bits
     packed |= rows

@@ -1,6 +1,7 @@
 """One row for each series and period: repeats are resolved, and finer rows are summed."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -78,9 +79,10 @@ def as_table(lines: Lines, frequency: Frequency, *, summed: bool = False) -> Sal
     label_numbers: dict[str, Array] = {}
     if summed:
         starts = np.flatnonzero(period_starts(lines, frequency))
-        sales, numbers, label_numbers = _summaries(lines, starts)
-        # Texts are numbered in order, so this is the last in the alphabet: a holiday's name before "0".
-        codes = {name: _reduce(np.maximum, own[rows], starts) for name, (_, own) in lines.texts.items()}
+        with ThreadPoolExecutor(1) as pool:
+            last_labels = pool.submit(_last_labels, lines, starts)
+            sales, numbers, label_numbers = _summaries(lines, starts)
+        codes = last_labels.result()
         cells.stats.noted["rows summed into another"] += len(rows) - len(starts)
         grid, rows, group = TIME_GRIDS[frequency], rows[starts], group[starts]
         day = grid.first_day(grid.period(day[starts])).astype(np.int32)
@@ -115,6 +117,11 @@ def _with_blank(words: Texts) -> Texts:
 
 def _reduce(operation: np.ufunc, values: Array, starts: Array) -> Array:
     return operation.reduceat(values, starts) if len(starts) else values
+
+
+def _last_labels(lines: Lines, starts: Array) -> dict[str, Array]:
+    """Texts are numbered in order, so this is the last in the alphabet: a holiday's name before "0"."""
+    return {name: _reduce(np.maximum, own[lines.rows], starts) for name, (_, own) in lines.texts.items()}
 
 
 def _summaries(lines: Lines, starts: Array) -> tuple[Array, dict[str, Array], dict[str, Array]]:

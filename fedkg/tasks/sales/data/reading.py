@@ -25,7 +25,7 @@ from fedkg.tables.schema import NoHeader
 from fedkg.tables.source import open_table
 from fedkg.tasks.sales.config import Frequency
 from fedkg.tasks.sales.data import m5, periods, sheets, spacing, wide
-from fedkg.tasks.sales.data.columns import future_schema, history_schema
+from fedkg.tasks.sales.data.columns import further_columns, future_schema, history_schema
 from fedkg.tasks.sales.data.join import join_tables
 from fedkg.tasks.sales.data.lines import Lines, parse_lines
 from fedkg.tasks.sales.data.missing import require_choice
@@ -96,6 +96,8 @@ def _reshape(cells: Cells, own: SalesOptions) -> SalesOptions:
             if not cells.strict:
                 raise InputError(cells.stats.unfit_for_jobs)
         wide.lengthen(cells, "series_id")
+    # Sales in a text file are encoded too. Parquet's and a frame's are numbers already.
+    cells.encode_together(["series_id", *further_columns(cells), *["sales"] * bool(cells.options.separator)])
     sheets.set_totals_aside(cells, own)
     if not own.orders:
         sheets.carry_labels_down(cells)
