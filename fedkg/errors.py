@@ -23,6 +23,12 @@ class UnreachableError(FedkgError):
     exit_code = 4
 
 
+class RankLostError(FedkgError):
+    """One of a silo's ranks has gone, with its share of the units. All must start again."""
+
+    exit_code = UnreachableError.exit_code
+
+
 class StateError(FedkgError):
     """Stored state is missing, damaged, locked or cannot be written."""
 

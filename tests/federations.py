@@ -3,8 +3,10 @@
 import json
 import multiprocessing
 import os
+import re
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -49,6 +51,15 @@ def wait_for(condition, what="", timeout=240, pause=0.03):
         assert time.monotonic() < end, f"timed out waiting for {what or condition}"
         time.sleep(pause)
     return value
+
+
+def listening_ports(pid):
+    sockets = {os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()}
+    inodes = {match[1] for name in sockets if (match := re.search(r"socket:\[(\d+)", name))}
+    rows = [
+        line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()
+    ]
+    return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A" and row[9] in inodes}
 
 
 _FORKS = multiprocessing.get_context("forkserver")

@@ -147,6 +147,12 @@ class Authority:
         )
 
 
+def self_signed(key: TlsKey, common_name: str) -> Certificate:
+    """For peers that all hold this one key, and trust no other."""
+    name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+    return _signed(_builder(name, name, key.private.public_key(), _AUTHORITY_LIFETIME), key)
+
+
 def _builder(
     subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta
 ) -> x509.CertificateBuilder:

@@ -12,7 +12,7 @@ CPU = torch.device("cpu")
 
 
 def available_gpu() -> torch.device | None:
-    """Under torchrun, a machine's ranks take its GPUs in turn."""
+    """A machine's ranks take its GPUs in turn."""
     if not torch.cuda.is_available():
         return None
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())

@@ -1,60 +1,105 @@
-"""A large silo under torchrun: every rank sums a share of the units, and rank 0 is the agent.
+"""A large silo in several processes: every rank sums a share of the units, and rank 0 is the agent.
 
-Only rank 0 has the keys and the ledger, adds the noise, and talks to the coordinator. What the ranks tell
-each other is not noised, so it must stay inside the silo's firewall.
+Only rank 0 has the silo's keys and the ledger, adds the noise, and talks to the coordinator. What the ranks
+tell each other is not noised, and travels over `rank_links`.
 """
 
 import json
-import os
 import signal
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import distributed
+from torch.distributed.rendezvous import rendezvous
 
 from fedkg.engine.device_check import checked_device
 from fedkg.engine.job import Job
 from fedkg.engine.snapshot import Part
 from fedkg.engine.spec import JobSpec
 from fedkg.privacy.population import Summing
+from fedkg.service import logs
 from fedkg.tables.location import located
 from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task
 from fedkg.task.stage import Query, State, Step
 from fedkg.task.units import Units
 from fedkg_crypto.hashing import keyed_hashes
+from fedkg_silo import rank_links
+from fedkg_silo.rank_launcher import Placement
 from fedkg_silo.registry import Dataset
 
 _JOB, _PREPARE, _STEP, _DROP, _COUNT, _STOP = b"job", b"prepare", b"step", b"drop", b"count", b"stop"
-_MAX_FIELDS = 8
-# The other ranks wait in a broadcast for as long as there is no job.
-_FOREVER = timedelta(days=36_500)
+_PORT_KEY = "fedkg rank 0 port"
+
+
+@dataclass
+class _Ranks:
+    """This process's links: rank 0 has one to each of the others, and they have one to it."""
+
+    rank: int = 0
+    size: int = 1
+    links: list[rank_links.Link] = field(default_factory=list)
+    sums_due: bool = False
+
+    def broadcast(self, fields: Sequence[bytes]) -> None:
+        if self.sums_due:
+            # Rank 0 failed in its own share. The others' sums must not pass for a later step's.
+            self.add_sums(None)
+        for link in self.links:
+            link.send(fields)
+        self.sums_due = fields[0] == _STEP
+
+    def add_sums(self, total: NDArray[np.float64] | None) -> None:
+        for link in self.links:
+            [summed] = link.receive()
+            if total is not None:
+                total += np.frombuffer(summed, "<f8")
+        self.sums_due = False
+
+
+_ranks = _Ranks()
 
 
 @contextmanager
-def joined() -> Iterator[int]:
-    """This process's rank, which is 0 without torchrun."""
-    if not distributed.is_torchelastic_launched():
-        yield 0
-        return
-    if os.environ["WORLD_SIZE"] == os.environ["LOCAL_WORLD_SIZE"]:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group("gloo", timeout=_FOREVER)
-    yield distributed.get_rank()
-    if distributed.get_rank() == 0:
-        _broadcast([_STOP])
+def joined(home: Path) -> Iterator[int]:
+    """This process's rank, which is 0 if no launcher started it. `home` holds the ranks' key."""
+    place = Placement.from_environment()
+    if place and place.size > 1:
+        _ranks.rank, _ranks.size, _ranks.links = place.rank, place.size, _link(place, home)
+        if place.rank and place.on_first_machine:
+            for number in signal.SIGTERM, signal.SIGINT:
+                # The launcher signals every rank, and rank 0 needs the others to finish the step in hand.
+                signal.signal(number, signal.SIG_IGN)
+    yield _ranks.rank
+    if _ranks.rank == 0:
+        _ranks.broadcast([_STOP])
+
+
+def _link(place: Placement, home: Path) -> list[rank_links.Link]:
+    key = home / rank_links.KEY_FILE
+    if place.on_first_machine:
+        rank_links.make_key(key)
+    # Anyone may write to torchrun's store, but a false port only leads to a failed handshake.
+    store = None if place.port else next(rendezvous("env://"))[0]
+    if place.rank:
+        port = int(store.get(_PORT_KEY)) if store else place.port
+        return [rank_links.connect(place.host, port or 0, key, place.rank, place.size)]
+    with rank_links.listen(place.host, place.port or 0) as listener:
+        if store:
+            store.set(_PORT_KEY, str(listener.getsockname()[1]))
+        logs.info("waiting for the other ranks", ranks=place.size, key=str(key))
+        return rank_links.accept_all(listener, key, place.size)
 
 
 def population(job: Job, dataset: Dataset, units: Units, *, secret: bytes) -> Summing:
     """Rank 0's `units`, shared out among the ranks if there are several."""
-    if not distributed.is_initialized():
+    if _ranks.size == 1:
         return job.population(units, secret=secret, device=checked_device(job.task))
     source = json.dumps([dataset.task, str(dataset.path), dataset.options, units.ids]).encode()
-    _broadcast([_JOB, job.spec.to_bytes(), job.public, secret, source])
+    _ranks.broadcast([_JOB, job.spec.to_bytes(), job.public, secret, source])
     return _Leading(_Share(job, units, units.ids, secret))
 
 
@@ -62,7 +107,7 @@ class _Share:
     """Chosen by each unit's own id, because ranks on different hardware may round differently."""
 
     def __init__(self, job: Job, units: Units, listed: Sequence[str], secret: bytes) -> None:
-        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+        rank, ranks = _ranks.rank, _ranks.size
         hashes = enumerate(keyed_hashes(secret, units.ids))
         own = units.take([at for at, digest in hashes if int.from_bytes(digest[-8:]) % ranks == rank])
         self.population = job.population(own, secret=secret, device=checked_device(job.task))
@@ -76,15 +121,15 @@ class _Share:
 
 def follow() -> None:
     """The whole life of a rank other than 0."""
-    for number in signal.SIGTERM, signal.SIGINT:
-        # torchrun signals every rank, and rank 0 needs the others to finish the step in hand.
-        signal.signal(number, signal.SIG_IGN)
-    message = _broadcast()
+    [leader] = _ranks.links
+    message = leader.receive()
     while message[0] == _JOB:
-        message = _follow_job(*message[1:5])
+        message = _follow_job(leader, *message[1:])
 
 
-def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> list[bytes]:
+def _follow_job(
+    leader: rank_links.Link, spec: bytes, public: bytes, secret: bytes, source: bytes
+) -> list[bytes]:
     """Returns the first message that is not one of this job's steps."""
     job, (task, path, options, ids) = Job(JobSpec.from_bytes(spec), public), json.loads(source)
     # By rank 0's list, so that none is counted twice or after being forgotten, even if the file has changed.
@@ -95,7 +140,7 @@ def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> lis
     own = _Share(job, units, ids, secret)
     share = own.population
     state: State = {}
-    while (message := _broadcast())[0] in (_PREPARE, _STEP, _DROP, _COUNT):
+    while (message := leader.receive())[0] in (_PREPARE, _STEP, _DROP, _COUNT):
         if message[0] == _COUNT:
             own.count_only(message[1])
             continue
@@ -105,7 +150,8 @@ def _follow_job(spec: bytes, public: bytes, secret: bytes, source: bytes) -> lis
         step, state = job.spec.steps[int(message[1])], {**state, **Part.unpack(message[2]).tensors}
         share.prepare(step, state)
         if message[0] == _STEP:
-            _over_all_ranks(share.clipped_sum(step, state, step.stage.query(job.context, state)))
+            summed = share.clipped_sum(step, state, step.stage.query(job.context, state))
+            leader.send([summed.astype("<f8", copy=False).data.cast("B")])
     return message
 
 
@@ -121,32 +167,19 @@ class _Leading:
 
     def clipped_sum(self, step: Step, state: State, query: Query) -> NDArray[np.float64]:
         self._send(_STEP, step, state)
-        return _over_all_ranks(self._share.clipped_sum(step, state, query))
+        total = self._share.clipped_sum(step, state, query)
+        _ranks.add_sums(total)
+        return total
 
     def drop(self, ids: Collection[str]) -> None:
-        _broadcast([_DROP, json.dumps(list(ids)).encode()])
+        _ranks.broadcast([_DROP, json.dumps(list(ids)).encode()])
         self._share.drop(ids)
 
     def count_only(self, counted: Sequence[bool]) -> None:
-        _broadcast([_COUNT, bytes(counted)])
+        _ranks.broadcast([_COUNT, bytes(counted)])
         self._own.count_only(bytes(counted))
 
     def _send(self, kind: bytes, step: Step, state: State) -> None:
         changed = {name: tensor for name, tensor in state.items() if tensor is not self._sent.get(name)}
-        _broadcast([kind, b"%d" % step.index, Part.pack(changed).data])
+        _ranks.broadcast([kind, b"%d" % step.index, Part.pack(changed).data])
         self._sent = state
-
-
-def _over_all_ranks(summed: NDArray[np.float64]) -> NDArray[np.float64]:
-    distributed.all_reduce(torch.from_numpy(summed))
-    return summed
-
-
-def _broadcast(fields: Sequence[bytes] = ()) -> list[bytes]:
-    """Rank 0's fields, on every rank. Torch's own way to send objects would pickle them."""
-    lengths = torch.tensor([*map(len, fields), *[0] * (_MAX_FIELDS - len(fields))])
-    distributed.broadcast(lengths, 0)
-    whole = bytearray(b"".join(fields) or int(lengths.sum()))
-    distributed.broadcast(torch.frombuffer(whole, dtype=torch.uint8), 0)
-    ends = lengths.cumsum(0).tolist()
-    return [bytes(whole[begin:end]) for begin, end in zip([0, *ends], ends, strict=False)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fedkg.errors import StateError, UnreachableError, is_out_of_memory
+from fedkg.errors import RankLostError, StateError, UnreachableError, is_out_of_memory
 from fedkg.transport.reasons import reason_in_words
 from fedkg_proto import fedkg_pb2 as wire
 
@@ -19,7 +19,7 @@ def refusing(reason: wire.Reason.ValueType) -> Iterator[None]:
     """Only for work on what the coordinator sent. A fault in the silo's data must never become a code."""
     try:
         yield
-    except (Refusal, UnreachableError, StateError):
+    except (Refusal, UnreachableError, RankLostError, StateError):
         raise
     except Exception as error:
         raise Refusal(

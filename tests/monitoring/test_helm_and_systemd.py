@@ -54,11 +54,10 @@ class Cluster(Pair):
             for volume, path in mounts.items()
             if volume != "tmp"
         }
-        moves["port=29500"] = f"port={self.free_address().rpartition(':')[2]}"
         return name, container.get("command", entry_point) + container["args"], environment, moves
 
     def __exit__(self, *failure):
-        # Killing torchrun would leave its ranks behind.
+        # Killing the launcher would leave its ranks behind.
         if SILOS[1] in self.services:
             self.stop(SILOS[1])
         super().__exit__(*failure)

@@ -1,4 +1,4 @@
-"""Run under torchrun: saves every step's un-noised sum over the ranks, beside one process's."""
+"""Run as several ranks: saves every step's un-noised sum over the ranks, beside one process's."""
 
 import sys
 from pathlib import Path
@@ -40,10 +40,9 @@ def sums(task, folder):
 
 if __name__ == "__main__":
     out = Path(sys.argv[1])
-    with ranks.joined() as rank:
+    with ranks.joined(out) as rank:
         if rank:
             ranks.follow()
         else:
-            np.savez(
-                out / "sums", **{k: v for task in usable_tasks() for k, v in sums(task, out / task.name)}
-            )
+            tasks = [task for task in usable_tasks() if task.name in sys.argv[2:] or not sys.argv[2:]]
+            np.savez(out / "sums", **{k: v for task in tasks for k, v in sums(task, out / task.name)})

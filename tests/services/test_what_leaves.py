@@ -1,15 +1,13 @@
 """A real silo's releases, read as a coordinator would, and everything else that could leave it."""
 
-import os
 import re
 from dataclasses import astuple, fields, replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
-from federations import QUICK, wait_for
+from federations import QUICK, listening_ports, wait_for
 from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError
 from fedkg.privacy import release
@@ -146,15 +144,6 @@ def test_a_silo_has_no_field_for_an_error_text_a_count_or_a_score():
     }
 
 
-def listening_ports(process):
-    sockets = {os.path.realpath(link) for link in Path(f"/proc/{process.pid}/fd").iterdir()}
-    inodes = {match[1] for name in sockets if (match := re.search(r"socket:\[(\d+)", name))}
-    rows = [
-        line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()
-    ]
-    return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A" and row[9] in inodes}
-
-
 def test_a_silo_only_dials_out_keeps_its_keys_and_says_what_each_epsilon_means(federation):
     federation.set_up("abc")
     number = federation.submit("--rounds=1", *QUICK)
@@ -164,8 +153,8 @@ def test_a_silo_only_dials_out_keeps_its_keys_and_says_what_each_epsilon_means(f
     def ports(*addresses):
         return {int(address.rpartition(":")[2]) for address in addresses}
 
-    assert listening_ports(federation.services["a"]) == ports(federation.metrics["a"])
-    assert listening_ports(federation.services[""]) == ports(federation.address, federation.metrics[""])
+    assert listening_ports(federation.services["a"].pid) == ports(federation.metrics["a"])
+    assert listening_ports(federation.services[""].pid) == ports(federation.address, federation.metrics[""])
 
     silo = federation.silo("a")
     outside = [*federation.home("").rglob("*"), federation.folder / "a.invitation"]

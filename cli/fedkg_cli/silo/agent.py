@@ -1,5 +1,6 @@
 """The operator's commands for joining and running."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -97,19 +98,51 @@ def move(address: NewAddress, home: HomeFolder = DEFAULT_HOME) -> None:
 
 
 @app.command()
-def run(metrics: MetricsAddress = "127.0.0.1:9465", home: HomeFolder = DEFAULT_HOME) -> None:
-    """Run the agent, alone or under torchrun. It only dials out."""
+def run(
+    metrics: MetricsAddress = "127.0.0.1:9465",
+    ranks: Annotated[
+        int, typer.Option(min=1, max=1024, help="Processes on each machine that share out the users.")
+    ] = 1,
+    machines: Annotated[int, typer.Option(min=1, max=1024, help="Machines that run ranks.")] = 1,
+    machine: Annotated[int, typer.Option(min=0, help="This machine's number. The agent runs on 0.")] = 0,
+    leader: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where machine 0 listens for the others.")
+    ] = None,
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Run the agent, in one process or as several ranks. It only dials out to the coordinator."""
     from fedkg.service.logs import service_log
     from fedkg_silo.home import Home
 
+    address = _leader_address(leader, machines, machine)
     with then_exit_at_once(), service_log():
-        from fedkg_silo import agent, ranks
+        if ranks * machines > 1:
+            from fedkg_silo.rank_launcher import launch
 
-        with ranks.joined() as rank:
+            arguments = ["-m", "fedkg_cli", "silo", "run", f"--metrics={metrics}", f"--home={home}"]
+            sys.exit(launch(arguments, ranks, machines, machine, address))
+
+        from fedkg_silo import agent
+        from fedkg_silo.ranks import follow, joined
+
+        with joined(home) as rank:
             if rank:
-                ranks.follow()
+                follow()
             else:
                 agent.run(Home(home / "silo"), metrics)
+
+
+def _leader_address(leader: str | None, machines: int, machine: int) -> tuple[str, int] | None:
+    from fedkg.transport.address import host_and_port
+
+    if machine >= machines:
+        raise InputError(f"--machine counts from 0, and must be below --machines, which is {machines}")
+    if (machines > 1) != bool(leader):
+        raise InputError("--leader and --machines go together; one machine's ranks stay on loopback")
+    try:
+        return host_and_port(leader) if leader else None
+    except ValueError as error:
+        raise InputError(f"--leader: {error}") from None
 
 
 @app.command()

@@ -30,7 +30,7 @@ resources:
 nodeSelector: {}
 tolerations: []
 
-# Processes in the agent's pod that share out its users, under torchrun. Each has `threads` threads, reads
+# Processes in the agent's pod that share out its users. Each has `threads` threads, reads
 # the whole table, and takes a GPU if there is one.
 ranks: 1
 gpu:

@@ -35,10 +35,7 @@ spec:
         {{- end }}
       containers:
         - name: agent
-          {{- if gt (int .Values.ranks) 1 }}
-          command: [torchrun, --nproc-per-node={{ .Values.ranks }}, --master-addr=127.0.0.1, --master-port=29500, --no-python, fedkg]
-          {{- end }}
-          args: [silo, run, "--metrics=0.0.0.0:9465"]
+          args: [silo, run, "--metrics=0.0.0.0:9465", "--ranks={{ .Values.ranks }}"]
           ports:
             - {name: metrics, containerPort: 9465}
           resources: {{ toJson $resources }}
