@@ -25,7 +25,7 @@ from fedkg.task.registry import get_task, task_names
 from fedkg.task.stage import Gradient
 from fedkg.task.units import Units
 from fedkg.tasks.poi.common import scorer, state_keys
-from fedkg.tasks.poi.common.candidate_sampling import Examples
+from fedkg.tasks.poi.common.examples import Examples
 
 
 def plain_step(query, batches):

@@ -21,8 +21,8 @@ from fedkg.engine.planning import plan_job
 from fedkg.simulation import private_steps, train_without_privacy
 from fedkg.tables.write import write_csv
 from fedkg.task.registry import get_task
-from fedkg.tasks.poi.common import candidate_sampling, state_keys, statistics
-from fedkg.tasks.poi.common.candidate_set import PlaceIndex
+from fedkg.tasks.poi.common import examples, state_keys, statistics
+from fedkg.tasks.poi.common.candidate_pool import PlaceIndex
 from fedkg.tasks.poi.common.places import Places
 from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
 from fedkg.tasks.poi.data.check_ins import CheckIns
@@ -42,7 +42,7 @@ class Attacker:
         place_index = PlaceIndex(
             places, statistics.PlaceCounts.of(reference[state_keys.COUNTS].numpy(), places)
         )
-        self._examples = [candidate_sampling.of_unit(unit.rows, place_index, 46, rng) for unit in units]
+        self._examples = [examples.of_unit(unit.rows, place_index, 46, rng) for unit in units]
         self._reference = self._fits(reference)
 
     def scores(self, state):

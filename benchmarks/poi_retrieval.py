@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import poi_protocol as protocol
@@ -18,11 +19,11 @@ from timing import print_table
 from fedkg.tables.write import write_csv
 from fedkg.task.context import Context
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
-from fedkg.tasks.poi.common import candidate_sampling
+from fedkg.tasks.poi.common import candidate_pool
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.config import PlaceSettings
-from fedkg.tasks.poi.personal import evaluation, fitting
-from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
+from fedkg.tasks.poi.personal import evaluation, fitting, ranker
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
 SIZES = {10_000: 1, 1_000_000: 16}
 """Scoring a million places takes seconds a request, so only one user in so many is scored."""
@@ -46,17 +47,9 @@ def padded(catalog, size):
 
 def ndcg_of_all(model, table):
     """NDCG@10 when every place in the catalogue is a candidate."""
-    store, owner, ranks = model.feature_store, table.user, []
-    everywhere = np.arange(len(store.place_index.places))
-    for row in np.flatnonzero(protocol.is_test(table)):
-        user = table.users[owner[row]]
-        rows, target = store.own_places.rows_of(table, user), np.array([row - table.starts[owner[row]]])
-        asked = rows["time"][target], rows["utc_offset"][target]
-        candidates = store.candidates(UserRequest(user, rows, *asked), also=everywhere)
-        examples, columns = candidate_sampling.top_candidates(candidates, np.arange(1), len(everywhere))
-        best = columns[0, model.ranker(examples)[0].topk(10).indices.numpy()]
-        hits = best == candidate_sampling.visited_columns(candidates, target)
-        ranks.append(hits.argmax() + 1 if hits.any() else np.inf)
+    places = len(model.feature_store.place_index.places)
+    with patch.object(candidate_pool, "ALWAYS_RETRIEVED", places), patch.object(ranker, "RANKED_NEW", places):
+        ranks = [model.ranks(table, row) for row in np.flatnonzero(protocol.is_test(table))[:, None]]
     return evaluation.gains(ranks).mean()
 
 

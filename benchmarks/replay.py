@@ -121,20 +121,11 @@ class Replay:
 
 def score(model, table, start):
     """(user, metric, hit) for each check-in from `start` on that follows another by the same user."""
-    ids = table.place_ids[table.place]
-    for user, first, end in zip(table.users, table.starts, table.starts[1:], strict=False):
-        rows = first + 1 + np.flatnonzero(table.time[first + 1 : end] >= start)
-        if not len(rows):
-            continue
-        answers = model.suggest(table, user, table.time[rows], table.utc_offset[rows], 1)
-        yield from (
-            (user, "acc1", best.poi_id == ids[row]) for row, (best,) in zip(rows, answers, strict=True)
-        )
-        visited = model.feature_store.own_places.rows_of(table, user)["place"]
-        for row in (row for row in rows if ids[row] not in ids[first:row]):
-            new_only = CandidateFilter(excluded=visited[: row - first])
-            (answer,) = model.suggest(table, user, table.time[[row]], table.utc_offset[[row]], 10, new_only)
-            yield user, "new10", any(place.poi_id == ids[row] for place in answer)
+    rows = np.setdiff1d(np.flatnonzero(table.time >= start), table.starts)
+    new, users = rows[table.first_visits[rows]], table.users[table.user]
+    for metric, asked, k, new_only in (("acc1", rows, 1, False), ("new10", new, 10, True)):
+        hits = model.ranks(table, asked, CandidateFilter(new_only=new_only)) <= k
+        yield from ((user, metric, hit) for user, hit in zip(users[asked], hits.tolist(), strict=True))
 
 
 def difference(hits, other):

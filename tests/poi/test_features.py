@@ -1,16 +1,22 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import softmax
 
-from fedkg.tasks.poi.common import candidate_sampling, statistics
-from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
-from fedkg.tasks.poi.common.history import HISTORY_LENGTH, STRIDE, History, windows
+from fedkg.tasks.poi.common import candidate_sampling, examples, network, statistics
+from fedkg.tasks.poi.common.candidate_pool import CandidatePool, PlaceIndex
+from fedkg.tasks.poi.common.candidate_set import CandidateSet
+from fedkg.tasks.poi.common.history import HISTORY_LENGTH, History
 from fedkg.tasks.poi.common.places import Places, Retriever, position_km
 from fedkg.tasks.poi.common.scorer import SHARED, prior_logits
 from fedkg.tasks.poi.personal import evaluation
-from fedkg.tasks.poi.personal.ranker import PERSONAL
+from fedkg.tasks.poi.personal.pkd import PERSONAL
+from fedkg.tasks.poi.personal.ranker import PersonalRanker
+from fedkg.tasks.poi.personal.windows import MAX_REQUESTS, STRIDE, request_windows
 
 PLACES = 400
 
@@ -41,18 +47,31 @@ def rows_of(steps):
     return columns | dict.fromkeys(("utc_offset", "latitude", "longitude"), unknown)
 
 
-def candidates_of(rows, time):
-    history = History.of(rows, TOWN)
-    return CandidateSet(history, history.queries(np.array(time), np.full(len(time), np.nan)), PLACE_INDEX)
-
-
-def probabilities(candidates):
-    examples, columns = candidate_sampling.top_candidates(candidates, np.array([0]), PLACES)
-    logits = prior_logits(examples) + SHARED(SHARED.start(0, output=0.3), examples)
-    offered = examples.weight[0].numpy() > 0
-    return dict(
-        zip(candidates.place[columns[0]][offered], logits.softmax(1)[0][offered].tolist(), strict=True)
+def pool_of(rows, time):
+    history = History.of_one(rows, TOWN)
+    return CandidatePool(
+        history, history.queries(np.array([time]), np.full((1, len(time)), np.nan)), PLACE_INDEX
     )
+
+
+def everything_in(pool):
+    return CandidateSet(
+        pool, candidate_sampling.top_candidates(pool, np.array([0]), PLACES, known=pool.user.known)
+    )
+
+
+def probabilities(pool):
+    candidates = everything_in(pool)
+    logits = PersonalRanker(shared=SHARED.start(0, output=0.3).numpy())(with_extra(candidates.features()))
+    offered = candidates.choice.weight > 0
+    return dict(zip(candidates.place.take(candidates.slots)[offered], softmax(logits[offered]), strict=True))
+
+
+def with_extra(features):
+    """With ones for the collaborative features."""
+    more = ((0, PERSONAL.architecture.extra), (0, 0), (0, 0))
+    known, new = (np.pad(each, more, constant_values=1) for each in (features.known, features.new))
+    return replace(features, known=known, new=new)
 
 
 @given(visits, visits, st.sampled_from([0, 5, 10**5]))
@@ -60,52 +79,53 @@ def test_a_query_knows_nothing_of_later_check_ins(past, future, wait):
     rows = rows_of(past)
     now = [rows["time"][-1] + 1]
     longer = rows_of([*past, (future[0][0], 1 + wait), *future[1:]])
-    assert probabilities(candidates_of(longer, now)) == pytest.approx(
-        probabilities(candidates_of(rows, now)), rel=0.02, abs=1e-6
+    assert probabilities(pool_of(longer, now)) == pytest.approx(
+        probabilities(pool_of(rows, now)), rel=0.02, abs=1e-6
     )
 
 
 @given(visits)
 def test_examples_are_finite_and_offer_the_visited_place(steps):
-    found = candidate_sampling.of_unit(
-        rows_of([(0, 0), (0, 1), *steps]), PLACE_INDEX, 20, np.random.default_rng(0)
-    )
+    found = examples.of_unit(rows_of([(0, 0), (0, 1), *steps]), PLACE_INDEX, 20, np.random.default_rng(0))
     for tensor in [] if found is None else found.tensors().values():
         assert tensor.isfinite().all()
     assert found is None or (found.weight.gather(1, found.label[:, None]) > 0).all()
 
 
 def test_sampled_candidates_estimate_the_sum_over_all():
-    candidates = candidates_of(rows_of([(place, 4000) for place in range(40)]), [10**6])
+    pool = pool_of(rows_of([(place, 4000) for place in range(40)]), [10**6])
     repeated = np.zeros(3000, int)
-    drawn = candidate_sampling.sample(candidates, repeated, repeated - 1, np.random.default_rng(0))
-    whole, _ = candidate_sampling.top_candidates(candidates, repeated[:1], PLACES)
+    choice, _ = candidate_sampling.sample(
+        pool, repeated, repeated - 1, repeated - 1, np.random.default_rng(0)
+    )
+    drawn, whole = (
+        np.exp(network.prior_logits(each.features()))
+        for each in (CandidateSet(pool, choice), everything_in(pool))
+    )
     for part, total in zip(
-        prior_logits(drawn).exp().mean(0).split(candidate_sampling.SAMPLED_KNOWN),
-        prior_logits(whole).exp()[0].tensor_split([candidates.known]),
-        strict=True,
+        np.split(drawn.mean(0), [candidate_sampling.SAMPLED_KNOWN]), np.split(whole[0], [40]), strict=True
     ):
-        assert part.sum().item() == pytest.approx(total.sum().item(), rel=0.03)
+        assert part.sum() == pytest.approx(total.sum(), rel=0.03)
 
 
-@given(st.integers(0, 1500), st.lists(st.integers(0, 1600), min_size=1, max_size=600))
-def test_windows_are_bounded_and_serve_each_time_once(length, times):
-    time = np.array(times)
-    served = []
-    for rows, some in windows({"time": np.arange(length)}, time):
-        served += some.tolist()
-        before = np.searchsorted(rows["time"], time[some])
-        assert len(rows["time"]) < HISTORY_LENGTH + STRIDE
-        assert (before >= np.minimum(np.minimum(time[some], length), HISTORY_LENGTH)).all()
-    assert sorted(served) == np.flatnonzero((time > 0) & (length > 0)).tolist()
+@given(st.lists(st.tuples(st.integers(0, 1500), st.integers(0, 1)), min_size=1, max_size=600))
+def test_windows_are_bounded_and_serve_each_request_once(requests):
+    end, group = np.array(requests * 3).T
+    windows, served = request_windows(np.zeros_like(end), end, group)
+    window = np.repeat(np.arange(len(windows.count)), windows.count)
+    assert sorted(served) == np.flatnonzero(end).tolist() and (windows.count <= MAX_REQUESTS).all()
+    assert (windows.end - windows.begin < HISTORY_LENGTH + STRIDE).all()
+    assert (windows.end[window] >= end[served]).all()
+    assert (end[served] - windows.begin[window] >= np.minimum(end[served], HISTORY_LENGTH)).all()
+    assert len(set(zip(window, group[served], strict=True))) == len(windows.count)
 
 
 def test_local_time_follows_the_offset_or_else_the_sun():
     rows = rows_of([(-1, 0), (-1, 3600)]) | {"latitude": np.zeros(2), "longitude": np.full(2, 90.0)}
     rows["utc_offset"] = np.array([np.nan, -7200])
-    history = History.of(rows, TOWN)
-    assert history.clock % 24 == pytest.approx([6, 23])
-    assert history.queries(np.array([36_000]), np.array([np.nan])).clock % 24 == pytest.approx([8])
+    history = History.of_one(rows, TOWN)
+    assert history.clock[0] % 24 == pytest.approx([6, 23])
+    assert history.queries(np.array([[36_000]]), np.array([[np.nan]])).clock[0] % 24 == pytest.approx([8])
 
 
 def test_retrieval_does_not_grow_with_the_catalogue_and_finds_near_and_popular_places():
@@ -122,8 +142,8 @@ def test_retrieval_does_not_grow_with_the_catalogue_and_finds_near_and_popular_p
 
 @given(visits)
 def test_a_users_counts_fit_the_clip(steps):
-    history = History.of(rows_of(steps), TOWN)
-    index, value = statistics.contribution(history.place, statistics.visit_patterns(history), TOWN)
+    history = History.of_one(rows_of(steps), TOWN)
+    index, value = statistics.contribution(history, TOWN)
     assert (np.diff(index) > 0).all() and (index < statistics.size(TOWN)).all()
     assert np.linalg.norm(value) == pytest.approx(1 if (history.place >= 0).any() else 0, abs=1e-5)
 
@@ -139,18 +159,28 @@ def test_denoising_beats_cutting_at_zero():
 
 
 def test_a_widened_scorer_starts_with_the_same_scores():
-    found = candidate_sampling.of_unit(
+    found = examples.of_unit(
         rows_of([(p % 7, 9000) for p in range(30)]), PLACE_INDEX, 20, np.random.default_rng(0)
     )
-    more = {
-        name: torch.nn.functional.pad(getattr(found, name), (0, PERSONAL.extra), value=1)
-        for name in ("known", "new")
-    }
+    more = examples.Examples.of(with_extra(found.features()), found.label.numpy())
     weights = torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0)) / 5
-    wide = PERSONAL(
-        PERSONAL.widened(SHARED, weights, 0), candidate_sampling.Examples(**found.tensors() | more)
-    )
+    wide = PERSONAL(PERSONAL.widened(SHARED, weights, 0), more)
     torch.testing.assert_close(wide, SHARED(weights, found), atol=1e-4, rtol=1e-4)
+
+
+def test_the_ensemble_in_numpy_gives_the_logits_that_torch_trained():
+    found = examples.of_unit(
+        rows_of([(p % 19, 9000) for p in range(130)]), PLACE_INDEX, 99, np.random.default_rng(0)
+    )
+    found = examples.Examples.of(with_extra(found.features()), found.label.numpy())
+    scorers, rng = (SHARED, PERSONAL, PERSONAL), torch.Generator().manual_seed(0)
+    weights = [torch.randn(scorer.size, generator=rng) / 5 for scorer in scorers]
+    ranker = PersonalRanker(
+        **{name: each.numpy() for name, each in zip(("shared", "local", "student"), weights, strict=True)}
+    )
+    logits = ranker.ensemble_logits(found.features(), prior_logits(found).numpy())
+    for fast, scorer, each in zip(logits, scorers, weights, strict=False):
+        assert fast == pytest.approx(scorer(each, found).numpy(), abs=1e-4)
 
 
 def test_scores_of_known_ranks():

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -15,6 +16,8 @@ from fedkg.errors import InputError
 from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.data.tables import read
 from fedkg.tasks.poi.personal import fitting
+from fedkg.tasks.poi.personal.answering import Questions
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg_cli.main import make_app
 
 MORNING, EVENING = "2024-01-09T08:30:00Z", "2024-01-09T20:30:00Z"
@@ -40,6 +43,51 @@ def test_every_request_gets_k_distinct_places_best_first(model, frames, k):
         scores = [place.score for place in answer]
         assert len({place.poi_id for place in answer}) == len(answer) == k
         assert scores == sorted(scores, reverse=True) and 0 < sum(scores) < 1.001
+
+
+@pytest.mark.parametrize("position", [{}, {"latitude": 48.04, "longitude": 2.06}])
+@pytest.mark.parametrize("filters", [{}, {"new_only": True}, {"categories": ["BAR"]}])
+def test_neither_a_score_nor_the_order_depends_on_k(model, frames, position, filters):
+    requests = pd.DataFrame(REQUESTS | position)
+    one, some, every = (model.recommend(frames["east"], requests, k, **filters).places for k in (1, 20, 150))
+    assert one == [places[:1] for places in every] and some == [places[:20] for places in every]
+    assert [sum(place.score for place in places) for places in every] == pytest.approx([1] * 4, abs=1e-4)
+
+
+@pytest.mark.parametrize("new_only", [False, True])
+def test_a_batch_of_users_gets_what_each_request_gets_alone(model, frames, new_only):
+    table = read(pd.concat([frames["east"], frames["north"].head(400).assign(user_id="long")]))
+    rows = np.random.default_rng(0).permutation(len(table))[:300]
+    asked = [Questions.at_rows(table, some) for some in (rows, *rows[:40, None])]
+    together, *alone = (
+        model.answer(table, each, 5, CandidateFilter(new_only=new_only)).by_request() for each in asked
+    )
+    for among, (single,) in zip(together, alone, strict=False):
+        assert [place.score for place in among] == pytest.approx([place.score for place in single], rel=1e-3)
+
+
+def test_new_only_leaves_out_places_visited_before_the_part_of_the_history_that_is_read(model, frames):
+    times = pd.date_range("2023-01-01", periods=400, freq="h", tz="UTC")
+    history = pd.DataFrame({"user_id": "u", "poi_id": ["000", "001"] + ["010"] * 398, "timestamp": times})
+    requests = pd.DataFrame({"user_id": "u", "timestamp": [times[1], times[399]]})
+    early, late = model.recommend(history, requests, 150, new_only=True).places
+    everything = set(model.catalog.ids)
+    assert everything - {place.poi_id for place in early} == {"000"}
+    assert everything - {place.poi_id for place in late} == {"000", "001", "010"}
+
+
+@pytest.mark.parametrize(
+    ("filters", "cause"),
+    [
+        ({"radius_km": float("nan")}, "over 0 km"),
+        ({"radius_km": 1}, "'nobody' has neither"),
+        ({"categories": []}, "empty"),
+        ({"categories": "zoo"}, "'zoo'"),
+    ],
+)
+def test_a_bad_filter_names_its_fault(model, frames, filters, cause):
+    with pytest.raises(InputError, match=cause):
+        model.recommend(frames["east"], pd.DataFrame(REQUESTS), **filters)
 
 
 def test_a_changed_id_finds_its_history_and_unknown_users_are_counted(model, frames, caplog):
@@ -116,6 +164,20 @@ def test_the_command_prints_csv(model, frames, out, tmp_path):
     assert printed == model.recommend(frames["east"], pd.DataFrame(REQUESTS), 3).columns()
 
 
+def test_the_command_takes_filters_and_each_requests_position(run, frames, catalog_frame, out, tmp_path):
+    frames["east"].to_csv(tmp_path / "history.csv", index=False)
+    visited = frames["east"].query("user_id == 'east-0'").poi_id
+    bars = catalog_frame[(catalog_frame.category == "bar") & ~catalog_frame.poi_id.isin(visited)].head(2)
+    asked = pd.concat([bars, catalog_frame[catalog_frame.poi_id.isin(visited)]])[["latitude", "longitude"]]
+    asked.assign(user_id="east-0", timestamp=MORNING).to_csv(tmp_path / "requests.csv", index=False)
+    files = ["--history", tmp_path / "history.csv", "--requests", tmp_path / "requests.csv"]
+    filters = ["--new-only", "--radius-km", 0.001, "--category", "bar", "--category", "Cafe"]
+    done = CliRunner().invoke(
+        make_app(), list(map(str, ["recommend", out / "models/east", *files, *filters]))
+    )
+    assert pd.read_csv(io.StringIO(done.stdout), dtype=str).poi_id.tolist() == bars.poi_id.tolist()
+
+
 @pytest.mark.parametrize("name", ["ranker.safetensors", "places.safetensors", "places.json", "catalog.bin"])
 @pytest.mark.parametrize("harm", ["cut", "missing"])
 def test_a_damaged_model_is_refused_in_one_line(run, out, tmp_path, name, harm):
@@ -158,7 +220,12 @@ def test_a_model_saved_under_a_string_loads_and_answers_the_same(model, frames, 
     assert isinstance(after, fedkg.Result) and after.places == before.places
 
 
-def test_loading_an_ordinary_model_imports_no_baseline(run, out):
-    code = "import sys, fedkg; fedkg.load(sys.argv[1]); print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code, out / "models/east"], text=True)
-    assert "poi.personal.ranker" in modules and "poi.baselines" not in modules
+def test_answering_with_an_ordinary_model_imports_neither_torch_nor_a_baseline(run, frames, out, tmp_path):
+    frames["east"].to_csv(file := tmp_path / "history.csv", index=False)
+    code = (
+        "import sys, fedkg; fedkg.load(sys.argv[1]).recommend(sys.argv[2], sys.argv[2]); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code, out / "models/east", file], text=True)
+    assert (
+        "poi.personal.ranker" in modules and "poi.baselines" not in modules and "torch" not in modules.split()
+    )

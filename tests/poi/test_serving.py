@@ -69,6 +69,25 @@ def test_a_radius_alone_lies_around_the_last_check_in(post, frames):
     assert ids(post(user_id="east-0", radius_km=0.001)) == [last]
 
 
+def test_requests_together_get_what_each_gets_alone(post, run, model, frames):
+    history = frames["east"][["poi_id", "timestamp"]].to_dict("records")
+    bodies = [
+        {"user_id": "east-0", "k": 3},
+        {"user_id": "east-0", "history": history[:5]},
+        {"user_id": "east-0", "history": history[30:50], "k": 120},
+        {"user_id": "east-1", "new_only": True} | CENTRE,
+        {"user_id": "east-1", "new_only": True},
+        {"categories": ["bar"]},
+    ]
+    requests = [serving.Request.parse({"timestamp": NOW} | body) for body in bodies]
+    for body, response in zip(bodies, serving.answer_many(model, run.tables["east"], requests), strict=True):
+        alone = post(**body)
+        assert (ids(response)[:10], response.history_rows) == (ids(alone)[:10], alone.history_rows)
+        assert [each.score for each in response.places] == pytest.approx(
+            [each.score for each in alone.places], rel=1e-3
+        )
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [

@@ -17,8 +17,9 @@ from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.data.tables import read
 from fedkg.tasks.poi.personal import data_splits, fitting
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
-from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
+from fedkg.tasks.poi.personal.windows import latest_windows
 from fedkg.tasks.poi.shared import gkd, natural_gradient
 from fedkg.tasks.poi.shared.stages import initial_state, stages
 
@@ -70,12 +71,14 @@ def test_a_user_is_left_out_of_their_own_collaborative_features(frames, catalog)
     columns = list(map((*USER_FEATURES, *CANDIDATE_FEATURES, *COLLABORATIVE_FEATURES).index, names))
     for silo in (both, others):
         store = FeatureStore.of(silo, catalog, None, 0)
-        rows = store.own_places.rows_of(table, "east-3")
-        candidates = store.candidates(
-            UserRequest("east-3", rows, rows["time"][-1:] + 60, rows["utc_offset"][-1:])
+        user, users = np.flatnonzero(table.users == "east-3"), store.numbers_of(["east-3"])
+        history = latest_windows(table, user).history(table, store.own_places, np.array([0]))
+        pool = store.pool(
+            users, history, history.queries(history.hours[:, -1:] * 3600 + 60, np.zeros((1, 1)))
         )
-        seen.append(top_candidates(candidates, np.array([0]), 1)[0].known[..., columns])
-    torch.testing.assert_close(*seen, atol=0.01, rtol=0.01)
+        choice = top_candidates(pool, np.array([0]), 1, known=pool.user.known)
+        seen.append(store.candidates(users, pool, choice).features().known[columns])
+    assert seen[0] == pytest.approx(seen[1], abs=0.01)
 
 
 def test_a_corrupted_shared_scorer_gets_no_weight(run, plain):
@@ -87,7 +90,7 @@ def test_a_corrupted_shared_scorer_gets_no_weight(run, plain):
 
 def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
     table = run.tables["east"]
-    useless = PersonalRanker(shared=run.state[state_keys.WEIGHTS], blend=torch.tensor([-9.0, 0, 0, 0]))
+    useless = PersonalRanker(shared=run.state[state_keys.WEIGHTS].numpy(), blend=np.float32([-9, 0, 0, 0]))
     assert fitting.fit(table, plain, run.state, replace(model, ranker=useless)).promotable
     monkeypatch.setattr(fitting.pkd, "train", lambda *_, **__: (useless, {}))
     assert not fitting.fit(table, plain, run.state, model).promotable
@@ -143,8 +146,5 @@ def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
 def test_a_fit_stops_looking_for_examples_after_so_many_check_ins(run, model, monkeypatch):
     table = next(iter(run.tables.values()))
     monkeypatch.setattr(data_splits, "MAX_QUERIES", 1)
-    assert (
-        len(data_splits.prepare(table, model.feature_store, np.random.default_rng(0)).cases)
-        == 1
-        < len(table.users)
-    )
+    cases = data_splits.prepare(table, model.feature_store, np.random.default_rng(0)).cases
+    assert 1 <= len(set(table.user[cases.row])) <= 2 < len(table.users)

@@ -9,7 +9,7 @@ import pytest
 from federations import write_town
 from fedkg.task.context import Context
 from fedkg.task.registry import get_task
-from fedkg.tasks.poi.personal import fitting
+from fedkg.tasks.poi.personal.model import PlaceModel
 
 
 def fit(name, table, public=None, previous=None, **settings):
@@ -30,14 +30,17 @@ def test_a_next_place_model_gains_nothing_from_check_ins_that_it_has_seen(town, 
     table, catalog = town
     cut = np.quantile(table.time, 0.92)
     old, _ = fit("poi", table.select(table.time <= cut), catalog, stgan=False)
-    ranks_of = fitting._ranks_of
+    ranks_of = PlaceModel.ranks
 
-    def by_heart(model, table, case):
+    def by_heart(model, table, rows, *filters):
         """The old model ranks first whatever was in its file, and is otherwise the new one."""
-        by_heart.new = getattr(by_heart, "new", model)
-        return np.where((model is old) & (case.request.time <= cut), 1, ranks_of(by_heart.new, table, case))
+        if model is not old:
+            by_heart.new = model
+        return np.where(
+            (model is old) & (table.time[rows] <= cut), 1, ranks_of(by_heart.new, table, rows, *filters)
+        )
 
-    monkeypatch.setattr(fitting, "_ranks_of", by_heart)
+    monkeypatch.setattr(PlaceModel, "ranks", by_heart)
     comparison = fit("poi", table, catalog, old, stgan=False)[1]
     assert comparison.new == comparison.previous < 1
 

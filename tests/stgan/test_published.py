@@ -126,6 +126,6 @@ def test_a_filter_narrows_the_answers(fits, tables, town):
         table.time[[9]],
         table.utc_offset[:1],
         5,
-        CandidateFilter(categories=np.array([2])),
+        CandidateFilter(categories=(2,)),
     )
     assert town.category[town.find([place.poi_id for place in found])].tolist() == [2] * 5

@@ -7,12 +7,9 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import AfterValidator, AwareDatetime, Field, model_validator
 
-from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.tables.dates import EARLIEST, LATEST
-from fedkg.tables.names import shown
-from fedkg.tasks.poi.common.history import Array, History
-from fedkg.tasks.poi.common.places import position_km
+from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg.tasks.poi.personal.model import PlaceModel
@@ -78,14 +75,40 @@ def reads_table(request: Request) -> bool:
 
 
 def answer(model: PlaceModel, table: CheckIns, request: Request) -> Response:
-    user_id = request.user_id or ""
-    if not reads_table(request):
-        table = _table(user_id, request.history or [])
-    time, utc_offset = _seconds_and_offsets([request.timestamp or datetime.datetime.now(datetime.UTC)])
-    rows = model.history_of(table, user_id)
-    earlier = {name: column[rows["time"] < time[0]] for name, column in rows.items()}
-    (found,) = model.suggest(table, user_id, time, utc_offset, request.k, _filters(model, request, earlier))
-    return Response(history_rows=len(earlier["time"]), places=[Place(**place._asdict()) for place in found])
+    return answer_many(model, table, [request])[0]
+
+
+def answer_many(model: PlaceModel, table: CheckIns, requests: Sequence[Request]) -> list[Response]:
+    """Requests with the same filters are ranked together. It raises if any of them is at fault."""
+    groups: dict[tuple[CandidateFilter, bool], list[int]] = {}
+    for number, each in enumerate(requests):
+        filters = model.filters(new_only=each.new_only, radius_km=each.radius_km, categories=each.categories)
+        groups.setdefault((filters, reads_table(each)), []).append(number)
+    responses: dict[int, Response] = {}
+    for (filters, from_table), numbers in groups.items():
+        alike = [requests[number] for number in numbers]
+        responses.update(
+            zip(numbers, _answer_alike(model, table if from_table else None, alike, filters), strict=True)
+        )
+    return [responses[number] for number in range(len(requests))]
+
+
+def _answer_alike(
+    model: PlaceModel, table: CheckIns | None, requests: Sequence[Request], filters: CandidateFilter
+) -> list[Response]:
+    now, users = datetime.datetime.now(datetime.UTC), [request.user_id or "" for request in requests]
+    when = _seconds_and_offsets([request.timestamp or now for request in requests])
+    # Two requests of one user may bring different histories, so each history goes under a name of its own.
+    names = users if table is not None else [str(number) for number in range(len(requests))]
+    table = _table(names, requests) if table is None else table
+    asked = model.questions(table, users, *when, *_coordinates(requests), names=names)
+    found = model.answer(table, asked, max(request.k for request in requests), filters).by_request()
+    return [
+        Response.model_validate(
+            {"history_rows": rows, "places": [place._asdict() for place in places[: request.k]]}
+        )
+        for request, rows, places in zip(requests, (asked.end - asked.begin).tolist(), found, strict=True)
+    ]
 
 
 def _seconds_and_offsets(timestamps: Sequence[datetime.datetime]) -> tuple[Array, Array]:
@@ -95,40 +118,13 @@ def _seconds_and_offsets(timestamps: Sequence[datetime.datetime]) -> tuple[Array
     return seconds, np.array([offset.total_seconds() if offset else np.nan for offset in offsets], np.float32)
 
 
-def _table(user_id: str, history: Sequence[CheckIn]) -> CheckIns:
-    time, utc_offset = _seconds_and_offsets([row.timestamp for row in history])
-    latitude, longitude = np.array([(row.latitude, row.longitude) for row in history], float).reshape(-1, 2).T
-    ids = [row.poi_id for row in history]
-    return CheckIns.from_rows([user_id] * len(ids), ids, time, latitude, longitude, utc_offset)
+def _coordinates(rows: Sequence[Located]) -> tuple[Array, Array]:
+    latitude, longitude = np.array([(row.latitude, row.longitude) for row in rows], float).reshape(-1, 2).T
+    return latitude, longitude
 
 
-def _filters(model: PlaceModel, request: Request, rows: dict[str, Array]) -> CandidateFilter | None:
-    here = None
-    if request.latitude is not None:
-        here = position_km(np.array(request.latitude), np.array(request.longitude))
-    elif request.radius_km is not None:
-        last = History.of(
-            {name: column[-1:] for name, column in rows.items()}, model.feature_store.place_index.places
-        )
-        if not last.position.any():
-            raise InputError(
-                "radius_km needs latitude and longitude, or a last check-in with a known position"
-            )
-        here = last.position[0]
-    if here is None and request.categories is None and not request.new_only:
-        return None
-    return CandidateFilter(
-        here=here,
-        radius_km=request.radius_km,
-        categories=None if request.categories is None else _categories(model, request.categories),
-        excluded=np.unique(rows["place"]) if request.new_only else None,
-    )
-
-
-def _categories(model: PlaceModel, names: Sequence[str]) -> Array:
-    known = np.array([name.casefold() for name in model.feature_store.own_places.categories], object)
-    found = {name: np.flatnonzero(known == name.casefold()) for name in names}
-    for name, matches in found.items():
-        if not len(matches):
-            raise InputError(f"no place has the category {shown(name)}")
-    return np.concatenate(list(found.values()))
+def _table(names: Sequence[str], requests: Sequence[Request]) -> CheckIns:
+    rows = [row for request in requests for row in request.history or ()]
+    owners = [name for name, request in zip(names, requests, strict=True) for _ in request.history or ()]
+    time, utc_offset = _seconds_and_offsets([row.timestamp for row in rows])
+    return CheckIns.from_rows(owners, [row.poi_id for row in rows], time, *_coordinates(rows), utc_offset)

@@ -1,7 +1,6 @@
 """Runs a procedure, and turns its networks into personal models with their scores."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -53,16 +52,11 @@ def _validate(model: PlaceModel, shared: SasRecRanker, table: CheckIns, held_out
     rows, user, ids = np.flatnonzero(held_out), table.user, table.place_ids[table.place]
     pasts = [ids[table.starts[user[row]] : row][::-1].tolist() for row in rows]
 
-    def answers_of(variant: PlaceModel) -> Iterator[list[str]]:
-        for each in np.unique(user[rows]):
-            own = rows[user[rows] == each]
-            answers = variant.suggest(table, table.users[each], table.time[own], table.utc_offset[own], 10)
-            yield from ([place.poi_id for place in found] for found in answers)
-
-    answers = {
-        "most visited": ([place for place, _ in Counter(past).most_common(10)] for past in pasts),
-        "shared": answers_of(replace(model, ranker=shared)),
-        "personal": answers_of(model),
+    most_visited = ([place for place, _ in Counter(past).most_common(10)] for past in pasts)
+    ranks = {
+        "most visited": np.array(list(map(rank_of, ids[rows], most_visited))),
+        "shared": replace(model, ranker=shared).ranks(table, rows),
+        "personal": model.ranks(table, rows),
     }
     new = [truth not in past for truth, past in zip(ids[rows], pasts, strict=True)]
-    return {name: score(list(map(rank_of, ids[rows], found)), new) for name, found in answers.items()}
+    return {name: score(rank, new) for name, rank in ranks.items()}

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from fedkg.tasks.poi.baselines.sasrec import WINDOW, SasRec
+from fedkg.tasks.poi.common.history import Array, along
 from fedkg.tasks.poi.personal import storage
-from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, RankedPlace
-from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
+from fedkg.tasks.poi.personal.answering import Ranking, RequestBatch
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
 FILE = "sasrec-1.safetensors"
 """The number is the format's version."""
@@ -22,41 +24,51 @@ class SasRecRanker:
 
     network: SasRec
 
-    def rank(
-        self, store: FeatureStore, request: UserRequest, k: int, filters: CandidateFilter | None
-    ) -> list[list[RankedPlace]]:
-        rows, listed = request.rows, np.arange(len(store.own_places.catalog))
-        place = np.where(rows["place"] < len(listed), rows["place"], -1).astype(np.int64)
-        cuts = np.searchsorted(rows["time"], request.time)
+    def rank(self, store: FeatureStore, batch: RequestBatch, k: int, filters: CandidateFilter) -> Ranking:
+        window, query = np.divmod(batch.rows, batch.queries.cut.shape[1])
+        parts = [
+            self._rank_window(store, batch, each, batch.queries.cut[each, query[window == each]], k, filters)
+            for each in range(len(batch.users))
+        ]
+        return Ranking(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _rank_window(
+        self,
+        store: FeatureStore,
+        batch: RequestBatch,
+        window: int,
+        cuts: Array,
+        k: int,
+        filters: CandidateFilter,
+    ) -> Ranking:
+        history, places, listed = batch.history, store.own_places.places, len(store.own_places.catalog)
+        distinct = np.where(history.place[window] < listed, history.place[window], -1).astype(np.int64)
         lengths = np.minimum(cuts, WINDOW)
         # A shorter window is padded with later check-ins, which causal attention does not read.
-        tokens = place.take((cuts - lengths)[:, None] + np.arange(lengths.max()), mode="clip") + 1
+        rows = (cuts - lengths)[:, None] + np.arange(lengths.max())
+        tokens = distinct[history.visit[window]].take(rows, mode="clip") + 1
         logits = self.network.next_places(torch.from_numpy(tokens), torch.from_numpy(lengths))
-        if filters is not None:
-            places = store.own_places.places
-            listed = listed[filters.allows(listed, places.position[listed], places.category[listed])]
-            logits = logits[:, listed]
-        best = logits.topk(min(k, len(listed))).indices
-        found, scores = listed[best.numpy()].tolist(), logits.softmax(1).gather(1, best).tolist()
-
-        def ranked(cut: int, found: list[int], scores: list[float]) -> list[RankedPlace]:
-            own = dict(zip(place[:cut].tolist(), rows["own_place"][:cut].tolist(), strict=True))
-            return [
-                RankedPlace(
-                    each, own.get(each, -1), score, "visited before" if each in own else "somewhere new"
-                )
-                for each, score in zip(found, scores, strict=True)
-            ]
-
-        return list(map(ranked, cuts, found, scores))
+        # The last column takes the places that the catalogue lacks.
+        own_place = np.full((len(cuts), listed + 1), -1, np.int32)
+        query, known = np.nonzero(history.first[window] < cuts[:, None])
+        own_place[query, distinct[known]] = history.own_place[window, known]
+        allowed = filters.allows(batch.here[window], places.position[:listed], places.category[:listed])
+        if batch.excluded is not None:
+            allowed &= ~np.isin(np.arange(listed), batch.excluded[window])
+        allowed = allowed & ~(filters.new_only & (own_place[:, :-1] >= 0))
+        logits = logits.masked_fill(torch.from_numpy(~allowed), -torch.inf)
+        best = logits.topk(min(k, listed)).indices.numpy()
+        score = np.where(along(allowed, best), along(logits.softmax(1).numpy(), best), np.nan)
+        own_place = along(own_place, best)
+        return Ranking(best, own_place, score, np.where(own_place < 0, "somewhere new", "visited before"))
 
     def save(self, folder: Path) -> None:
-        storage.write_tensors(folder / FILE, self.network.state_dict())
+        storage.write_arrays(folder / FILE, self.network.state_dict())
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        weights = storage.read_tensors(folder / FILE)
+        weights = storage.Tensors(storage.read_arrays(folder / FILE))
         with storage.reading(folder / FILE):
             network = SasRec(len(weights["places.weight"]) - 1)
-            network.load_state_dict(weights)
+            network.load_state_dict(dict(weights))
         return cls(network)

@@ -10,44 +10,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedkg.tasks.poi.common.candidate_sampling import Examples
-from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, CONTEXT_FEATURES
-from fedkg.tasks.poi.common.user_features import USER_FEATURES
-
-# The networks learn a residual to this tuned linear prior, so untrained ones already rank sensibly.
-_PRIOR = {"visit_share": 1.4, "same_daypart": 0.3, "same_half_hour": 0.3, "follows_last_place": 0.3}
-_PRIOR_WEIGHTS = torch.tensor([_PRIOR.get(name, 0.0) for name in USER_FEATURES])
-_PRIOR_KNOWN, _PRIOR_NEW = -3.4, -1.0
-_PADDING_LOGIT = -1e4
+from fedkg.tasks.poi.common import network
+from fedkg.tasks.poi.common.examples import Examples
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Two MLPs with one hidden layer, for known and for new places. The weights are one flat vector."""
+    """The networks of an architecture in torch, for training."""
 
-    known: int
-    new: int
-    """The hidden layer's width in each network."""
-    extra: int = 0
-    """How many features it reads beyond those of the shared track."""
-
-    @property
-    def _shapes(self) -> list[tuple[int, int]]:
-        """Per network: weights from features, from context, and to the score. Unit 0 is a skip connection."""
-        new = len(CANDIDATE_FEATURES) + self.extra
-        return [
-            shape
-            for hidden, features in ((self.known, len(USER_FEATURES) + new), (self.new, new))
-            for shape in ((1 + hidden, features), (1 + hidden, 1 + len(CONTEXT_FEATURES)), (1, hidden))
-        ]
+    architecture: network.Architecture
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self._shapes))
+        return self.architecture.size
 
     def _layers(self, weights: Tensor) -> list[Tensor]:
-        parts = weights.split(list(map(math.prod, self._shapes)), -1)
-        return [part.unflatten(-1, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        shapes = self.architecture.shapes
+        parts = weights.split(list(map(math.prod, shapes)), -1)
+        return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def start(self, seed: int, output: float = 0.0) -> Tensor:
         """Initial weights: random hidden units, whose output weights are +`output` and -`output` in turn."""
@@ -79,7 +59,7 @@ class Scorer:
         return torch.cat([known, _network(examples.new, context, layers[3:])], -1)
 
 
-SHARED = Scorer(known=12, new=6)
+SHARED = Scorer(network.SHARED_ARCHITECTURE)
 
 
 def _network(features: Tensor, context: Tensor, layers: list[Tensor]) -> Tensor:
@@ -92,10 +72,7 @@ def _network(features: Tensor, context: Tensor, layers: list[Tensor]) -> Tensor:
 
 
 def prior_logits(examples: Examples) -> Tensor:
-    """The linear prior's logits plus the candidates' log importance weights."""
-    known = examples.known[..., : len(USER_FEATURES)].float() @ _PRIOR_WEIGHTS + _PRIOR_KNOWN
-    prior = torch.cat([known, torch.full(examples.new.shape[:-1], _PRIOR_NEW)], -1)
-    return prior + examples.weight.log().clamp(min=_PADDING_LOGIT)
+    return torch.from_numpy(network.prior_logits(examples.features()))
 
 
 def cross_entropy(logits: Tensor, label: Tensor) -> Tensor:

@@ -3,10 +3,9 @@
 A user adds one vector of norm at most 1, so the same counts serve as a release and inside a silo.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -27,39 +26,88 @@ def size(places: Places) -> int:
 
 
 def dayparts(clock: Array) -> Array:
-    """Linear interpolation of each time between the two nearest parts of the day. [times, DAYPARTS]"""
-    ahead = (clock[:, None] * DAYPARTS / 24 - np.arange(DAYPARTS) + 1) % DAYPARTS - 1
-    shares: Array = np.maximum(1 - np.abs(ahead), 0).astype(np.float32)
+    """Linear interpolation of each time between the two nearest parts of the day. [..., DAYPARTS]"""
+    part = ((clock / 24 - np.floor(clock / 24)) * DAYPARTS).astype(np.float32)
+    apart = np.abs(part[..., None] - np.arange(DAYPARTS, dtype=np.float32))
+    shares: Array = np.maximum(1 - np.minimum(apart, DAYPARTS - apart), 0)
     return shares
 
 
 def visit_patterns(history: History) -> Array:
-    """Per visited place: share of visits by part of the day, a constant, and the revisit rate. [places, 8]"""
-    visits = np.bincount(history.visit)
-    pattern = np.zeros((len(visits), COLUMNS), np.float32)
-    np.add.at(pattern[:, :DAYPARTS], history.visit, dayparts(history.clock) / visits[history.visit, None])
+    """Per visited place: share of visits by part of the day, a constant, and the revisit rate.
+
+    [places, 8], for one user's places after another's, without padding.
+    """
+    user, row = np.nonzero(np.arange(history.visit.shape[1]) < history.length[:, None])
+    places = np.count_nonzero(history.real, axis=1)
+    visit = (np.cumsum(places) - places)[user] + history.visit[user, row]
+    visits = np.bincount(visit)
+    pattern = np.empty((len(visits), COLUMNS), np.float32)
+    pattern[:, :DAYPARTS] = summed(visit, dayparts(history.clock[user, row]), len(visits)) / visits[:, None]
     pattern[:, TRIED] = 0.5
     pattern[:, RETURNED] = 0.5 * (1 - 1 / visits)
     return pattern
 
 
-def contribution(place: Array, pattern: Array, places: Places) -> tuple[Array, Array]:
-    """One user's sparse vector as (index, value), with the indices rising."""
-    listed = place >= 0
-    place, pattern = place[listed], pattern[listed]
-    classified = places.category[place] >= 0
-    category, row = np.unique(places.category[place[classified]], return_inverse=True)
-    table = np.zeros((len(category), COLUMNS))
-    np.add.at(table, row, pattern[classified])
-    place = np.unique(place)
-    share = CATEGORY_SHARE if len(category) else 0
-    index = np.concatenate([place, len(places) + (category[:, None] * COLUMNS + np.arange(COLUMNS)).ravel()])
-    value = np.concatenate([_scaled(np.ones(len(place)), 1 - share), _scaled(table.ravel(), share)])
-    return index, value.astype(np.float32)
+def summed(group: Array, rows: Array, groups: int) -> Array:
+    """The sum of each group's rows. [groups, columns]"""
+    columns = rows.shape[1]
+    cells = (group[:, None] * columns + np.arange(columns)).ravel()
+    return np.bincount(cells, rows.ravel(), groups * columns).reshape(groups, columns)
 
 
-def _scaled(values: Array, squared_norm: float) -> Array:
-    return values * math.sqrt(squared_norm / max(np.square(values).sum(), 1e-12))
+class ByUser(NamedTuple):
+    """A sparse table with an entry for some pairs of a user and an index below `size`."""
+
+    keys: Array
+    """Rising. Each is `user * size + index`."""
+    values: Array
+    size: int
+
+    def at(self, index: Array) -> Array:
+        """Each user's entries, or zeros, at their row of `index`. The index -1 has none."""
+        found = np.zeros((*index.shape, *self.values.shape[1:]), np.float32)
+        if len(self.keys):
+            wanted = index + self.size * np.arange(len(index))[:, None]
+            at = np.minimum(np.searchsorted(self.keys, wanted), len(self.keys) - 1)
+            present = (self.keys[at] == wanted) & (index >= 0)
+            found[present] = self.values[at[present]]
+        return found
+
+
+class Contributions(NamedTuple):
+    """What each of some users adds to the places' popularity and to the categories' rows."""
+
+    places: ByUser
+    categories: ByUser
+
+    @classmethod
+    def of(cls, user: Array, place: Array, pattern: Array, places: Places) -> Self:
+        """From the users' `visit_patterns`."""
+        listed, kinds = place >= 0, max(places.categories, 1)
+        user, place, pattern = user[listed].astype(np.int64), place[listed], pattern[listed]
+        classified = places.category[place] >= 0
+        kind, row = np.unique((user * kinds + places.category[place])[classified], return_inverse=True)
+        table = summed(row, pattern[classified], len(kind))
+        squares = np.bincount(kind // kinds, np.square(table).sum(1), user.max(initial=0) + 1)
+        table = table * np.sqrt(CATEGORY_SHARE / np.maximum(squares, 1e-12))[kind // kinds, None]
+        visited = np.unique(user * len(places) + place)
+        visitor = visited // len(places)
+        weight = np.sqrt((1 - CATEGORY_SHARE * (squares[visitor] > 0)) / np.bincount(visitor)[visitor])
+        return cls(ByUser(visited, weight, len(places)), ByUser(kind, table, kinds))
+
+    def entries(self) -> tuple[Array, Array]:
+        """Every user's sparse vector as (index, value). One user's indices rise."""
+        places, categories = self
+        cells = places.size + (categories.keys % categories.size)[:, None] * COLUMNS + np.arange(COLUMNS)
+        index = np.concatenate([places.keys % places.size, cells.ravel()])
+        return index, np.concatenate([places.values, categories.values.ravel()]).astype(np.float32)
+
+
+def contribution(history: History, places: Places) -> tuple[Array, Array]:
+    """One user's sparse vector as (index, value)."""
+    place = history.place[0]
+    return Contributions.of(np.zeros_like(place), place, visit_patterns(history), places).entries()
 
 
 def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None = None) -> Array:
@@ -133,21 +181,19 @@ class PlaceCounts:
         average: Array = total / total[:DAYPARTS].sum()
         return average
 
-    def at(self, place: Array, category: Array, own: tuple[Array, Array] | None) -> tuple[Array, Array]:
-        """These places' popularity and their categories' rows, less one user's contribution."""
-        popularity, categories = self.popularity[place] * (place >= 0), self.categories
-        if own is not None and len(own[0]):
-            index, value = own
-            at = np.minimum(np.searchsorted(index, place), len(index) - 1)
-            popularity = np.maximum(popularity - value[at] * (index[at] == place), 0)
-            of_category = index >= len(self.popularity)
-            categories = categories.copy()
-            categories.reshape(-1)[index[of_category] - len(self.popularity)] -= value[of_category]
-        return popularity, np.maximum(categories[category], 0)
+    def popularity_at(self, place: Array, own: Contributions | None) -> Array:
+        """For each user's row of places, less that user's contribution."""
+        popularity: Array = self.popularity[place] * (place >= 0)
+        return popularity if own is None else np.maximum(popularity - own.places.at(place), 0)
+
+    def categories_at(self, category: Array, own: Contributions | None) -> Array:
+        """For each user's row of categories, less that user's contribution."""
+        rows = self.categories.take(category, 0)
+        return rows if own is None else np.maximum(rows - own.categories.at(category), 0)
 
 
 def lifts(rows: Array, average: Array, smoothing: float, clock: Array) -> tuple[Array, Array]:
-    """Each row's lift over the average: in visits at these times [times, rows], and in revisits [rows]."""
-    rows = rows + np.float32(smoothing) * average
-    rows = rows / rows[:, :DAYPARTS].sum(1, keepdims=True) / average
-    return dayparts(clock) @ rows[:, :DAYPARTS].T, rows[:, RETURNED]
+    """Each row's lift over the average: in visits at these times [users, times, rows], and in revisits."""
+    rows = np.ascontiguousarray(rows.mT) + (np.float32(smoothing) * average)[:, None]
+    rows /= rows[:, :DAYPARTS].sum(1, keepdims=True) * average[:, None]
+    return dayparts(clock) @ rows[:, :DAYPARTS], rows[:, RETURNED]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fedkg.tasks.poi.common.history import Array, History, Queries
+from fedkg.tasks.poi.common.history import Array, History, Queries, along
 
 F32 = np.float32
 DAY_START_HOUR = 4
@@ -19,43 +19,45 @@ SATURDAY = 5
 
 
 class UserFeatures:
-    """Kernel-weighted counts of one user's visits to each of their places, before each query."""
+    """Kernel-weighted counts of a user's visits to each of their places, before each query."""
 
     def __init__(self, history: History, queries: Queries) -> None:
         self.history, self.queries = history, queries
-        rows, places, before = len(history.visit), len(history.place), queries.cut - 1
-        self.known = history.first < queries.cut[:, None]
-        """Whether the place was visited before the query. [queries, places]"""
-        self.last = history.visit[before]
+        (users, rows), places, before = history.visit.shape, history.place.shape[1], queries.cut - 1
+        self.known = history.first[:, None, :] < queries.cut[:, :, None]
+        """Whether the place was visited before the query. [users, queries, places]"""
+        self.last = along(history.visit, before)
         """The place of the check-in before each query."""
-        self.gap = (queries.hours - history.hours[before]).astype(F32)
+        self.gap = (queries.hours - along(history.hours, before)).astype(F32)
         self.hour, self.weekday = _on_circle(queries.clock), _weekday(queries.clock)
-        self.repeats = np.cumsum(np.diff(history.visit, prepend=-1) == 0)[before]
+        self.previous = np.hstack([np.full((users, 1), -1), history.visit[:, :-1]])
+        """The place of the check-in before each check-in."""
+        self.repeats = along(np.cumsum(history.visit == self.previous, axis=1), before)
         """How many check-ins before each query were at the same place as the one before them."""
         # One-hot visits, with two more columns: a first visit to any place, and any visit.
-        self.visits = np.zeros((rows, places + 2), F32)
-        self.visits[np.arange(rows), history.visit] = 1
-        self.visits[history.first[1:], -2] = 1
-        self.visits[:, -1] = 1
-        self.counts = np.cumsum(self.visits[:, :places], axis=0)[before]
-        kernels = evaluate(KERNELS, _Pairs(self)).reshape(-1, rows)
-        sums = self._sums = (kernels @ self.visits).reshape(len(KERNELS), len(queries), -1)
+        visits = np.zeros((users, rows, places + 2), F32)
+        visits.reshape(users * rows, -1)[np.arange(users * rows), history.visit.ravel()] = 1
+        visits[:, 1:, -2] = (along(history.first, history.visit) == np.arange(rows))[:, 1:]
+        visits[..., -1] = 1
+        pairs = _Pairs(self)
+        self.counts: Array = (pairs.past @ visits)[..., :places]
+        sums = self._sums = evaluate(KERNELS, pairs) @ visits
         # Additive smoothing keeps a lift near 1 where a kernel covers few check-ins.
-        share = (sums[0, :, :-1] + 0.02) / (sums[0, :, -1:] + 0.04)
-        self._scores = np.log((sums[..., :-1] / share + 1) / (sums[..., -1:] + 1))
+        share = (sums[0, ..., :-1] + 0.02) / (sums[0, ..., -1:] + 0.04)
+        self._scores: Array = np.log((sums[..., :-1] / share + 1) / (sums[..., -1:] + 1))
         self._scores[0] = 0.7 * np.log(share) + 1.7
 
     def weighted_visits(self, kernel: str) -> Array:
-        """Visits to each place, weighted by the kernel. [queries, known places]"""
-        return self._sums[_KERNEL_ROW[kernel], :, :-2]
+        """Visits to each place, weighted by the kernel. [users, queries, known places]"""
+        return self._sums[_KERNEL_ROW[kernel], ..., :-2]
 
     def exploration(self, kernel: str) -> Array:
-        """The kernel's feature for first visits, as if they all went to one place. [queries]"""
-        return self._scores[_KERNEL_ROW[kernel], :, -1]
+        """The kernel's feature for first visits, as if they all went to one place. [users, queries]"""
+        return self._scores[_KERNEL_ROW[kernel], ..., -1]
 
     def features(self, rows: Array, columns: Array) -> Array:
-        """[USER_FEATURES, rows, candidates]. `rows` indexes queries, and `columns` their known places."""
-        cells = rows[:, None] * self._scores.shape[2] + columns
+        """[USER_FEATURES, rows, candidates]. `rows` indexes all users' queries, and `columns` places."""
+        cells = rows[:, None] * self._scores.shape[-1] + columns
         scores = self._scores.reshape(len(KERNELS), -1).take(cells, 1)
         return np.concatenate([scores, evaluate(RECENCY_FEATURES, _LastVisits(self, rows, columns))])
 
@@ -64,34 +66,44 @@ class _Pairs:
     """Compares each query with each check-in. `lag` counts check-ins, and `age` hours."""
 
     def __init__(self, user: UserFeatures) -> None:
-        history, queries, start = user.history, user.queries, user.history.hours[0]
-        self.lag = queries.cut.astype(F32)[:, None] - np.arange(len(history.visit), dtype=F32)
-        self.age = (queries.hours - start).astype(F32)[:, None] - (history.hours - start).astype(F32)
+        history, queries, start = user.history, user.queries, user.history.hours[:, :1]
+        self.lag = queries.cut.astype(F32)[..., None] - np.arange(history.visit.shape[1], dtype=F32)
+        self.age = (queries.hours - start).astype(F32)[..., None] - (history.hours - start).astype(F32)[
+            :, None
+        ]
         self.past = (self.lag > 0).astype(F32)
         self.recency = self.past / np.sqrt(1 + np.abs(self.lag) / 8)
         # Von Mises kernels on the time of day.
-        self.clock_cosine = user.hour @ _on_circle(history.clock).T - 1
+        self.clock_cosine = user.hour @ _on_circle(history.clock).mT - 1
         self.daypart = np.exp(2.5 * self.clock_cosine)
         self.hour = np.square(np.square(self.daypart))
-        today, then = user.weekday[:, None], _weekday(history.clock)
+        today, then = user.weekday[..., None], _weekday(history.clock)[:, None]
         self.weekday = self.past * (today == then)
         self.day_type = self.recency * ((today >= SATURDAY) == (then >= SATURDAY))
-        log_gaps = np.log(np.diff(history.hours, prepend=-1e6) + 0.1).astype(F32)
-        self.similar_gap = np.exp(-np.minimum(np.square(np.log(user.gap + 0.1)[:, None] - log_gaps), 20))
-        self.follows = np.concatenate([[-1], history.visit[:-1]]) == user.last[:, None]
+        log_gaps = np.log(np.diff(history.hours, prepend=-1e6) + 0.1).astype(F32)[:, None]
+        self.similar_gap = np.exp(-np.minimum(np.square(np.log(user.gap + 0.1)[..., None] - log_gaps), 20))
+        self.follows = user.previous[:, None] == user.last[..., None]
 
 
 class _LastVisits:
     """The last visit to each candidate: its `lag` and `age`, and the `span` of hours since the first."""
 
     def __init__(self, user: UserFeatures, rows: Array, columns: Array) -> None:
-        hours, cut = user.history.hours, user.queries.cut[rows, None]
-        seen = user.visits[:, :-2].astype(np.int32) * np.arange(len(hours), dtype=np.int32)[:, None]
-        latest = np.maximum.accumulate(seen)[cut - 1, columns]
-        self.count = user.counts[rows[:, None], columns]
-        self.lag = (cut - latest).astype(F32)
-        self.age = np.maximum(user.queries.hours[rows, None] - hours[latest], 0).astype(F32)
-        self.span = np.maximum(hours[latest] - hours[user.history.first][columns], 0).astype(F32)
+        history, cut = user.history, user.queries.cut.take(rows)[:, None]
+        (users, length), places = history.visit.shape, history.place.shape[1]
+        owner = rows[:, None] // user.last.shape[1]
+        # Check-ins sorted by user, place and time, so that a place's n-th visit lies n - 1 after its first.
+        visit = (history.visit + places * np.arange(users)[:, None]).ravel()
+        order, sizes = np.argsort(visit, kind="stable"), np.bincount(visit, minlength=users * places)
+        self.count: Array = user.counts.reshape(-1, places)[rows[:, None], columns]
+        start = (np.cumsum(sizes) - sizes)[owner * places + columns]
+        visited = self.count > 0
+        first = np.where(visited, order.take(start, mode="clip"), owner * length)
+        latest = np.where(visited, order.take(start + self.count.astype(np.intp) - 1, mode="clip"), first)
+        hours = history.hours.take(latest)
+        self.lag: Array = (cut - (latest - owner * length)).astype(F32)
+        self.age: Array = (user.queries.hours.take(rows)[:, None] - hours).astype(F32)
+        self.span: Array = (hours - history.hours.take(first)).astype(F32)
 
 
 def evaluate(features: Mapping[str, Callable[..., Array]], *inputs: object) -> Array:
@@ -106,16 +118,16 @@ def near(distance: Array, width: float) -> Array:
 
 
 def _on_circle(clock: Array) -> Array:
-    angle = (clock % 24 * (np.pi / 12)).astype(F32)
-    return np.array([np.cos(angle), np.sin(angle)]).T
+    angle = ((clock - 24 * np.floor(clock / 24)) * (np.pi / 12)).astype(F32)
+    return np.stack([np.cos(angle), np.sin(angle)], -1)
 
 
 def _weekday(clock: Array) -> Array:
-    weekday: Array = ((clock - DAY_START_HOUR) // 24 % 7).astype(np.int8)
+    weekday: Array = (np.floor((clock - DAY_START_HOUR) / 24).astype(np.int32) % 7).astype(np.int8)
     return weekday
 
 
-# Kernels weigh each earlier check-in by its similarity to a query. [queries, check-ins]
+# Kernels weigh each earlier check-in by its similarity to a query. [users, queries, check-ins]
 # The first gives the feature "log share of the user's visits". Each of the others gives a log lift: the
 # place's share under that kernel, over its share under the first.
 KERNELS: Mapping[str, Callable[[_Pairs], Array]] = {
@@ -144,7 +156,7 @@ RECENCY_FEATURES: Mapping[str, Callable[[_LastVisits], Array]] = {
     "log_days_first_to_last": lambda v: np.log1p(v.span / 24) / 2 - 0.6,
 }
 USER_FEATURES = (*KERNELS, *RECENCY_FEATURES)
-# The context of a query, which all its candidates share. [queries]
+# The context of a query, which all its candidates share. [users, queries]
 QUERY_FEATURES: Mapping[str, Callable[[UserFeatures], Array]] = {
     "log_gap": lambda u: np.log(u.gap + 0.1) / 2.5 - 1,
     "gap_of_hours": lambda u: 2 * near(u.gap, 4) - 0.6,
@@ -153,10 +165,12 @@ QUERY_FEATURES: Mapping[str, Callable[[UserFeatures], Array]] = {
     # How often the user goes somewhere new: at any time, and its lift at this hour.
     "exploration_rate": lambda u: 2 * u.exploration("visit_share") - 2.2,
     "exploration_at_this_hour": lambda u: 2 * u.exploration("same_hour_and_day_type"),
-    "log_visits_to_last_place": lambda u: np.log(u.counts[np.arange(len(u.last)), u.last]) - 1,
+    "log_visits_to_last_place": lambda u: (
+        np.log(np.take_along_axis(u.counts, u.last[..., None], 2)[..., 0]) - 1
+    ),
     "log_repeat_rate": lambda u: np.log((u.repeats + 0.3) / (u.queries.cut + 2)) + 2.5,
-    "hour_cosine": lambda u: u.hour[:, 0],
-    "hour_sine": lambda u: u.hour[:, 1],
+    "hour_cosine": lambda u: u.hour[..., 0],
+    "hour_sine": lambda u: u.hour[..., 1],
     "is_weekend": lambda u: 2 * (u.weekday >= SATURDAY) - 0.6,
 }
 _KERNEL_ROW = {name: row for row, name in enumerate(KERNELS)}

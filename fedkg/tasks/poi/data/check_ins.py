@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,13 @@ class CheckIns:
     def user(self) -> NDArray[np.int32]:
         """Each row's index into `users`."""
         return owners(self.starts)
+
+    @property
+    def first_visits(self) -> NDArray[np.bool_]:
+        """Marks each user's first check-in at each place."""
+        first = np.zeros(len(self), bool)
+        first[np.unique(self.user * np.int64(len(self.place_ids)) + self.place, return_index=True)[1]] = True
+        return first
 
     @property
     def category_names(self) -> Texts:
@@ -104,6 +112,12 @@ class CheckIns:
             for table in tables
         ]
         return cls.from_rows(*map(np.concatenate, zip(*columns, strict=True)))
+
+    def rows_of(self, user_id: str) -> tuple[int, int]:
+        """Where the user's rows begin and end. They are the same for a user who has none."""
+        user = bisect_left(self.users, user_id)
+        present = user < len(self.users) and self.users[user] == user_id
+        return (int(self.starts[user]), int(self.starts[user + 1])) if present else (0, 0)
 
     def select(self, keep: NDArray[np.bool_]) -> CheckIns:
         """The rows where `keep` is true. Users left with none go; place and category codes stay."""
@@ -168,6 +182,9 @@ class Requests:
     """As it was written."""
     time: NDArray[np.int64]
     utc_offset: NDArray[np.float32]
+    latitude: NDArray[np.float64]
+    """Where the user is, or NaN for the place of their last check-in."""
+    longitude: NDArray[np.float64]
 
     def __len__(self) -> int:
         return len(self.time)

@@ -61,7 +61,7 @@ _PRESETS: dict[str, Schema] = {
     "foursquare": replace(CHECK_INS, header=_FOURSQUARE, encoding="latin-1"),
     "snap": replace(CHECK_INS, header=("user_id", "utc_time", "latitude", "longitude", "poi_id")),
 }
-REQUESTS = Schema(fields=(_USER, _TIME, _OFFSET), companion=True)
+REQUESTS = Schema(fields=(_USER, _TIME, *_POSITION, _OFFSET), companion=True)
 CATALOG = Schema(
     fields=(
         replace(_PLACE, aliases=f"id osm_id {_PLACE.aliases} fsq_place_id fsq_id"),
@@ -138,16 +138,20 @@ def read_check_ins(source: Any, options: ReadOptions, *, strict: bool) -> CheckI
 
 
 def read_requests(source: Any, options: ReadOptions | None = None) -> Requests:
-    with open_table(source, REQUESTS, options or ReadOptions()) as cells:
+    options = options or ReadOptions()
+    with open_table(source, REQUESTS, options) as cells:
         users, user = cells.texts("user_id")
         cells.refuse(user < 0, "user_id", "is blank")
         time, offset = read_times(cells)
         cells.refuse(np.isnan(time), "timestamp", "is blank")
+        latitude, longitude = _positions(cells, options)
         return Requests(
             user_id=users[user],
             timestamp=cells.written("timestamp"),
             time=time.astype(np.int64),
             utc_offset=offset,
+            latitude=latitude,
+            longitude=longitude,
         )
 
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedkg.tasks.poi.common.candidate_set import PlaceIndex
+from fedkg.tasks.poi.common.candidate_pool import PlaceIndex
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.places import LEVELS, NEAREST, Retriever
 

@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.sparse import csc_array
 
-from fedkg.tasks.poi.common.candidate_set import CandidateSet, PlaceIndex
-from fedkg.tasks.poi.common.history import Array, History, Queries
-from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, contribution, lifts, visit_patterns
+from fedkg.tasks.poi.common.candidate_pool import CandidatePool
+from fedkg.tasks.poi.common.candidate_set import CandidateSet, Choice
+from fedkg.tasks.poi.common.history import Array, History, along
+from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, lifts, summed, visit_patterns
 from fedkg.tasks.poi.common.user_features import F32, evaluate
 
 # A query reads at most this many visitors of one place, and moves from it.
@@ -40,10 +42,16 @@ class InvertedIndex:
 
     def find(self, keys: Array) -> tuple[Array, Array]:
         """For every row under these keys: its key's position in `keys`, and the row."""
+        sizes, rows = self.runs(keys)
+        return np.repeat(np.arange(len(keys)), sizes), rows
+
+    def runs(self, keys: Array) -> tuple[Array, Array]:
+        """How many rows each key has, and the rows."""
         begin = self.starts[:-1][keys]
         sizes = self.starts[1:][keys] - begin
-        which = np.repeat(np.arange(len(keys)), sizes)
-        return which, self.rows[np.arange(len(which)) + (begin - np.cumsum(sizes) + sizes)[which]]
+        at = np.repeat(begin - np.cumsum(sizes) + sizes, sizes)
+        at += np.arange(len(at))
+        return sizes, self.rows.take(at)
 
 
 @dataclass(frozen=True)
@@ -63,9 +71,16 @@ class Visits:
     move_weight: Array
 
     @classmethod
-    def of(cls, histories: Iterable[History]) -> Self:
-        rows = [(*_visits(user, history), *_moves(user, history)) for user, history in enumerate(histories)]
-        return cls(*(np.concatenate(column) for column in zip(_NO_ROWS, *rows, strict=True)))
+    def of(cls, batches: Iterable[tuple[Array, History]]) -> Self:
+        """Each batch has its users' numbers, and their histories."""
+        rows = [(*_visits(*batch), *_moves(*batch)) for batch in batches]
+        user, place, pattern, mover, *moves = (
+            np.concatenate(each) for each in zip(_NO_ROWS, *rows, strict=True)
+        )
+        by_user, by_mover = np.argsort(user, kind="stable"), np.argsort(mover, kind="stable")
+        return cls(
+            *(each[by_user] for each in (user, place, pattern)), *(each[by_mover] for each in (mover, *moves))
+        )
 
     def of_users(self, kept: Array) -> "Visits":
         """The rows of the users for whom `kept` is true, who are numbered afresh."""
@@ -86,20 +101,24 @@ def _renumbered(kept: Array) -> Array:
     return np.cumsum(kept, dtype=np.int32) - 1
 
 
-def _visits(user: int, history: History) -> tuple[Array, ...]:
-    place = history.place.astype(np.int32)
-    return np.full_like(place, user), place, visit_patterns(history)
+def _visits(users: Array, history: History) -> tuple[Array, ...]:
+    user, place = users[np.nonzero(history.real)[0]], history.place[history.real]
+    return user.astype(np.int32), place.astype(np.int32), visit_patterns(history)
 
 
-def _moves(user: int, history: History) -> tuple[Array, ...]:
-    known = len(history.place)
-    before, after = history.visit[:-1], history.visit[1:]
-    move_weight = 0.1 + 1 / (1 + np.square(np.diff(history.hours) / 6))
-    both_ways = np.concatenate([before * known + after, after * known + before])
+def _moves(users: Array, history: History) -> tuple[Array, ...]:
+    known = history.place.shape[1]
+    user, row = np.nonzero(np.arange(1, history.visit.shape[1]) < history.length[:, None])
+    before, after = history.visit[user, row], history.visit[user, row + 1]
+    move_weight = 0.1 + 1 / (1 + np.square(np.diff(history.hours)[user, row] / 6))
+    both_ways = np.concatenate(
+        [(user * known + before) * known + after, (user * known + after) * known + before]
+    )
     pair, which = np.unique(both_ways, return_inverse=True)
     weight = np.sqrt(np.bincount(which, np.concatenate([move_weight, move_weight / 2]))).astype(F32)
-    origin, destination = history.place[np.stack(np.divmod(pair, known))].astype(np.int32)
-    return np.full(len(pair), user, np.int32), origin, destination, weight
+    user, *ends = np.unravel_index(pair, (len(users), known, known))
+    origin, destination = history.place[user, ends].astype(np.int32)
+    return users[user].astype(np.int32), origin, destination, weight
 
 
 class VisitIndex:
@@ -108,100 +127,123 @@ class VisitIndex:
     def __init__(self, visits: Visits, places: int) -> None:
         self.visits, self.places = visits, places
         self.by_user = InvertedIndex.of(visits.user, int(visits.user.max(initial=0)) + 1)
+        self.places_of = InvertedIndex(self.by_user.starts, visits.place[self.by_user.rows].astype(np.intp))
         self.by_place = InvertedIndex.of(visits.place, places, MAX_VISITORS)
         self.by_origin = InvertedIndex.of(visits.origin, places, MAX_MOVES)
-        self.patterns = np.zeros((places + 1, COLUMNS), F32)
-        np.add.at(self.patterns, visits.place, visits.pattern)
+        self.patterns = summed(visits.place, visits.pattern, places + 1).astype(F32)
         self.user_norm = np.bincount(visits.user).astype(F32) ** 0.25
 
-    def of_user(self, user: int) -> tuple[Array, Array]:
-        """The user's places, and their `visit_patterns`."""
-        rows = self.by_user.find(np.array([user]))[1]
-        return self.visits.place[rows], self.visits.pattern[rows]
+    def of_users(self, users: Array) -> tuple[Array, Array, Array]:
+        """For each place of each user: the position in `users`, the place, and its `visit_patterns`."""
+        which, rows = self.by_user.find(users)
+        return which, self.visits.place[rows], self.visits.pattern[rows]
 
 
 class CollaborativeSet(CandidateSet):
     """A candidate set whose features end with the collaborative ones."""
 
-    def __init__(
-        self,
-        index: VisitIndex,
-        user: int,
-        history: History,
-        queries: Queries,
-        place_index: PlaceIndex,
-        here: Array | None,
-        also: Array | None,
-    ) -> None:
-        place, own = index.of_user(user)
-        counted = contribution(place, own, place_index.places)
-        super().__init__(history, queries, place_index, own=counted, here=here, also=also)
-        self._index, self._user_number = index, user
-        # A known place may be in the pool too, so each distinct candidate gets one column, its slot.
-        # All other places map to slot 0.
-        distinct, slot = np.unique(self.place, return_inverse=True)
-        self._slot, self._slots = slot + 1, len(distinct) + 1
-        self._slot_of = np.zeros(index.places + 1, np.int32)
-        self._slot_of[distinct] = np.arange(1, self._slots)
-        patterns = index.patterns[np.concatenate([[-1], distinct])]
-        patterns[self._slot_of[place]] -= own
-        patterns, average = np.maximum(patterns, 0), self.place_index.counts.average
-        self.visitors = 2 * patterns[:, TRIED]
-        self.hourly_lift, self.revisit_lift = lifts(patterns, average, 2, self.queries.clock)
+    def __init__(self, pool: CandidatePool, choice: Choice, index: VisitIndex, users: Array) -> None:
+        """`users` are the numbers that the pool's users have in the index."""
+        super().__init__(pool, choice)
+        self._index, self._users = index, users
+        # Sums go by cell: one for each user's distinct places, since a known place may be in the pool too.
+        # Cell 0 takes all other places. A table over the batch's places keeps the look-up small.
+        distinct = np.unique(self.place[self.place >= 0])
+        self._column_of = np.zeros(index.places + 1, np.int32)
+        self._column_of[distinct] = np.arange(1, len(distinct) + 1)
+        self._cell_of = np.zeros((len(users), len(distinct) + 1), np.int32)
+        self._cell_count = self.place.size + 1
+        everyone = np.arange(len(users))[:, None]
+        self._cell_of[everyone, self._column_of[self.place]] = np.arange(1, self._cell_count).reshape(
+            self.place.shape
+        )
+        self._cell_of[:, 0] = 0
+        self._cell = self._cells_of(everyone, self.place)
+
+        user, place, pattern = index.of_users(users)
+        own = np.zeros((self._cell_count, COLUMNS), F32)
+        own[self._cells_of(user, place)] = pattern
+        patterns = np.maximum(index.patterns.take(self.place, 0) - own.take(self._cell, 0), 0)
+        self.visitors = 2 * patterns[..., TRIED]
+        self.hourly_lift, self.revisit_lift = lifts(
+            patterns, self.place_index.counts.average, 2, self.queries.clock
+        )
+
+    def _cells_of(self, user: Array, place: Array) -> Array:
+        cells: Array = self._cell_of.take(user * self._cell_of.shape[1] + self._column_of.take(place))
+        return cells
 
     def moves_from_last_place(self) -> Array:
-        """First-order transition counts, in which quick moves weigh more. [queries, slots]"""
-        visits, known = self._index.visits, self.known
-        origin, rows = self._index.by_origin.find(self.history.place)
-        weight = visits.move_weight[rows] * (visits.mover[rows] != self._user_number)
-        cell = origin * self._slots + self._slot_of[visits.destination[rows]]
-        moves = np.bincount(cell, weight, known * self._slots).reshape(known, -1).astype(F32)
-        counts: Array = np.take(moves, self.user.last, 0)
-        return counts
+        """First-order transition counts, in which quick moves weigh more. [queries, candidates]"""
+        visits, slots = self._index.visits, self.place.shape[1]
+        last = self.history.place[self.owner, self.user.last.take(self.choice.rows)]
+        query, rows = self._index.by_origin.find(last)
+        user = self.owner[query]
+        cell = self._cells_of(user, visits.destination[rows])
+        counted = (cell > 0) & (visits.mover[rows] != self._users[user])
+        # From a user's cells to a query's. Each query's first stands for cell 0, and stays empty.
+        into = (cell - user * slots + query * (slots + 1))[counted]
+        moves = np.bincount(into, visits.move_weight[rows][counted], len(last) * (slots + 1))
+        return along(
+            moves.reshape(len(last), -1), np.maximum(self._candidate_cell - self.owner[:, None] * slots, 0)
+        )
+
+    @cached_property
+    def _candidate_cell(self) -> Array:
+        cell: Array = self._cell.take(self.slots)
+        return cell
 
     @cached_property
     def neighbour_visits(self) -> Array:
-        """User-based collaborative filtering, on all known places and on the last 3. [2, queries, slots]"""
-        index, history = self._index, self.history
-        shared, rows = index.by_place.find(history.place)
-        others, other = np.unique(index.visits.user[rows], return_inverse=True)
-        overlap = np.zeros((self.known, len(others)), F32)
-        overlap[shared, other] = 2 / np.sqrt(self.visitors[self._slot[shared]] + 3)
-        overlap *= (others != self._user_number) / index.user_norm[others]
-        other, rows = index.by_user.find(others)
-        visited = np.zeros((len(others), self._slots), F32)
-        visited[other, self._slot_of[index.visits.place[rows]]] = 1
+        """User-based collaborative filtering, on known places and the last 3. [2, queries, candidates]"""
+        index, history, (users, queries) = self._index, self.history, self.user.last.shape
+        sizes, rows = index.by_place.runs(history.place.ravel())
+        user, other = np.repeat(np.arange(history.place.size) // self.known, sizes), index.visits.user[rows]
+        pairs, pair = np.unique(user * len(index.user_norm) + other, return_inverse=True)
+        rarity = 2 / np.sqrt(self.visitors[:, : self.known].ravel() + 3)
+        overlap = np.repeat(rarity, sizes) * (other != self._users[user]) / index.user_norm[other]
+
         recent = np.zeros_like(self.visit_share)
         for lag, weight in ((3, 1.0), (2, 1.5), (1, 2.5)):
-            recent[np.arange(len(recent)), history.visit[np.maximum(self.queries.cut - lag, 0)]] = weight
-        similarity = np.square(np.concatenate([1.4 * self.user.known.astype(F32), recent]) @ overlap)
-        visits: Array = (similarity @ visited).reshape(2, len(recent), -1)
-        return visits
+            place = along(history.visit, np.maximum(self.queries.cut - lag, 0))
+            recent.reshape(place.size, -1)[np.arange(place.size), place.ravel()] = weight
+        weights = np.hstack([1.4 * self.user.known.astype(F32), recent]).mT.reshape(users * self.known, -1)
+        similarity = np.square(_by_columns(overlap, pair, sizes, len(pairs)) @ weights)
 
-    @cached_property
-    def _collaborative_tables(self) -> tuple[Array, Array]:
-        of_query = np.array([feature(self) for feature, _ in NEIGHBOUR_FEATURES.values()], F32)
-        return evaluate(VISITOR_FEATURES, self), of_query.reshape(len(of_query), -1)
+        user, other = np.divmod(pairs, max(len(index.user_norm), 1))
+        sizes, place = index.places_of.runs(other)
+        cell = self._cell_of.take(
+            np.repeat(user * self._cell_of.shape[1], sizes) + self._column_of.take(place)
+        )
+        visits = _by_columns(np.ones(len(cell), F32), cell, sizes, self._cell_count) @ similarity
+        visits[0] = 0
+        at = self._candidate_cell * (2 * queries) + (self.choice.rows % queries)[:, None]
+        return np.array([visits.take(at), visits.take(at + queries)])
 
-    def features(self, rows: Array, columns: Array) -> Array:
-        """[CANDIDATE_FEATURES + COLLABORATIVE_FEATURES, rows, candidates]"""
-        of_place, of_query = self._collaborative_tables
-        slots = self._slot[columns]
-        neighbours = np.log(of_query.take(rows[:, None] * self._slots + slots, 1)) - _CENTRES
-        return np.concatenate([super().features(rows, columns), of_place.take(slots, 1), neighbours])
+    def candidate_features(self) -> list[Array]:
+        """`CANDIDATE_FEATURES`, then `COLLABORATIVE_FEATURES`."""
+        neighbours = np.array([feature(self) for feature, _ in NEIGHBOUR_FEATURES.values()], F32)
+        of_place = self.of_slots(evaluate(VISITOR_FEATURES, self))
+        return [*super().candidate_features(), of_place, np.log(neighbours) - _CENTRES]
+
+
+def _by_columns(values: Array, rows: Array, sizes: Array, height: int) -> csc_array:
+    """A sparse matrix whose columns have `sizes` entries each."""
+    starts = np.concatenate([[0], np.cumsum(sizes)]).astype(rows.dtype)
+    return csc_array((values, rows, starts), (height, len(sizes)))
 
 
 Feature = Callable[[CollaborativeSet], Array]
 
-# Other users' visits to the place. [slots]
+# Other users' visits to the place. [users, slots]
 VISITOR_FEATURES: Mapping[str, Feature] = {
     "log_visitors": lambda c: np.log1p(c.visitors) - 1.5,
     "no_visitors": lambda c: 2 * (c.visitors < 0.5) - 0.4,
     "revisit_rate": lambda c: 2 * np.log(c.revisit_lift),
 }
-# Other users' visits that resemble the query: (x, centre) gives log(x) - centre. [queries, slots]
+# Other users' visits that resemble the query: (x, centre) gives log(x) - centre. [queries, candidates]
 NEIGHBOUR_FEATURES: Mapping[str, tuple[Feature, float]] = {
-    "busy_at_this_hour": (lambda c: np.square(c.hourly_lift), 0.0),
+    "busy_at_this_hour": (lambda c: np.square(c.hourly_lift.take(c.cells)), 0.0),
     "moves_from_last_place": (lambda c: 1 + 2 * c.moves_from_last_place(), 0.0),
     "similar_users": (lambda c: 1 + c.neighbour_visits[0], 1.0),
     "recently_similar_users": (lambda c: 1 + c.neighbour_visits[1], 1.0),

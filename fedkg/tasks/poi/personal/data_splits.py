@@ -1,96 +1,114 @@
 """Splits a silo's check-ins by time: the earlier ones to train on, and each user's latest to validate on."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from fedkg.tasks.poi.common import candidate_sampling
-from fedkg.tasks.poi.common.candidate_sampling import Examples, joined, targets_of, top_candidates
-from fedkg.tasks.poi.common.candidate_set import CandidateSet
-from fedkg.tasks.poi.common.history import Array, latest
+from fedkg.tasks.poi.common.candidate_pool import CandidatePool
+from fedkg.tasks.poi.common.candidate_sampling import MAX_TARGETS, is_target, of_rows, sample, visited_columns
+from fedkg.tasks.poi.common.examples import Examples, joined
+from fedkg.tasks.poi.common.history import Array, along, compacted
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
-from fedkg.tasks.poi.personal.ranker import RANKED_NEW
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
+from fedkg.tasks.poi.personal.windows import latest_windows
 
 MAX_EXAMPLES = 200_000
 # A check-in at a new place that was not retrieved makes no example, and a large silo may have little else.
 MAX_QUERIES = 2 * MAX_EXAMPLES
-MAX_RANKED = 1_500  # Held-out check-ins that are ranked against all their candidates.
+MAX_RANKED = 1_500
 HELD_OUT = 0.1
 
 
-@dataclass(frozen=True)
-class ValidationCase:
-    """One user's held-out check-ins, with all the candidates that a real request would rank."""
+class ValidationCases(NamedTuple):
+    """Held-out check-ins, to be asked for as real requests would be."""
 
-    request: UserRequest
-    poi_id: Array
+    row: Array
+    """In the table."""
     new: Array
-    """Whether each check-in was the user's first at its place."""
+    """Whether the place was new to the user."""
     most_visited_rank: Array
-    """The visited place's rank under the baseline that orders places by the user's visits."""
-    examples: Examples
-    visited: Tensor
-    """Marks the candidate that was visited, if it is among them."""
-
-    def ranks(self, score: Callable[[Examples], Tensor]) -> Array:
-        logits = score(self.examples)
-        truth = logits.where(self.visited, -torch.inf).amax(1, keepdim=True)
-        return np.where(self.visited.any(1), (logits >= truth).sum(1), np.inf)
 
 
 class DataSplits(NamedTuple):
     training: Examples | None
     held_out: Examples | None
-    cases: list[ValidationCase]
+    cases: ValidationCases
+
+
+class _Targets(NamedTuple):
+    """A batch of users' check-ins to predict. The arrays after `rows` have an entry for each of those."""
+
+    users: Array
+    pool: CandidatePool
+    rows: Array
+    """The pool's queries that are not padding."""
+    known: Array
+    new: Array
+    """As from `visited_columns`."""
+    late: Array
+    table_row: Array
 
 
 def prepare(
     table: CheckIns, store: FeatureStore, rng: np.random.Generator, share: float = HELD_OUT
 ) -> DataSplits:
     """Holds out the latest `share` of each user's check-ins."""
-    training, held_out, cases = [], [], []
-    count = ranked = seen = 0
-    for user_id in rng.permutation(table.users):
-        rows = latest(store.own_places.rows_of(table, user_id))
-        targets = targets_of(rows)
-        if not len(targets):
-            continue
-        request = UserRequest(user_id, rows, rows["time"][targets], rows["utc_offset"][targets])
-        candidates = store.candidates(request)
-        visited = candidate_sampling.visited_columns(candidates, targets)
-        late = targets >= len(rows["time"]) * (1 - share) - 0.5
-        usable = np.flatnonzero(visited >= 0)
-        drawn = candidate_sampling.sample(candidates, usable, visited[usable], rng)
-        early = int(np.count_nonzero(~late[usable]))
-        training.append(drawn[:early])
-        held_out.append(drawn[early:])
-        if late.any() and ranked < MAX_RANKED:
-            queries, truth = np.flatnonzero(late), visited[late]
-            examples, columns = top_candidates(candidates, queries, RANKED_NEW)
-            case = ValidationCase(
-                request=request._replace(time=request.time[late], utc_offset=request.utc_offset[late]),
-                poi_id=table.place_ids[rows["own_place"][targets[late]]],
-                new=(truth < 0) | (truth >= candidates.known),
-                most_visited_rank=_most_visited_ranks(candidates, queries, truth),
-                examples=examples,
-                visited=torch.from_numpy(columns == truth[:, None]),
+    training, held_out = [], []
+    cases = [ValidationCases(np.zeros(0, int), np.zeros(0, bool), np.zeros(0))]
+    order = rng.permutation(np.flatnonzero(np.diff(table.starts) > 1))
+    targets_before = np.cumsum(np.minimum(np.diff(table.starts)[order] - 1, MAX_TARGETS))
+    # In ten parts at most, since batches go by size and only a whole part is a fair sample of users.
+    ends = np.searchsorted(targets_before, np.linspace(0, MAX_QUERIES, 11)[1:]) + 1
+    for some in np.split(order, ends)[:-1]:
+        for users, pool, rows, known, new, late, table_row in _targets(table, store, some, share):
+            usable = (known >= 0) | (new >= 0)
+            if usable.any():
+                choice, label = sample(pool, rows[usable], known[usable], new[usable], rng)
+                drawn = Examples.of(store.candidates(users, pool, choice).features(), label)
+                training.append(drawn.where(~late[usable]))
+                held_out.append(drawn.where(late[usable]))
+            cases.append(
+                ValidationCases(
+                    table_row[late], known[late] < 0, _most_visited_ranks(pool, rows[late], known[late])
+                )
             )
-            cases.append(case)
-            ranked += len(queries)
-        count, seen = count + early, seen + len(targets)
-        if count >= MAX_EXAMPLES or seen >= MAX_QUERIES:
+        if sum(map(len, training)) >= MAX_EXAMPLES:
             break
-    return DataSplits(joined(training), joined(held_out), cases)
+    return DataSplits(joined(training), joined(held_out), _of_first_users(cases, table, order))
 
 
-def _most_visited_ranks(candidates: CandidateSet, queries: Array, truth: Array) -> Array:
+def _targets(table: CheckIns, store: FeatureStore, users: Array, share: float) -> Iterator[_Targets]:
+    windows = latest_windows(table, users)
+    windows = replace(windows, count=np.minimum(windows.end - windows.begin - 1, MAX_TARGETS))
+    # Where all of a window's check-ins share one second, none follows another.
+    timed = np.flatnonzero(table.time[windows.begin] < table.time[windows.end - 1])
+    users, windows = users[timed], windows[timed]
+    for some in windows.batches(table, scale=2):
+        history, numbers = (
+            windows.history(table, store.own_places, some),
+            store.numbers_of(table.users[users[some]]),
+        )
+        marked = is_target(history)
+        targets = compacted(np.broadcast_to(np.arange(marked.shape[1]), marked.shape), marked, -1)
+        rows, targets = np.flatnonzero(targets >= 0), np.where(targets < 0, targets[:, :1], targets)
+        pool = store.pool(numbers, history, history.queries_at(targets))
+        late = targets >= history.length[:, None] * (1 - share) - 0.5
+        columns = *visited_columns(pool, targets), late, windows.begin[some, None] + targets
+        yield _Targets(numbers, pool, rows, *(column.take(rows) for column in columns))
+
+
+def _of_first_users(parts: list[ValidationCases], table: CheckIns, order: Array) -> ValidationCases:
+    cases = ValidationCases(*map(np.concatenate, zip(*parts, strict=True)))
+    turn = np.zeros(len(table.users), int)
+    turn[order] = np.arange(len(order))
+    user = np.searchsorted(table.starts, cases.row, "right") - 1
+    first = np.lexsort((cases.row, turn[user]))[:MAX_RANKED]
+    return ValidationCases(*(column[first] for column in cases))
+
+
+def _most_visited_ranks(pool: CandidatePool, rows: Array, known: Array) -> Array:
     # `visit_share` favours recent visits and is below 1, so it only breaks ties.
-    counts = candidates.user.counts[queries] + candidates.visit_share[queries] / 2
-    known = (truth >= 0) & (truth < candidates.known)
-    own = np.take_along_axis(counts, np.where(known, truth, 0)[:, None], 1)
-    return np.where(known, (counts >= own).sum(1), np.inf)
+    counts = of_rows(pool.user.counts + pool.visit_share / 2, rows)
+    return np.where(known >= 0, (counts >= along(counts, np.maximum(known, 0)[:, None])).sum(1), np.inf)

@@ -1,37 +1,30 @@
 """A silo's inputs to the features: its own users' visits, combined with the released counts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from fedkg.task.stage import State
 from fedkg.tasks.poi.common import state_keys, statistics
-from fedkg.tasks.poi.common.candidate_set import PlaceIndex
+from fedkg.tasks.poi.common.candidate_pool import CandidatePool, PlaceIndex
+from fedkg.tasks.poi.common.candidate_set import Choice
 from fedkg.tasks.poi.common.catalog import Catalog
-from fedkg.tasks.poi.common.history import Array, History, latest
+from fedkg.tasks.poi.common.history import Array, History, Queries
 from fedkg.tasks.poi.common.places import Places
-from fedkg.tasks.poi.common.statistics import PlaceCounts
+from fedkg.tasks.poi.common.statistics import Contributions, PlaceCounts
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.cached_retrieval import CachingPlaceIndex
 from fedkg.tasks.poi.personal.collaborative_features import CollaborativeSet, VisitIndex, Visits
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
+from fedkg.tasks.poi.personal.windows import latest_windows
 
 MAX_USERS = 50_000
 _ROUNDING = 1e-5
 """Counts below this are float32 rounding error, left by subtracting a user's contribution."""
-
-
-class UserRequest(NamedTuple):
-    """One user's rows, and the times to rank for. Every time has a row before it."""
-
-    user_id: str
-    rows: Mapping[str, Array]
-    time: Array
-    utc_offset: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +39,15 @@ class FeatureStore:
     def of(cls, table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> Self:
         own_places = OwnPlaces.of(table, catalog)
         places = own_places.places
-        chosen = np.random.default_rng(seed).permutation(table.users)[:MAX_USERS].tolist()
-        visits = Visits.of(History.of(latest(own_places.rows_of(table, user)), places) for user in chosen)
+        chosen = np.random.default_rng(seed).permutation(len(table.users))[:MAX_USERS]
+        windows = latest_windows(table, chosen)
+        visits = Visits.of(
+            (some, windows.history(table, own_places, some)) for some in windows.batches(table)
+        )
         counts = _counts(visits, places)
         if state is not None:
             counts += _other_silos(counts, state, places, len(catalog))
-        return cls(own_places, PlaceCounts.of(counts, places), visits, chosen)
+        return cls(own_places, PlaceCounts.of(counts, places), visits, table.users[chosen].tolist())
 
     def without(self, forgotten: Callable[[str], bool]) -> "FeatureStore":
         """A copy without these users' visits and counts, or the silo's places that only they visited."""
@@ -84,21 +80,22 @@ class FeatureStore:
     def _number_of(self) -> dict[str, int]:
         return {user: number for number, user in enumerate(self.users)}
 
-    def candidates(
-        self, request: UserRequest, here: Array | None = None, also: Array | None = None
-    ) -> CollaborativeSet:
-        user = self._number_of.get(request.user_id, -1)
-        history = History.of(request.rows, self.own_places.places)
-        queries = history.queries(request.time, request.utc_offset)
-        return CollaborativeSet(self._visit_index, user, history, queries, self.place_index, here, also)
+    def numbers_of(self, user_ids: Iterable[str]) -> Array:
+        """Each user's number in `visits`, or -1."""
+        return np.array([self._number_of.get(each, -1) for each in user_ids], np.intp)
+
+    def pool(self, users: Array, history: History, queries: Queries, **limits: Array | None) -> CandidatePool:
+        """`users` are from `numbers_of`, and `limits` as in `CandidatePool`."""
+        own = Contributions.of(*self._visit_index.of_users(users), self.own_places.places)
+        return CandidatePool(history, queries, self.place_index, own=own, **limits)
+
+    def candidates(self, users: Array, pool: CandidatePool, choice: Choice) -> CollaborativeSet:
+        return CollaborativeSet(pool, choice, self._visit_index, users)
 
 
 def _counts(visits: Visits, places: Places) -> Array:
-    counts = np.zeros(statistics.size(places))
-    for rows in np.split(np.arange(len(visits.user)), np.flatnonzero(np.diff(visits.user)) + 1):
-        index, value = statistics.contribution(visits.place[rows], visits.pattern[rows], places)
-        counts[index] += value
-    return counts
+    index, value = Contributions.of(visits.user, visits.place, visits.pattern, places).entries()
+    return np.bincount(index, value, statistics.size(places)).astype(np.float64)
 
 
 def _other_silos(own: Array, state: State, places: Places, listed: int) -> Array:

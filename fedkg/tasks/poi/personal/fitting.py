@@ -1,10 +1,9 @@
 """Fits and validates a silo's personal model."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fedkg.task.context import Context
 from fedkg.task.model import Comparison, Fit
@@ -13,7 +12,6 @@ from fedkg.tasks.poi.common import state_keys
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal import data_splits, evaluation, local_stgan, pkd, synthesis
-from fedkg.tasks.poi.personal.data_splits import ValidationCase
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
@@ -37,43 +35,33 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
     teacher = previous.ranker if previous and isinstance(previous.ranker, PersonalRanker) else None
     ranker, metrics = pkd.train(splits, shared, teacher, synthetic, distil=settings.pkd, seed=seed)
 
-    def over_cases(values: Callable[[ValidationCase], ArrayLike]) -> Array:
-        return np.concatenate([np.zeros(0), *map(values, splits.cases)])
-
-    ranks = {"most visited": over_cases(lambda case: case.most_visited_rank)}
+    model, cases = PlaceModel(store, ranker), splits.cases
+    ranks = {"most visited": cases.most_visited_rank}
     if shared is not None:
-        released = PersonalRanker(shared=shared)
-        ranks["shared"] = over_cases(lambda case: case.ranks(released))
-    ranks["personal"] = over_cases(lambda case: case.ranks(ranker))
-    new = over_cases(lambda case: case.new)
-    validation = {name: evaluation.score(rank, new) for name, rank in ranks.items()}
+        ranks["shared"] = replace(model, ranker=PersonalRanker(shared=shared.numpy())).ranks(table, cases.row)
+    ranks["personal"] = model.ranks(table, cases.row)
+    validation = {name: evaluation.score(rank, cases.new) for name, rank in ranks.items()}
     generator = synthesis.generator_state(state) if state and settings.stgan else {}
-    model, scores = PlaceModel(store, ranker, generator, validation), evaluation.acc1_scores(validation)
-    comparison = _compare(model, previous, table, splits.cases) if previous and splits.cases else None
+    model, scores = (
+        replace(model, generator=generator, validation=validation),
+        evaluation.acc1_scores(validation),
+    )
+    comparison = (
+        _compare(ranks["personal"], previous, table, cases.row) if previous and len(cases.row) else None
+    )
     return Fit(model=model, metric="Acc@1", scores=scores, comparison=comparison, metrics=metrics)
 
 
-def _ranks_of(model: PlaceModel, table: CheckIns, case: ValidationCase) -> list[float]:
-    answers = model.suggest(table, case.request.user_id, case.request.time, case.request.utc_offset, 10)
-    return list(map(evaluation.rank_of, case.poi_id, ([place.poi_id for place in each] for each in answers)))
-
-
-def _compare(
-    model: PlaceModel, previous: PlaceModel, table: CheckIns, cases: Sequence[ValidationCase]
-) -> Comparison:
+def _compare(ranks: Array, previous: PlaceModel, table: CheckIns, rows: Array) -> Comparison:
     """A paired comparison of NDCG@10. The margin of one standard error keeps noise from rejecting a fit.
 
     The previous model was selected on the check-ins that it held out, so only later ones count. With too few
     of those, as after a new job on the same data, all held-out check-ins do. Neither model trained on them.
     """
     newest = previous.card.newest_row if previous.card else None
-    times = np.concatenate([case.request.time for case in cases])
-    later = times > (datetime.fromisoformat(newest).timestamp() if newest else np.inf)
+    later = table.time[rows] > (datetime.fromisoformat(newest).timestamp() if newest else np.inf)
     counted = later if later.sum() >= MIN_HELD_OUT else slice(None)
-    new, old = (
-        evaluation.gains(np.concatenate([_ranks_of(each, table, case) for case in cases]))[counted]
-        for each in (model, previous)
-    )
+    new, old = (evaluation.gains(each)[counted] for each in (ranks, previous.ranks(table, rows)))
     margin = float((new - old).std() / np.sqrt(len(new)))
     return Comparison(
         metric="NDCG@10",

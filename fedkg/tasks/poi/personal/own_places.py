@@ -1,6 +1,5 @@
 """The catalogue as one silo sees it: under the silo's own ids, and with the places that only the silo has."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +65,14 @@ class OwnPlaces:
         return [*self.catalog.categories, *self.further_categories]
 
     @cached_property
+    def category_numbers(self) -> dict[str, list[int]]:
+        """By the name without letter case."""
+        numbers: dict[str, list[int]] = {}
+        for number, name in enumerate(self.categories):
+            numbers.setdefault(name.casefold(), []).append(number)
+        return numbers
+
+    @cached_property
     def places(self) -> Places:
         """The catalogue's position and category take precedence over the silo's."""
         listed = Places.of(self.catalog)
@@ -87,24 +94,23 @@ class OwnPlaces:
     def _index_of(self) -> dict[str, int]:
         return dict(zip(self.ids, self.index.tolist(), strict=True))
 
-    def rows_of(self, table: CheckIns, user_id: str) -> dict[str, Array]:
-        """One user's rows as in a privacy unit, except that `own_place` indexes `table.place_ids`."""
-        user = bisect_left(table.users, user_id)
-        present = user < len(table.users) and table.users[user] == user_id
-        rows = slice(*table.starts[user : user + 2]) if present else slice(0)
-        ids = table.place_ids[table.place[rows]]
-        latitude, longitude = table.latitude[rows], table.longitude[rows]
-        place = np.array([self._index_of.get(each, -1) for each in ids], np.int32)
-        unknown = place < 0
-        if unknown.any():
-            place[unknown] = self.catalog.match(ids[unknown], latitude[unknown], longitude[unknown])
+    def rows_at(self, table: CheckIns, rows: Array) -> dict[str, Array]:
+        """These rows as in a privacy unit, except that `own_place` indexes `table.place_ids`."""
+        own_place, latitude, longitude = table.place[rows], table.latitude[rows], table.longitude[rows]
+        distinct, which = np.unique(own_place, return_inverse=True)
+        place = np.array([self._index_of.get(each, -1) for each in table.place_ids[distinct]], np.int32)[
+            which
+        ]
+        if (unknown := place < 0).any():
+            ids = table.place_ids[own_place[unknown]]
+            place[unknown] = self.catalog.match(ids, latitude[unknown], longitude[unknown])
         return {
             "time": table.time[rows],
             "utc_offset": table.utc_offset[rows],
             "latitude": latitude,
             "longitude": longitude,
             "place": place,
-            "own_place": table.place[rows],
+            "own_place": own_place,
         }
 
 

@@ -3,13 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedkg.tasks.poi.common.candidate_sampling import Examples
-from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, distillation_loss, prior_logits
+from fedkg.tasks.poi.common.examples import Examples
+from fedkg.tasks.poi.common.scorer import SHARED, Scorer, cross_entropy, distillation_loss, prior_logits
 from fedkg.tasks.poi.personal.data_splits import DataSplits
-from fedkg.tasks.poi.personal.ranker import PERSONAL, PersonalRanker
+from fedkg.tasks.poi.personal.ranker import PERSONAL_ARCHITECTURE, PersonalRanker
+
+PERSONAL = Scorer(PERSONAL_ARCHITECTURE)
 
 # All of these are tuned.
 LOCAL_EPOCHS = 9
@@ -43,7 +46,11 @@ class DistillationDataset:
         self.examples = examples
         parts = [examples[start : start + 2048] for start in range(0, len(examples), 2048)]
         self._prior = torch.cat([prior_logits(part) for part in parts])
-        self._teacher = self._prior if teacher is None else torch.cat([teacher(part) for part in parts])
+        self._teacher = (
+            self._prior
+            if teacher is None
+            else torch.cat([torch.from_numpy(teacher(part.features())) for part in parts])
+        )
 
     def loss(self, weights: Tensor, rows: Tensor, distillation: float) -> Tensor:
         batch = self.examples[rows]
@@ -61,7 +68,7 @@ def train(
     seed: int,
 ) -> tuple[PersonalRanker, dict[str, float]]:
     """The ranker, and the metrics that say what validation chose."""
-    ranker = PersonalRanker() if shared is None else PersonalRanker(shared=shared)
+    ranker = PersonalRanker() if shared is None else PersonalRanker(shared=shared.numpy())
     if splits.training is None:
         return ranker, {}
     count = len(splits.training)
@@ -73,7 +80,7 @@ def train(
     local, _ = _optimise(PERSONAL.start(seed), real, seed, LOCAL_EPOCHS, (1, 0))
     start = PERSONAL.start(seed + 1) if shared is None else PERSONAL.widened(SHARED, shared, seed + 1)
     pretrained, _ = _optimise(start, real, seed + 1, STUDENT_EPOCHS, (0.7, 0.35))
-    ranker = replace(ranker, local=local, blend=torch.tensor([share, 1 - share, 0, 0]))
+    ranker = replace(ranker, local=local.numpy(), blend=np.array([share, 1 - share, 0, 0], np.float32))
 
     teacher = previous or ranker
     real = DistillationDataset(splits.training, teacher) if distil else real
@@ -83,8 +90,8 @@ def train(
         if choice.synthetic and generated is None:
             continue
         student, loss = _optimise(pretrained, real, seed + 2, PKD_EPOCHS, (0.35, 0), choice, generated)
-        error, blend = _fit_blend(replace(ranker, student=student), splits.held_out, expected)
-        outcomes.append((error, replace(ranker, student=student, blend=blend), choice, loss))
+        error, blend = _fit_blend(replace(ranker, student=student.numpy()), splits.held_out, expected)
+        outcomes.append((error, replace(ranker, student=student.numpy(), blend=blend.numpy()), choice, loss))
     _, ranker, choice, loss = min(outcomes, key=lambda outcome: outcome[0])
     return ranker, {
         "pkd_loss": loss,
@@ -132,7 +139,11 @@ def _fit_blend(ranker: PersonalRanker, held_out: Examples | None, expected: Tens
     if held_out is None:
         return 0.0, expected
     prior = prior_logits(held_out)
-    logits = ranker.ensemble_logits(held_out, prior)
+    logits = (
+        torch.from_numpy(ranker.ensemble_logits(held_out.features(), prior.numpy()))
+        .permute(1, 2, 0)
+        .contiguous()
+    )
     visited = logits[torch.arange(len(held_out)), held_out.label].sum(0)
     precision = BLEND_DEVIATION**-2
 

@@ -6,23 +6,29 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
-from fedkg.tasks.poi.common.candidate_sampling import Examples, top_candidates
-from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES
-from fedkg.tasks.poi.common.history import Array
-from fedkg.tasks.poi.common.scorer import SHARED, Scorer, prior_logits
-from fedkg.tasks.poi.common.user_features import USER_FEATURES
+from fedkg.tasks.poi.common.candidate_pool import CandidatePool
+from fedkg.tasks.poi.common.candidate_sampling import best_first, top_candidates
+from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, Features
+from fedkg.tasks.poi.common.history import Array, along
+from fedkg.tasks.poi.common.network import (
+    SHARED_ARCHITECTURE,
+    Architecture,
+    Networks,
+    log_sum_exp,
+    prior_logits,
+)
+from fedkg.tasks.poi.common.user_features import F32, USER_FEATURES
 from fedkg.tasks.poi.personal import storage
-from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, RankedPlace, search
+from fedkg.tasks.poi.personal.answering import Ranking, RequestBatch
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, search
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
-from fedkg.tasks.poi.personal.feature_store import FeatureStore, UserRequest
+from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
-PERSONAL = Scorer(known=32, new=16, extra=len(COLLABORATIVE_FEATURES))
+PERSONAL_ARCHITECTURE = Architecture(known=32, new=16, extra=len(COLLABORATIVE_FEATURES))
 RANKED_NEW = 96
 FILE = "ranker.safetensors"
+_NOT_OFFERED = F32(-1e30)
 
 _NEW_FEATURES = (*CANDIDATE_FEATURES, *COLLABORATIVE_FEATURES)
 _KNOWN_FEATURES = (*USER_FEATURES, *_NEW_FEATURES)
@@ -50,72 +56,95 @@ _NEW_REASONS = (
 class PersonalRanker:
     """Three scorers' weights, and the `blend` that weighs their `ensemble_logits`."""
 
-    shared: Tensor = field(default_factory=lambda: torch.zeros(SHARED.size))
-    local: Tensor = field(default_factory=lambda: torch.zeros(PERSONAL.size))
+    shared: Array = field(default_factory=lambda: np.zeros(SHARED_ARCHITECTURE.size, F32))
+    local: Array = field(default_factory=lambda: np.zeros(PERSONAL_ARCHITECTURE.size, F32))
     """Learnt from the silo's check-ins alone."""
-    student: Tensor = field(default_factory=lambda: torch.zeros(PERSONAL.size))
+    student: Array = field(default_factory=lambda: np.zeros(PERSONAL_ARCHITECTURE.size, F32))
     """The shared scorer, widened and tuned by PKD."""
-    blend: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0, 0.0, 0.0]))
+    blend: Array = field(default_factory=lambda: np.array([1, 0, 0, 0], F32))
 
     @cached_property
-    def _stacked(self) -> Tensor:
-        """Stacked for one batched call, because call overhead dominates a single request's time."""
-        return torch.stack([PERSONAL.widened(SHARED, self.shared, seed=0), self.local, self.student])
-
-    def ensemble_logits(self, examples: Examples, prior: Tensor) -> Tensor:
-        """[queries, candidates, 4]: the three scorers' logits, and a correction among the new places.
-
-        The correction moves the shared scorer's ranking of new places to that of the other two scorers,
-        which have collaborative features.
-        """
-        repeated = examples.map(lambda tensor: tensor.float().expand(3, *tensor.shape))
-        logits = PERSONAL(self._stacked, repeated).permute(1, 2, 0)
-        known = examples.known.shape[1]
-        among_new = (prior[:, known:, None] + logits[:, known:]).log_softmax(1)
-        correction = (among_new[..., 1:].mean(-1) - among_new[..., 0]) * self.shared.any()
-        return torch.cat([logits, functional.pad(correction, (known, 0))[..., None]], -1)
-
-    def __call__(self, examples: Examples) -> Tensor:
-        prior = prior_logits(examples)
-        return prior + self.ensemble_logits(examples, prior) @ self.blend
-
-    @torch.inference_mode()
-    def rank(
-        self, store: FeatureStore, request: UserRequest, k: int, filters: CandidateFilter | None
-    ) -> list[list[RankedPlace]]:
-        queries = np.arange(len(request.time))
-        here = also = allowed = None
-        if filters is not None:
-            here = None if filters.here is None else np.tile(filters.here, (len(queries), 1))
-            also = search(store.place_index, filters, RANKED_NEW)[0]
-        candidates = store.candidates(request, here, also)
-        if filters is not None:
-            allowed = filters.allows(candidates.place, candidates.position, candidates.category)
-        examples, columns = top_candidates(candidates, queries, max(RANKED_NEW, k), allowed)
-        logits = self(examples)
-        best = queries[:, None], logits.topk(min(k, logits.shape[1])).indices.numpy()
-        known = _reasons(examples.known, _KNOWN_FEATURES, _KNOWN_REASONS)
-        reasons = np.hstack([known, _reasons(examples.new, _NEW_FEATURES, _NEW_REASONS)])
-        own_place = np.concatenate([candidates.history.own_place, np.full(candidates.proposal.shape[1], -1)])
-        scores, weights = logits.softmax(1).numpy(), examples.weight.numpy()
-        table = candidates.place[columns], own_place[columns], scores, reasons, weights
-        return [
-            [RankedPlace(*place) for *place, weight in zip(*query, strict=True) if weight > 0]
-            for query in zip(*(column[best].tolist() for column in table), strict=True)
+    def _networks(self) -> tuple[Networks, Networks]:
+        layers = [
+            SHARED_ARCHITECTURE.layers(self.shared),
+            *map(PERSONAL_ARCHITECTURE.layers, (self.local, self.student)),
         ]
+        return Networks.of([each[:3] for each in layers]), Networks.of([each[3:] for each in layers])
+
+    def ensemble_logits(self, features: Features, prior: Array) -> Array:
+        """[4, queries, candidates]: the three scorers' logits, and a correction among the new places.
+
+        It replaces the shared scorer's order by that of the other two, which have collaborative features.
+        """
+        of_known, of_new = self._networks
+        known, logits = features.known.shape[2], np.zeros((4, *prior.shape), F32)
+        logits[:3, :, :known] = of_known(features.known, features.context)
+        logits[:3, :, known:] = new = of_new(features.new, features.context)
+        if self.shared.any():
+            new -= log_sum_exp(prior[:, known:] + new)
+            logits[3, :, known:] = (new[1] + new[2]) / 2 - new[0]
+        return logits
+
+    def __call__(self, features: Features) -> Array:
+        prior = prior_logits(features)
+        logits: Array = prior + np.tensordot(self.blend, self.ensemble_logits(features, prior), 1)
+        return logits
+
+    def rank(self, store: FeatureStore, batch: RequestBatch, k: int, filters: CandidateFilter) -> Ranking:
+        pool, history = _pool(store, batch, filters), batch.history
+        known, new = None if filters.new_only else pool.user.known, None
+        if filters.narrows:
+            new = filters.allows(batch.here, pool.position, pool.category)[:, None]
+            if known is not None:
+                known = known & filters.allows(batch.here, history.position, history.category)[:, None]
+        choice = top_candidates(pool, batch.rows, RANKED_NEW, known=known, new=new)
+        candidates = store.candidates(batch.users, pool, choice)
+        features, offered = candidates.features(), choice.weight > 0
+        logits = np.where(offered, self(features), _NOT_OFFERED)
+        best = best_first(logits, k)
+        score = np.where(along(offered, best), np.exp(along(logits, best) - log_sum_exp(logits)), np.nan)
+        slot, is_known = along(candidates.columns, best), best < choice.known.shape[1]
+        owner, reason = candidates.owner[:, None], np.empty(best.shape, object)
+        query = np.broadcast_to(np.arange(len(best))[:, None], best.shape)
+        reason[is_known] = _reasons(
+            features.known, query[is_known], best[is_known], _KNOWN_FEATURES, _KNOWN_REASONS
+        )
+        column = best[~is_known] - choice.known.shape[1]
+        reason[~is_known] = _reasons(features.new, query[~is_known], column, _NEW_FEATURES, _NEW_REASONS)
+        own_place = np.where(is_known, history.own_place[owner, slot * is_known], -1)
+        return Ranking(candidates.place[owner, slot], own_place, score, reason)
 
     def save(self, folder: Path) -> None:
-        storage.write_tensors(folder / FILE, {each.name: getattr(self, each.name) for each in fields(self)})
+        storage.write_arrays(folder / FILE, {each.name: getattr(self, each.name) for each in fields(self)})
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        tensors = storage.read_tensors(folder / FILE)
+        arrays = storage.read_arrays(folder / FILE)
         with storage.reading(folder / FILE):
-            return cls(**{name: tensors[name].view_as(empty) for name, empty in vars(cls()).items()})
+            return cls(**{name: arrays[name].reshape(empty.shape) for name, empty in vars(cls()).items()})
 
 
-def _reasons(features: Tensor, names: tuple[str, ...], rules: tuple[tuple[str, float, str], ...]) -> Array:
-    columns, thresholds, texts = zip(*rules, strict=True)
-    passes = features[..., list(map(names.index, columns))].float().numpy() > thresholds
+def _pool(store: FeatureStore, batch: RequestBatch, filters: CandidateFilter) -> CandidatePool:
+    """The best places by a request's position and filters join those around the user's own."""
+    also, searched = None, np.flatnonzero(np.isfinite(batch.here[:, 0]) | filters.narrows)
+    if len(searched):
+        also = np.full((len(batch.users), RANKED_NEW), -1)
+        for window in searched:
+            found = search(store.place_index, filters, batch.here[window], also[0, :0], RANKED_NEW)[0]
+            also[window, : len(found)] = found
+    return store.pool(
+        batch.users, batch.history, batch.queries, here=batch.here, also=also, excluded=batch.excluded
+    )
+
+
+def _reasons(
+    features: Array,
+    query: Array,
+    column: Array,
+    names: tuple[str, ...],
+    rules: tuple[tuple[str, float, str], ...],
+) -> Array:
+    read, thresholds, texts = zip(*rules, strict=True)
+    passes = features[np.array(list(map(names.index, read))), query[:, None], column[:, None]] > thresholds
     reasons: Array = np.array(texts, object)[passes.argmax(-1)]
     return reasons

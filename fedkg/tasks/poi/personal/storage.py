@@ -3,21 +3,24 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 import safetensors.numpy
-import safetensors.torch
 from safetensors import SafetensorError
-from torch import Tensor
 
 from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.statistics import PlaceCounts
 from fedkg.tasks.poi.personal.collaborative_features import Visits
 from fedkg.tasks.poi.personal.evaluation import Validation
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _CATALOG = "catalog.bin"
 _TEXTS = "places.json"
@@ -41,17 +44,37 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
-    except (SafetensorError, KeyError, RuntimeError):
+    except (SafetensorError, KeyError, RuntimeError, ValueError):
         raise InputError(f"{path} is damaged, or comes from another version of fedkg") from None
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    path.write_bytes(safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}))
+class Tensors(Mapping[str, "Tensor"]):
+    """Arrays that become tensors when they are read, so that opening a model does not import torch."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> "Tensor":
+        import torch
+
+        return torch.tensor(self._arrays[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def write_arrays(path: Path, arrays: Mapping[str, "Array | Tensor"]) -> None:
+    path.write_bytes(
+        safetensors.numpy.save({name: np.asarray(each).copy("C") for name, each in arrays.items()})
+    )
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
     with reading(path):
-        return safetensors.torch.load(path.read_bytes())
+        return safetensors.numpy.load(path.read_bytes())
 
 
 def write_store(folder: Path, store: FeatureStore, validation: Validation) -> None:
@@ -71,14 +94,14 @@ def write_store(folder: Path, store: FeatureStore, validation: Validation) -> No
     } | dict(zip(_VISITS, vars(store.visits).values(), strict=True))
     (folder / _CATALOG).write_bytes(own.catalog.pack())
     (folder / _TEXTS).write_text(texts.model_dump_json(), encoding="utf-8")
-    (folder / _ARRAYS).write_bytes(safetensors.numpy.save(arrays))
+    write_arrays(folder / _ARRAYS, arrays)
 
 
 def read_store(folder: Path) -> tuple[FeatureStore, Validation]:
     with reading(folder / _ARRAYS):
         texts = _Texts.parse((folder / _TEXTS).read_bytes(), folder / _TEXTS)
         catalog = Catalog.unpack((folder / _CATALOG).read_bytes())
-        arrays = safetensors.numpy.load((folder / _ARRAYS).read_bytes())
+        arrays = read_arrays(folder / _ARRAYS)
         columns = arrays["index"], arrays["position"], arrays["category"]
         own = OwnPlaces(catalog, texts.place_ids, *columns, texts.further_categories)
         counts = PlaceCounts(arrays["popularity"], arrays["categories"])

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from fedkg.task.stage import State
-from fedkg.tasks.poi.common.candidate_sampling import Examples, joined, of_unit
-from fedkg.tasks.poi.common.candidate_set import PlaceIndex
+from fedkg.tasks.poi.common.candidate_pool import PlaceIndex
 from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.common.examples import Examples, joined, of_unit
 from fedkg.tasks.poi.common.scorer import SHARED, kl_divergence, prior_logits
 from fedkg.tasks.poi.common.state_keys import WEIGHTS
 from fedkg.tasks.poi.shared import natural_gradient

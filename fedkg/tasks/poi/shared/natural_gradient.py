@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedkg.task.optimisers import step_scale
 from fedkg.task.stage import COORDINATOR_ONLY, State
-from fedkg.tasks.poi.common.candidate_sampling import Examples
+from fedkg.tasks.poi.common.examples import Examples
 from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
 from fedkg.tasks.poi.common.state_keys import WEIGHTS
 
@@ -76,9 +76,9 @@ def start(reduced: bool) -> State:
 def with_basis(state: State, synthetic: Examples, seed: int) -> State:
     """The state with a new basis: the Fisher matrix's leading eigenvectors, damped and whitened."""
     rng = torch.Generator().manual_seed(seed)
-    queries = synthetic[torch.randint(len(synthetic), (SAMPLES,), generator=rng)].map(lambda t: t[:, None])
+    queries = synthetic[torch.randint(len(synthetic), (SAMPLES,), generator=rng)]
     copies = state[WEIGHTS].expand(SAMPLES, -1).requires_grad_()
-    logits = (prior_logits(queries) + SHARED(copies, queries))[:, 0]
+    logits = prior_logits(queries) + SHARED(copies, queries.map(lambda tensor: tensor[:, None]))[:, 0]
     # The Fisher information draws labels from the model itself, so the generator supplies only inputs.
     label = torch.multinomial(logits.softmax(-1), 1, generator=rng)[:, 0]
     (gradients,) = torch.autograd.grad(cross_entropy(logits, label).sum(), copies)

@@ -14,10 +14,11 @@ from fedkg.task.earlier import Earlier
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.common import candidate_sampling, state_keys, statistics
-from fedkg.tasks.poi.common.candidate_sampling import Examples
-from fedkg.tasks.poi.common.candidate_set import CONTEXT_FEATURES, PlaceIndex
-from fedkg.tasks.poi.common.history import History, latest
+from fedkg.tasks.poi.common import candidate_sampling, examples, state_keys, statistics
+from fedkg.tasks.poi.common.candidate_pool import PlaceIndex
+from fedkg.tasks.poi.common.candidate_set import CONTEXT_FEATURES
+from fedkg.tasks.poi.common.examples import Examples
+from fedkg.tasks.poi.common.history import History
 from fedkg.tasks.poi.common.places import Places, places_of
 from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
 from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY, UNITS, WEIGHTS
@@ -81,8 +82,7 @@ class Counts(Stage[Places]):
 
     @staticmethod
     def encode(places: Places, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        history = History.of(latest(unit.rows), places)
-        index, value = statistics.contribution(history.place, statistics.visit_patterns(history), places)
+        index, value = statistics.contribution(History.of_one(unit.rows, places), places)
         return {"index": index, "value": value} if len(index) else None
 
     def query(self, context: Context, state: State) -> Statistic:
@@ -126,7 +126,7 @@ class Recommender(Stage[_Sampling]):
 
     @staticmethod
     def encode(sampling: _Sampling, unit: Unit, rng: np.random.Generator) -> Inputs | None:
-        found = candidate_sampling.of_unit(unit.rows, sampling.place_index, sampling.targets, rng)
+        found = examples.of_unit(unit.rows, sampling.place_index, sampling.targets, rng)
         if found is None:
             return None
         # A target with a short history is less informative, so it weighs less in the user's loss.
