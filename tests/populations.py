@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedkg.privacy import bookkeeping
 from fedkg.privacy.population import Population
 from fedkg.task.stage import Stage, Statistic
 from fedkg.task.units import Units
@@ -13,6 +14,12 @@ def listed(units):
 
 def population_of(context, units, secret=bytes(8), **options):
     return Population(context, listed(units), secret=secret, **options)
+
+
+def factor_every_matrix(monkeypatch):
+    """However small, so that tiny models take the path of large ones."""
+    monkeypatch.setattr(bookkeeping, "_MIN_WEIGHTS", 0)
+    monkeypatch.setattr(bookkeeping, "_values", lambda calls, weight: 0)
 
 
 class Bins(Stage):

@@ -191,8 +191,10 @@ def _check_losses(query: Gradient, batch: UnitBatch) -> None:
 
 
 def _check_gradients(query: Gradient, batch: UnitBatch) -> None:
-    [(gradients, _, _)] = unit_gradients(query, [batch.at(batch.step)], CPU, faults.stop)
-    for gradient, unit in zip(gradients, _alone(batch), strict=True):
+    alone = {unit.keys[0]: unit for unit in _alone(batch)}
+    computed = unit_gradients(query, [batch.at(batch.step)], CPU, faults.stop)
+    for gradient, key in (pair for some, _, keys in computed for pair in zip(some, keys, strict=True)):
+        unit = alone[key]
         with KeyedDropout(unit.uniform):
             loss = query.loss(query.module, unit).sum()
         pieces = torch.autograd.grad(loss, trainable(query.module), materialize_grads=True)

@@ -2,11 +2,11 @@
 
 Kernels round by a row's position and by the batch's size, and the coordinator can choose weights that blow
 the smallest difference up to a whole clip. So only units of one shape share a batch, the number of rows
-follows from that shape alone, and a unit's row follows from its own key. Unused rows are discarded.
+follows from that shape and the model, and a unit's row follows from its own key. Unused rows are discarded.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -27,11 +27,12 @@ class Encoded:
     key: int
     """64 bits from the unit's id and the silo's secret for this job."""
     inputs: Inputs
+    max_rows: int | None = None
 
     @property
     def batch_size(self) -> int:
         size = sum(array.nbytes for array in self.inputs.values())
-        return min(max(_BATCH_BYTES >> size.bit_length(), _MIN_ROWS), _MAX_ROWS)
+        return min(max(_BATCH_BYTES >> size.bit_length(), _MIN_ROWS), self.max_rows or _MAX_ROWS)
 
     @property
     def row(self) -> int:
@@ -117,11 +118,26 @@ class UnitBatch:
         return UnitBatch(self.keys[source], tensors, used, self.step)
 
 
-def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
+class _Queues:
     """Each shape has a queue for each row. A batch leaves when every row has a unit, or at the end."""
-    waiting: dict[object, dict[int, list[Encoded]]] = defaultdict(dict)
 
-    def take(queues: dict[int, list[Encoded]]) -> UnitBatch:
+    def __init__(self) -> None:
+        self._waiting: dict[object, dict[int, list[Encoded]]] = defaultdict(dict)
+
+    def fill(self, units: Iterable[Encoded]) -> Iterator[UnitBatch]:
+        for unit in units:
+            queues = self._waiting[shape_of(unit.inputs)]
+            queues.setdefault(unit.row, []).append(unit)
+            if len(queues) == unit.batch_size:
+                yield self._take(queues)
+
+    def drain(self) -> Iterator[UnitBatch]:
+        for queues in self._waiting.values():
+            while queues:
+                yield self._take(queues)
+
+    @staticmethod
+    def _take(queues: dict[int, list[Encoded]]) -> UnitBatch:
         rows: list[Encoded | None] = [None] * next(iter(queues.values()))[0].batch_size
         for row in list(queues):
             rows[row] = queues[row].pop()
@@ -129,11 +145,28 @@ def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
                 del queues[row]
         return UnitBatch.of(rows)
 
-    for unit in units:
-        queues = waiting[tuple((name, array.shape, array.dtype) for name, array in unit.inputs.items())]
-        queues.setdefault(unit.row, []).append(unit)
-        if len(queues) == unit.batch_size:
-            yield take(queues)
-    for queues in waiting.values():
-        while queues:
-            yield take(queues)
+
+def shape_of(inputs: Inputs | Mapping[str, Tensor]) -> Hashable:
+    return tuple((name, array.shape, array.dtype) for name, array in inputs.items())
+
+
+def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
+    queues = _Queues()
+    yield from queues.fill(units)
+    yield from queues.drain()
+
+
+def narrowed(batches: Iterable[UnitBatch], max_rows: Callable[[UnitBatch], int]) -> Iterator[UnitBatch]:
+    """One step's batches, stacked again where they have too many rows. `max_rows` may read only shapes."""
+    queues, step = _Queues(), 0
+    for batch in batches:
+        if len(batch) <= (limit := max_rows(batch)):
+            yield batch
+            continue
+        step, arrays = batch.step, {name: tensor.numpy() for name, tensor in batch.tensors.items()}
+        units = (
+            Encoded(int(batch.keys[row]), {name: np.array(each[row]) for name, each in arrays.items()}, limit)
+            for row in batch.used
+        )
+        yield from (each.at(step) for each in queues.fill(units))
+    yield from (each.at(step) for each in queues.drain())

@@ -5,6 +5,7 @@ dashboard: a count of 1, its loss, and whether it was clipped. Each has a fixed 
 
 Every value is rounded towards zero, to a multiple of a power of two. Sums of such values are exact in
 float64, so the order of addition does not matter, and one unit moves the sum by exactly its own vector.
+Gradients that are kept as factors are rounded to a finer power of two, as `factors.py` describes.
 """
 
 import math
@@ -17,11 +18,11 @@ import torch
 from numpy.typing import NDArray
 
 from fedkg.privacy.batching import Encoded
+from fedkg.privacy.factors import Floats, Gradients, ProductSum, norm_bounds
 from fedkg.privacy.faults import OnFault
 from fedkg.privacy.gradients import trainable
 from fedkg.task.stage import METER_WEIGHT, Gradient, Inputs, Query, Statistic, Total
 
-Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_] | bool
 
 _METERS = 3
@@ -30,6 +31,12 @@ _STATISTICS_AT_ONCE = 1024
 _PRECISION_BITS = 25
 # Covers the rounding error in a norm of up to 2**29 values.
 _NORM_MARGIN = 1 - 2.0**-24
+# Products of factors have these bits. The 18 that are left hold the units since the last carry, and the
+# terms of one matrix product: under 2**10 units, of at most 4 MAX_MASS clips each once rounded.
+_FINE_BITS, _UNITS_PER_CARRY = 35, 1 << 16
+# Past 2**18 clips, joining the carried bits and the ranks' sums rounds, each time by 2**-53 of the sum.
+# This covers that too, for 2**28 units on 250 ranks.
+_FINE_MARGIN = 1 - 2.0**-16
 
 
 def vector_size(query: Query) -> int:
@@ -47,18 +54,54 @@ class ClippedSum:
     """`clipping` is off only for the baselines of `simulate`."""
 
     def __init__(self, query: Query, clip: float, on_fault: OnFault, *, clipping: bool = True) -> None:
-        self.total = np.zeros(vector_size(query))
+        self._sum = np.zeros(vector_size(query))
         self._clip, self._on_fault, self._clipping = clip, on_fault, clipping
         self._quantum = 2.0 ** (math.ceil(math.log2(clip)) - _PRECISION_BITS)
+        self._fine_quantum = self._quantum * 2.0 ** (_PRECISION_BITS - _FINE_BITS)
+        may_factor = isinstance(query, Gradient) and not query.hooks
+        self._limit = clip * (_FINE_MARGIN if may_factor else _NORM_MARGIN)
+        self._products: dict[int, ProductSum] = {}
+        self._carried: Floats | None = None
+        self._units_since_carry = 0
+
+    @property
+    def total(self) -> Floats:
+        for product in self._products.values():
+            product.flush()
+        return self._sum if self._carried is None else self._sum + self._carried
 
     def add_gradients(
-        self, gradients: NDArray[np.floating], losses: NDArray[np.floating], counted: Flags = True
+        self, gradients: Gradients, losses: NDArray[np.floating], counted: Flags = True
     ) -> None:
-        """[units, size] gradients, [units] losses as fractions of `max_loss`, and which units count."""
-        vectors = gradients.astype(np.float64)
-        factors = self._weigh(np.sqrt(np.square(vectors).sum(1)), losses.astype(np.float64), counted)
-        vectors[factors == 0] = 0
-        self.total[:-_METERS] += self._rounded(vectors * (factors * counted)[:, None]).sum(0)
+        """Gradients, which it overwrites, [units] losses as parts of the largest, and which units count."""
+        vectors = gradients.dense.numpy(force=True).astype(np.float64)
+        norms = np.sqrt(squares := np.square(vectors).sum(1))
+        if gradients.factors:
+            norms = norm_bounds(squares, gradients.factors, self._limit, self._fine_quantum)
+        scales = self._weigh(norms, losses.astype(np.float64), counted)
+        vectors[scales == 0] = 0
+        scales *= counted
+        vectors *= (scales / self._quantum)[:, None]
+        summed = (np.trunc(vectors, out=vectors) if self._clipping else vectors).sum(0) * self._quantum
+        for columns, span in gradients.dense_spans():
+            self._sum[span] += summed[columns]
+        for each in gradients.factors:
+            if each.start not in self._products:
+                matrix = self._sum[each.span].reshape(each.shape)
+                self._products[each.start] = ProductSum(
+                    matrix, self._fine_quantum if self._clipping else None
+                )
+            self._products[each.start].add(each, scales)
+        self._units_since_carry += len(gradients)
+        if self._units_since_carry >= _UNITS_PER_CARRY:
+            self._carry()
+
+    def _carry(self) -> None:
+        """Moves the sum's high bits aside, so that it keeps room for the fine ones."""
+        high = self._rounded(self._sum).copy()
+        self._sum -= high
+        self._carried = high if self._carried is None else self._carried + high
+        self._units_since_carry = 0
 
     def add_statistics(
         self, units: Iterator[Encoded], counts: Callable[[NDArray[np.uint64]], Flags] = lambda _: True
@@ -80,19 +123,19 @@ class ClippedSum:
     def _add_sparse(
         self, owner: NDArray[Any], index: NDArray[Any], values: Floats, losses: Floats, counted: Flags
     ) -> None:
-        owner, index, values = _merged(owner, index, values, len(self.total) - _METERS)
+        owner, index, values = _merged(owner, index, values, len(self._sum) - _METERS)
         norms = np.sqrt(np.bincount(owner, np.square(values), len(losses)))
         factors = self._weigh(norms, losses, counted) * counted
-        np.add.at(self.total, index, self._rounded(factors[owner] * np.nan_to_num(values)))
+        np.add.at(self._sum, index, self._rounded(factors[owner] * np.nan_to_num(values)))
 
     def _weigh(self, norms: Floats, losses: Floats, counted: Flags) -> Floats:
         """Adds the units' meters. Gives the factor that clips each vector, or 0 where it is not finite."""
         finite = np.isfinite(norms) & np.isfinite(losses)
         if not finite.all():
             self._on_fault(ValueError("it is not finite"))
-        limit = self._clip * _NORM_MARGIN if self._clipping else math.inf
+        limit = self._limit if self._clipping else math.inf
         meters = (np.array([finite, losses.clip(0, 1), norms > limit]) * counted)[:, finite]
-        self.total[-_METERS:] += self._rounded(meters * (METER_WEIGHT * self._clip)).sum(1)
+        self._sum[-_METERS:] += self._rounded(meters * (METER_WEIGHT * self._clip)).sum(1)
         factors = finite.astype(np.float64)
         np.divide(limit, norms, out=factors, where=finite & (norms > limit))
         return factors

@@ -1,11 +1,12 @@
 """One gradient per unit, by either of two methods.
 
 `torch.func.vmap` is the default. It shows the loss one unit at a time, so no layer can reach another unit.
+Large weight matrices' gradients stay factored there (`bookkeeping.py`), and the rest are written out.
 Opacus's hooks are quicker for large inputs, but hold only for a model that keeps the unit on axis 0.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +20,18 @@ from torch.func import functional_call, grad_and_value, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedkg.errors import RefusedError
-from fedkg.privacy.batching import UnitBatch
+from fedkg.privacy.batching import UnitBatch, narrowed, shape_of
+from fedkg.privacy.bookkeeping import (
+    Call,
+    Recorder,
+    check_same_calls,
+    factors_of,
+    may_factor,
+    values_kept,
+    worth_factoring,
+)
 from fedkg.privacy.device import copy_to
-from fedkg.privacy.dropout import KeyedDropout
+from fedkg.privacy.factors import Gradients
 from fedkg.privacy.faults import OnFault, raise_unless_the_units_own
 from fedkg.task.stage import Gradient
 
@@ -30,6 +40,12 @@ warnings.filterwarnings("ignore", message="Full backward hook is firing")
 # vmap loops over the units for an operation such as nn.LSTM's, which is slower but as exact.
 warnings.filterwarnings("ignore", message="There is a performance drop because")
 
+# The most values of gradients and factors in one batch, which bounds memory.
+_MAX_VALUES = 1 << 23
+# Tuned. A batch is no wider than it takes to hide the cost of a call (in multiplications) and to read each
+# matrix for enough rows, since wider ones leave more rows unused.
+_ENOUGH_WORK, _ENOUGH_MATRIX_ROWS, _FEWEST_ROWS = 1 << 27, 128, 8
+
 
 def trainable(module: nn.Module, *, recurse: bool = True) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters(recurse) if parameter.requires_grad]
@@ -37,13 +53,13 @@ def trainable(module: nn.Module, *, recurse: bool = True) -> list[nn.Parameter]:
 
 def unit_gradients(
     query: Gradient, batches: Iterable[UnitBatch], device: torch.device, on_fault: OnFault
-) -> Iterator[tuple[Tensor, Tensor, NDArray[np.uint64]]]:
-    """([units, size] gradients, losses, keys) by batch. A unit that cannot be computed is left out."""
+) -> Iterator[tuple[Gradients, Tensor, NDArray[np.uint64]]]:
+    """(gradients, losses, keys) by batch. A unit that cannot be computed is left out."""
     _check_normalisation(query.module)
     method = _Hooked if query.hooks else _Vectorised
     with ExitStack() as cleanup:
         model = method(query, device, cleanup)
-        for whole in batches:
+        for whole in narrowed(batches, model.max_rows):
             pending = [whole]
             while pending:
                 batch = pending.pop()
@@ -103,11 +119,15 @@ class _Loss(nn.Module):
         super().__init__()
         self.module, self._loss = copy_to(query.module, device), query.loss
 
-    def forward(self, unit: OneUnit) -> Tensor:
-        with KeyedDropout(unit.uniform):
+    def forward(self, unit: OneUnit, recorder: Recorder) -> Tensor:
+        with recorder:
             losses = self._loss(self.module, unit)
         _check_shape(losses, 1)
         return losses[0]
+
+
+def _rows_that_fit(values_per_unit: int) -> int:
+    return max(_MAX_VALUES // max(values_per_unit, 1), 1)
 
 
 class _Vectorised:
@@ -116,22 +136,79 @@ class _Vectorised:
     def __init__(self, query: Gradient, device: torch.device, cleanup: ExitStack) -> None:
         self._loss, self._device = _Loss(query, device), device
         self._weights = {name: p.detach() for name, p in self._loss.named_parameters() if p.requires_grad}
+        self._factored_calls: dict[Hashable, Sequence[Call]] = {}
 
-    def gradients(self, batch: UnitBatch) -> tuple[Tensor, Tensor]:
-        batch = batch.to(self._device)
+    def max_rows(self, batch: UnitBatch) -> int:
+        calls = self._calls_for(batch)
+        rows = _rows_that_fit(values_kept(calls, self._weights))
+        if sizes := [(call.rows, self._weights[call.weight].numel()) for call in calls if not call.is_lookup]:
+            enough = max(_ENOUGH_WORK, _ENOUGH_MATRIX_ROWS * sum(size for _, size in sizes))
+            rows = min(rows, max(enough // sum(count * size for count, size in sizes), _FEWEST_ROWS))
+        return rows
 
-        def loss(weights: dict[str, Tensor], row: Tensor, tensors: dict[str, Tensor]) -> Any:
-            return functional_call(self._loss, weights, (OneUnit(batch, row, tensors),))
+    def _calls_for(self, batch: UnitBatch) -> Sequence[Call]:
+        """Found on made-up inputs of the units' shape, so that no unit decides how another is computed."""
+        one = {name: tensor[:1] for name, tensor in batch.tensors.items()}
+        if (shape := shape_of(one)) not in self._factored_calls:
+            self._factored_calls[shape] = self._trace(one) if may_factor(self._weights) else ()
+        return self._factored_calls[shape]
 
-        rows = torch.arange(len(batch), device=self._device)
-        for_all = vmap(grad_and_value(loss), in_dims=(None, 0, 0), randomness="error")
+    def _trace(self, like: Mapping[str, Tensor]) -> Sequence[Call]:
+        """A model that takes neither ones nor zeros has all of its gradients written out."""
+        for fill in torch.ones_like, torch.zeros_like:
+            tensors = {name: fill(tensor, device=self._device) for name, tensor in like.items()}
+            try:
+                return self._calls_on(UnitBatch(np.zeros(1, np.uint64), tensors, np.zeros(1, np.intp)))
+            except Exception as error:
+                raise_unless_the_units_own(error)
+        return ()
+
+    @torch.enable_grad()
+    def _calls_on(self, batch: UnitBatch) -> Sequence[Call]:
+        weights = {name: weight.detach().requires_grad_() for name, weight in self._weights.items()}
+        recorder, row = Recorder(batch.uniform, weights), torch.tensor(0, device=self._device)
+
+        def loss(tensors: dict[str, Tensor]) -> Any:
+            return functional_call(self._loss, weights, (OneUnit(batch, row, tensors), recorder))
+
+        total = vmap(loss, randomness="error")(batch.tensors).sum()
+        # A matrix that still gets a gradient is also used in some other way, which factors would miss.
+        names, excluded = list({call.weight for call in recorder.calls}), set()
+        if names and total.requires_grad:
+            others = torch.autograd.grad(total, [weights[name] for name in names], allow_unused=True)
+            excluded = {name for name, other in zip(names, others, strict=True) if other is not None}
+        return worth_factoring(recorder.calls, weights, excluded)
+
+    def gradients(self, batch: UnitBatch) -> tuple[Gradients, Tensor]:
+        calls, batch = self._calls_for(batch), batch.to(self._device)
+        factored = {call.weight: self._weights[call.weight] for call in calls}
+        dense = {name: weight for name, weight in self._weights.items() if name not in factored}
+        probes = [torch.zeros(call.output, dtype=call.dtype, device=self._device) for call in calls]
+
+        def loss(
+            dense: dict[str, Tensor], probes: list[Tensor], row: Tensor, tensors: dict[str, Tensor]
+        ) -> Any:
+            unit = OneUnit(batch, row, tensors)
+            recorder = Recorder(unit.uniform, factored, list(zip(calls, probes, strict=True)))
+            value = functional_call(self._loss, dense | factored, (unit, recorder))
+            check_same_calls(len(recorder.calls) == len(calls))
+            return value, recorder.inputs
+
+        rows, used = (
+            torch.arange(len(batch), device=self._device),
+            torch.tensor(batch.used, device=self._device),
+        )
+        for_all = vmap(grad_and_value(loss, (0, 1), has_aux=True), (None, None, 0, 0), randomness="error")
         try:
-            gradients, losses = for_all(self._weights, rows, batch.tensors)
+            (gradients, outputs), (losses, inputs) = for_all(dense, probes, rows, batch.tensors)
         except RuntimeError as error:
             _refuse_unless_vectorisable(error)
             raise
-        flat = torch.cat([each.reshape(len(batch), -1) for each in gradients.values()], dim=1)
-        return flat[batch.used], losses[batch.used]
+        flat = [each.reshape(len(batch), -1) for each in gradients.values()] or [
+            losses.new_empty(len(batch), 0)
+        ]
+        factors = factors_of(list(zip(calls, inputs, outputs, strict=True)), self._weights, used)
+        return Gradients(torch.cat(flat, dim=1)[used], factors), losses[used]
 
 
 def _refuse_unless_vectorisable(error: RuntimeError) -> None:
@@ -164,12 +241,15 @@ class _Hooked:
         layers = filter(None, (trainable(layer, recurse=False) for layer in self._module.modules()))
         self._triggers = [min(parameters, key=torch.numel) for parameters in layers]
 
-    def gradients(self, batch: UnitBatch) -> tuple[Tensor, Tensor]:
+    def max_rows(self, batch: UnitBatch) -> int:
+        return _rows_that_fit(sum(map(torch.numel, self._parameters)))
+
+    def gradients(self, batch: UnitBatch) -> tuple[Gradients, Tensor]:
         losses = self._loss(self._module, batch.to(self._device))
         _check_shape(losses, len(batch))
         losses.sum().backward(inputs=self._triggers)
         gradients = torch.cat([_take_samples(p, len(batch)) for p in self._parameters], dim=1)
-        return gradients[batch.used], losses.detach()[batch.used]
+        return Gradients(gradients[batch.used]), losses.detach()[batch.used]
 
 
 def _take_samples(parameter: nn.Parameter, units: int) -> Tensor:

@@ -135,7 +135,7 @@ class Population:
                 batches = self.batches(step, state)
                 for gradients, losses, keys in unit_gradients(query, batches, self._device, self._fault):
                     summed.add_gradients(
-                        gradients.numpy(force=True),
+                        gradients,
                         losses.numpy(force=True) / query.max_loss,
                         self._counts(keys),
                     )

@@ -31,7 +31,7 @@ def summed(query, *inputs, clip=1.0):
         total.add_statistics(units)
     else:
         for gradients, losses, _ in unit_gradients(query, batched(units), CPU, count_as_zero):
-            total.add_gradients(gradients.detach().numpy(), losses.numpy())
+            total.add_gradients(gradients, losses.numpy())
     return total.total
 
 

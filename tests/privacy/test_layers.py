@@ -24,6 +24,7 @@ from fedkg.privacy.population import Population
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.stage import Gradient, Stage
 from fedkg.task.units import Units
+from populations import factor_every_matrix
 
 pytestmark = pytest.mark.promises
 
@@ -43,9 +44,11 @@ def tokens(x):
     return (x.abs() * 3).long() % 7
 
 
-def tied():
+def tied(directly=True):
     embedding, output = nn.Embedding(7, 4), nn.Linear(4, 7)
     output.weight = embedding.weight
+    if not directly:
+        return Apply(lambda x, e, o: o(e(tokens(x))), embedding, output)
     return Apply(lambda x, e, o: o(e(tokens(x))) + e(tokens(x)) @ e.weight.T, embedding, output)
 
 
@@ -80,6 +83,9 @@ PLAIN = {
     "Conv2d and GroupNorm": lambda: image(nn.GroupNorm(2, 4), nn.MaxPool2d(2)),
     "Embedding": lambda: Apply(lambda x, layer: layer(tokens(x)), nn.Embedding(7, 3, padding_idx=0)),
     "tied weights": tied,
+    "tied layers": lambda: tied(directly=False),
+    "one layer twice": lambda: Apply(lambda x, f: f(f(x).tanh()), nn.Linear(WIDTH, WIDTH, bias=False)),
+    "positions": lambda: Apply(lambda x, e: x * e(torch.arange(4)).flatten(), nn.Embedding(4, 4)),
     "LayerNorm": lambda: nn.Sequential(nn.Linear(WIDTH, 8), nn.LayerNorm(8), nn.GELU()),
     "MultiheadAttention": attention,
     "TransformerEncoder": lambda: transformer(0.0),
@@ -107,6 +113,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["written out", "factored"])
+def either_method(request, monkeypatch):
+    if request.param == "factored":
+        factor_every_matrix(monkeypatch)
+
+
 def batch_of(keys, rows=3, step=0):
     units = [{"x": np.random.default_rng(key).normal(size=(rows, WIDTH)).astype("f")} for key in keys]
     return UnitBatch.of([Encoded(key, unit) for key, unit in zip(keys, units, strict=True)]).at(step)
@@ -114,7 +126,7 @@ def batch_of(keys, rows=3, step=0):
 
 def gradients_of(module, batch, loss=loss):
     [(gradients, _, _)] = unit_gradients(Gradient(module, loss, 1.0), [batch], CPU, faults.stop)
-    return gradients
+    return torch.stack(list(gradients))
 
 
 def autograd(module, batch):
@@ -124,7 +136,7 @@ def autograd(module, batch):
 
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("name", MODELS)
-def test_each_layers_gradients_equal_a_loop_over_single_units(name, rows):
+def test_each_layers_gradients_equal_a_loop_over_single_units(name, rows, either_method):
     module, keys = MODELS[name](), range(4)
     for key, gradient in zip(keys, gradients_of(module, batch_of(keys, rows)), strict=True):
         alone = batch_of([key], rows)
@@ -150,7 +162,7 @@ class Learn(Stage):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_no_layer_lets_one_unit_affect_another_by_a_single_bit(name):
+def test_no_layer_lets_one_unit_affect_another_by_a_single_bit(name, either_method):
     stage = Learn(name=name, rounds=1, steps=2, weight=1)
     job = SimpleNamespace(
         spec=SimpleNamespace(steps=lay_out([stage]), groups=1),
@@ -226,7 +238,7 @@ def test_a_loss_that_mixes_rows_or_draws_from_torchs_generator_is_refused_with_a
         gradients_of(nn.Sequential(layer, nn.Linear(WIDTH, 1)), batch_of(range(3)))
 
 
-def test_an_index_out_of_range_cannot_reach_another_units_gradient():
+def test_an_index_out_of_range_cannot_reach_another_units_gradient(either_method):
     module, batch, errors = nn.Embedding(5, 1), batch_of(range(3), rows=1), []
     batch.tensors["x"] = torch.tensor([[1], [7], [3]])
     parts = unit_gradients(Gradient(module, loss, 1.0), [batch], CPU, errors.append)

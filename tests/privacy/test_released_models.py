@@ -148,7 +148,7 @@ def test_a_loss_leaves_no_tensor_behind_on_the_cpu(case):
     batch = next(batches(job, units, step, state))
     with OneDevice():
         [(vectors, losses, _)] = gradients.unit_gradients(query, [batch], torch.device("meta"), faults.stop)
-    assert vectors.is_meta and losses.is_meta and len(vectors) == len(batch.used)
+    assert vectors.dense.is_meta and losses.is_meta and len(vectors) == len(batch.used)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -17,6 +17,8 @@ from fedkg_cli.options import reads_tables
 if TYPE_CHECKING:
     from fedkg.tables.options import ReadOptions
 
+MAX_RANKS = 250
+
 app = typer.Typer()
 
 
@@ -101,9 +103,9 @@ def move(address: NewAddress, home: HomeFolder = DEFAULT_HOME) -> None:
 def run(
     metrics: MetricsAddress = "127.0.0.1:9465",
     ranks: Annotated[
-        int, typer.Option(min=1, max=1024, help="Processes on each machine that share out the users.")
+        int, typer.Option(min=1, help="Processes on each machine that share out the users.")
     ] = 1,
-    machines: Annotated[int, typer.Option(min=1, max=1024, help="Machines that run ranks.")] = 1,
+    machines: Annotated[int, typer.Option(min=1, help="Machines that run ranks.")] = 1,
     machine: Annotated[int, typer.Option(min=0, help="This machine's number. The agent runs on 0.")] = 0,
     leader: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where machine 0 listens for the others.")
@@ -114,6 +116,8 @@ def run(
     from fedkg.service.logs import service_log
     from fedkg_silo.home import Home
 
+    if ranks * machines > MAX_RANKS:
+        raise InputError(f"a silo may have at most {MAX_RANKS} ranks")
     address = _leader_address(leader, machines, machine)
     with then_exit_at_once(), service_log():
         if ranks * machines > 1:
