@@ -1,4 +1,4 @@
-"""One round of Flower's SecAgg+ in this process, with no Ray and no socket. Prints JSON.
+"""One round of Flower's SecAgg+ on noised updates, in this process, with no Ray and no socket. Prints JSON.
 
 Flower's pins clash with fedkg's, so `secure_sum.py --flower PYTHON` runs this in an environment of its own.
 """
@@ -21,7 +21,10 @@ from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
+from flwr.supercore.differential_privacy import add_gaussian_noise_inplace
 from flwr.supercore.task_identity import TaskIdentity
+
+DEVIATION = 0.01
 
 
 def context_of(node: int) -> Context:
@@ -33,11 +36,13 @@ class Clients:
 
     def __init__(self, count: int, update: np.ndarray) -> None:
         self.contexts = {node: context_of(node) for node in range(2, 2 + count)}
-        self.result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([update]), 1000, {})
+        self.update = update
         self.seconds, self.sent = 0.0, 0
 
     def train(self, message: Message, _: Context) -> Message:
-        return Message(compat.fitres_to_recorddict(self.result, keep_input=True), reply_to=message)
+        add_gaussian_noise_inplace(noised := [self.update.copy()], DEVIATION)
+        result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(noised), 1000, {})
+        return Message(compat.fitres_to_recorddict(result, keep_input=True), reply_to=message)
 
     def send_and_receive(self, messages: list[Message], timeout: float | None = None) -> list[Message]:
         replies = []
@@ -69,10 +74,10 @@ def main(silos: int, params: int) -> None:
     began = time.process_time()
     SecAggPlusWorkflow(num_shares=1.0, reconstruction_threshold=0.67)(clients, server)
     seconds = time.process_time() - began
-    assert np.allclose(server.state[MAIN_PARAMS_RECORD].to_numpy_ndarrays()[0], update, atol=1e-3)
+    assert np.allclose(server.state[MAIN_PARAMS_RECORD].to_numpy_ndarrays()[0], update, atol=10 * DEVIATION)
     figures = {
-        "silo_cpu_s": clients.seconds / silos,
-        "coordinator_cpu_s": seconds - clients.seconds,
+        "whole_release_cpu_s": clients.seconds / silos,
+        "whole_sum_cpu_s": seconds - clients.seconds,
         "bytes_per_param": clients.sent / silos / params,
     }
     print(json.dumps(figures))

@@ -1,98 +1,83 @@
-"""CPU time of one step of the secure sum, in the code that the services run, beside its floor and Flower."""
+"""CPU time of a silo's whole release and of the coordinator's whole sum, beside Flower's SecAgg+ with noise.
+
+It runs the services' code at default settings, from the clipped sum to the messages and from those to the
+total. Neither side's figures include gRPC or TLS.
+"""
 
 import argparse
 import json
 import subprocess
-import time
 import tracemalloc
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
+from types import SimpleNamespace
 
 import numpy as np
+from timing import side_by_side
 
+from fedkg.engine.spec import JobSpec
 from fedkg.privacy.params import choose_params
+from fedkg.privacy.release import make_release
 from fedkg.transport.options import PIECE_BYTES
 from fedkg.transport.pieces import data_of, piece_of
 from fedkg_crypto.cohort import Handshake
+from fedkg_crypto.hashing import sha256
 from fedkg_crypto.identity import IdentityKey
-from fedkg_crypto.masks import Masks, key_stream
-from fedkg_crypto.noise import rounded_gaussian
-from fedkg_crypto.secure_sum import RunningSum, to_words
+from fedkg_crypto.secure_sum import RunningSum
 
 
-def cpu_s(work: Callable[[], object], repeats: int = 5) -> float:
-    times = []
-    for _ in range(repeats):
-        began = time.process_time()
-        work()
-        times.append(time.process_time() - began)
-    return median(times)
-
-
-def bare_masks(count: int, size: int, bits: int) -> None:
-    """The floor: AES-256-CTR through a reused 256 KiB buffer, added to the words."""
-    words, zeros, buffer = np.zeros(size, f"u{bits // 8}"), bytes(1 << 18), np.empty((1 << 18) + 16, np.uint8)
-    mask = buffer[: 1 << 18].view(words.dtype)
-    for _ in range(count):
-        stream = key_stream(bytes(32))
-        for start in range(0, size, len(mask)):
-            block = words[start : start + len(mask)]
-            stream.update_into(memoryview(zeros)[: block.nbytes], buffer.data)
-            block += mask[: len(block)]
-
-
-def measure(silos: int, params: int, max_units: int) -> dict[str, float]:
+def measure(silos: int, size: int, max_units: int) -> dict[str, float]:
     roles = {"members": silos, "colluders": max(1, silos // 3)}
-    params = choose_params(step=0, group=0, size=params, clip=1.0, cost=0.007, max_units=max_units, **roles)
+    params = choose_params(step=0, group=0, size=size, clip=1.0, cost=0.007, max_units=max_units, **roles)
     keys = [IdentityKey.generate() for _ in range(silos)]
     handshakes = [Handshake(key, b"job", [key.identity for key in keys]) for key in keys]
     offers = [handshake.offer for handshake in handshakes]
     cohort = [handshake.complete(offers) for handshake in handshakes]
-    vector, no_noise = np.random.default_rng(0).normal(size=params), np.zeros(params, np.int64)
+    vector = np.random.default_rng(0).normal(size=size)
+    request = SimpleNamespace(
+        params=params, step=0, query=0, model=SimpleNamespace(state={}, digest=bytes(32))
+    )
+    release = partial(make_release, request, SimpleNamespace(clipped_sum=lambda *_: vector))
 
-    def release(masks: Masks) -> memoryview:
-        words = to_words(vector, grid=params.grid, bits=params.bits, noise=lambda count: no_noise[:count])
-        masks.apply(words, params.request(bytes(32)))
-        return words.data.cast("B")
+    def pieces(words):
+        return (piece_of(words, offset) for offset in range(0, len(words), PIECE_BYTES))
 
-    releases = [release(masks) for masks in cohort]
-    offsets = range(0, len(releases[0]), PIECE_BYTES)
+    def whole_release() -> None:
+        words = release(cohort[0])
+        sha256(words)  # For the ledger.
+        for _ in pieces(words):
+            pass
 
-    def add_up() -> np.ndarray:
-        running = RunningSum(params, bits=params.bits)
-        for words in releases:
-            for offset in offsets:
-                running.add(words[offset : offset + PIECE_BYTES], offset)
+    received = [piece for masks in cohort for piece in pieces(release(masks))]
+
+    def whole_sum() -> np.ndarray:
+        running = RunningSum(size, bits=params.bits)
+        for piece in received:
+            running.add(data_of(piece, offset=piece.offset, whole_length=running.release_bytes), piece.offset)
         return running.total(grid=params.grid)
 
     tracemalloc.start()
-    total = add_up()
+    total = whole_sum()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert np.abs(total - silos * vector).max() <= silos * params.grid
-    pieces = [piece_of(releases[0], offset) for offset in offsets]
-    noise = partial(rounded_gaussian, deviation=params.share_deviation)
-    encoding = partial(to_words, vector, grid=params.grid, bits=params.bits)
-    return {
-        "silo_cpu_s": cpu_s(lambda: release(cohort[0])),
-        "coordinator_cpu_s": cpu_s(add_up),
-        "bytes_per_param": len(releases[0]) / params,
-        "aes_floor_cpu_s": cpu_s(lambda: bare_masks(silos - 1, params, params.bits)),
-        "noise_cpu_s": cpu_s(lambda: encoding(noise=noise), 3)
-        - cpu_s(lambda: encoding(noise=lambda n: no_noise[:n])),
-        "digests_cpu_s_per_release": cpu_s(lambda: [data_of(piece, offset=piece.offset) for piece in pieces]),
-        "key_agreement_cpu_s_per_cohort": cpu_s(lambda: handshakes[0].complete(offers)),
-        "coordinator_peak_bytes": peak,
+    assert abs(np.std(total - silos * vector) / params.total_deviation - 1) < 5 / size**0.5
+    words = np.frombuffer(release(cohort[0]), f"<u{params.bits // 8}")
+    timed = {
+        "whole_release_cpu_s": whole_release,
+        "whole_sum_cpu_s": whole_sum,
+        "masks_cpu_s": lambda: cohort[0].apply(words, b""),
+        "ledger_digest_cpu_s": lambda: sha256(words.data.cast("B")),
+        "key_agreement_cpu_s_per_cohort": lambda: handshakes[0].complete(offers),
     }
+    figures = dict(zip(timed, side_by_side(*timed.values(), repeats=5), strict=True))
+    return figures | {"bytes_per_param": words.nbytes / size, "coordinator_peak_bytes": peak}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--silos", type=int, default=10)
     parser.add_argument("--params", type=int, default=10_000_000)
-    parser.add_argument("--max-units", type=int, default=5_000)
+    parser.add_argument("--max-units", type=int, default=JobSpec.model_fields["max_units"].default)
     parser.add_argument("--flower", metavar="PYTHON", help="an interpreter that has flwr 1.42")
     parser.add_argument("--json", action="store_true")
     given = parser.parse_args()
@@ -104,7 +89,7 @@ def main() -> None:
     print(
         json.dumps(figures)
         if given.json
-        else "\n".join(f"{name:32}{value:.4g}" for name, value in figures.items())
+        else "\n".join(f"{name:36}{value:.4g}" for name, value in figures.items())
     )
 
 

@@ -24,8 +24,12 @@ _ZEROS = memoryview(bytes(_BLOCK_BYTES))
 
 
 def key_stream(key: bytes) -> CipherContext:
-    """AES-256-CTR from a zero counter. Each key is used for one stream only."""
-    return Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
+    """AES-256-CTR from the counter 2. Each key is used for one stream only.
+
+    That is GCM's key stream under a zero nonce. No tag is taken: OpenSSL has wider instructions for GCM
+    than for CTR, and is over twice as fast with them.
+    """
+    return Cipher(algorithms.AES256(key), modes.GCM(bytes(12))).encryptor()
 
 
 def mask_key(secret: bytes, transcript: bytes, request: bytes) -> bytes:

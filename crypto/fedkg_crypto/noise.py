@@ -15,7 +15,24 @@ def rounded_gaussian(count: int, deviation: float) -> NDArray[np.int64]:
     """Drawn in float64, then rounded, so that no trace of floating-point spacing is left to read."""
     pairs = (count + 1) // 2
     draws = np.frombuffer(key_stream(os.urandom(32)).update(bytes(16 * pairs)), "<u8").reshape(2, pairs)
-    uniform = (draws + 0.5) / 2.0**64
-    radius, angle = deviation * np.sqrt(-2 * np.log(uniform[0])), 2 * np.pi * uniform[1]
-    noise: NDArray[np.float64] = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
-    return noise[:count].round().astype(np.int64)
+    noise = _box_muller(draws, deviation).ravel()[:count]
+    return np.rint(noise, out=noise).astype(np.int64)
+
+
+def _box_muller(draws: NDArray[np.uint64], deviation: float) -> NDArray[np.float64]:
+    """[2, pairs] of each. Cosine and sine come from the half angle's tangent, which NumPy vectorises."""
+    radius = draws[0] + 0.5
+    radius *= 2.0**-64
+    np.log(radius, out=radius)
+    radius *= -2 * deviation * deviation
+    np.sqrt(radius, out=radius)
+    noise = np.empty(draws.shape)
+    square, tangent = noise
+    np.multiply(draws[1].view("<i8"), np.pi * 2.0**-64, out=tangent)
+    np.square(np.tan(tangent, out=tangent), out=square)
+    radius /= 1 + square
+    # cos = (1 - t²) / (1 + t²) and sin = 2t / (1 + t²)
+    np.subtract(1, square, out=square)
+    tangent *= 2
+    noise *= radius
+    return noise

@@ -1,8 +1,11 @@
-"""Large messages travel as bounded pieces, each with the whole length and its own digest."""
+"""Large messages travel as bounded pieces, each with the whole length.
+
+Pieces carry no digest, since TLS authenticates every byte. A blob is also checked against the digest that
+names it.
+"""
 
 from fedkg.errors import InputError
 from fedkg.transport.options import LARGEST_BLOB, PIECE_BYTES
-from fedkg_crypto.hashing import sha256
 from fedkg_proto import fedkg_pb2 as wire
 
 
@@ -11,7 +14,7 @@ def piece_of(whole: bytes | memoryview, offset: int) -> wire.Piece:
 
 
 def make_piece(data: bytes, offset: int, whole_length: int) -> wire.Piece:
-    return wire.Piece(offset=offset, whole_length=whole_length, data=data, data_digest=sha256(data))
+    return wire.Piece(offset=offset, whole_length=whole_length, data=data)
 
 
 def data_of(piece: wire.Piece, *, offset: int, whole_length: int | None = None) -> bytes:
@@ -21,6 +24,4 @@ def data_of(piece: wire.Piece, *, offset: int, whole_length: int | None = None) 
     data = piece.data
     if piece.offset != offset or len(data) != min(PIECE_BYTES, piece.whole_length - offset):
         raise InputError("a piece of a message is out of place or has the wrong length")
-    if sha256(data) != piece.data_digest:
-        raise InputError("a piece of a message does not match its digest")
     return data

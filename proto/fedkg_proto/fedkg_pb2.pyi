@@ -129,22 +129,19 @@ class Piece(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     WHOLE_LENGTH_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
-    DATA_DIGEST_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     whole_length: _builtins.int
     data: _builtins.bytes
-    data_digest: _builtins.bytes
     def __init__(
         self,
         *,
         offset: _builtins.int = ...,
         whole_length: _builtins.int = ...,
         data: _builtins.bytes = ...,
-        data_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "data_digest", b"data_digest", "offset", b"offset", "whole_length", b"whole_length"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset", "whole_length", b"whole_length"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

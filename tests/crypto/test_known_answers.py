@@ -81,7 +81,7 @@ def test_the_documented_recipe_gives_the_published_masks(step):
                 transcript, AGREEING[own].exchange(AGREEING[other].public_key()), "sha256"
             )
             key = hmac.digest(extracted, frame(b"fedkg mask 1", request) + b"\x01", "sha256")
-            counters = b"".join(block.to_bytes(16, "big") for block in range(3))
+            counters = b"".join(block.to_bytes(16, "big") for block in range(2, 5))
             stream = Cipher(algorithms.AES(key), modes.ECB()).encryptor().update(counters)
             for i in range(6):
                 mask = int.from_bytes(stream[i * width : (i + 1) * width], "little")

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -11,7 +12,8 @@ from fedkg.simulation import form_cohort
 from fedkg_crypto.cohort import Handshake, Offer, Sighting, _sighting_statement, _statement
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.identity import Identity, IdentityKey, parse_fingerprint
-from fedkg_crypto.noise import rounded_gaussian
+from fedkg_crypto.masks import key_stream
+from fedkg_crypto.noise import LARGEST_DEVIATE, _box_muller, rounded_gaussian
 from fedkg_crypto.secure_sum import RunningSum, to_words
 from fedkg_crypto.tally import Tally
 
@@ -70,6 +72,25 @@ def test_noise_is_gaussian_independent_and_never_the_same():
     assert stats.kstest(noise / 1e4, "norm").pvalue > 1e-7
     assert abs(np.corrcoef(noise[:100_000], noise[100_001:])[0, 1]) < 0.02
     assert abs(np.corrcoef(noise, rounded_gaussian(200_001, 1e4))[0, 1]) < 0.02
+
+
+def test_noise_is_the_textbook_transform_to_a_millionth_of_a_step_and_within_its_stated_reach():
+    edges = [0, 1, 2**62, 2**63 - 1, 2**63, 3 * 2**62, 2**64 - 1]
+    draws = np.random.default_rng(0).integers(2**64, size=(2, 10_000), dtype=np.uint64)
+    draws = np.hstack([draws, np.array(np.meshgrid(*[np.array(edges, np.uint64)] * 2)).reshape(2, -1)])
+    radius, angle = np.sqrt(-2 * np.log((draws[0] + 0.5) / 2.0**64)), 2 * np.pi * (draws[1] / 2.0**64)
+    widest = 2**24
+    noise = _box_muller(draws, widest)
+    assert np.abs(noise - widest * radius * [np.cos(angle), np.sin(angle)]).max() < 1e-6
+    assert 9.4 < np.abs(noise).max() / widest <= LARGEST_DEVIATE
+
+
+def test_a_key_stream_is_aes_ctr_from_the_counter_2_however_it_is_cut():
+    ours, ctr = (
+        key_stream(bytes(32)),
+        Cipher(algorithms.AES(bytes(32)), modes.CTR((2).to_bytes(16))).encryptor(),
+    )
+    assert b"".join(ours.update(bytes(n)) for n in (4, 1 << 21, 20)) == ctr.update(bytes(24 + (1 << 21)))
 
 
 class TestHandshake:

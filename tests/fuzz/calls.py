@@ -99,7 +99,7 @@ class Target:
     def _submit(self, task, settings, **message):
         public = "$catalog" if task == "poi" else ""
         length = len(as_bytes(public, self.known))
-        piece = {"offset": 0, "whole_length": length, "data": public, "data_digest": {"$sha256": public}}
+        piece = {"offset": 0, "whole_length": length, "data": public}
         request = {"task": task, "epsilon": 4.0, "delta": 1e-6, "groups": 1, "settings": settings}
         request |= {"max_units": 1000, "colluders": 1, "least_cohort": 3, "start_from": "latest", "seed": 0}
         return [
@@ -130,7 +130,7 @@ class Target:
             [0, {"accepted": {"next_step": 1}}],
             [0, {"refused": wire.BAD_KEYS, "ticket": 5}],
             [1, {"offer": {"identity": "$b", "key": "x", "signature": "y"}}],
-            [3, {"release": {"offset": 4, "whole_length": 8, "data": "", "data_digest": ""}}],
+            [3, {"release": {"offset": 4, "whole_length": 8, "data": ""}}],
             [3, {"words": edit("$zeros", [0, 8, "~" * 8])}],
             [4, {"words": edit("$zeros", [-1, 1, "~"], [0, 1, ""])}],
             [4, report],

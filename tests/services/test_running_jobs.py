@@ -116,18 +116,14 @@ def claiming_all_steps(instruction, report):
     ("tamper", "why", "most_lost"),
     [
         (replaced(lambda data: data[8:]), "wrong length", 2),
-        (
-            releases(lambda report: setattr(report.release, "data_digest", bytes(32))),
-            "does not match its digest",
-            2,
-        ),
+        (releases(lambda report: setattr(report.release, "offset", 8)), "out of place", 2),
         (releases(lambda report: report.accepted.SetInParent()), "wrong kind", 2),
         (releases(lambda report: time.sleep(4)), "missed the deadline", 2),
         (replaced(lambda data: bytes(len(data))), "masks did not cancel", 4),
         (in_anothers_name, "another's name", 0),
         (claiming_all_steps, "never asked for", 0),
     ],
-    ids=["wrong length", "wrong digest", "wrong kind", "stalls", "garbage", "another's name", "false steps"],
+    ids=["wrong length", "wrong place", "wrong kind", "stalls", "garbage", "another's name", "false steps"],
 )
 def test_a_misbehaving_silo_is_named_and_the_others_finish(
     hub_process, owner, silos, submit, tamper, why, most_lost

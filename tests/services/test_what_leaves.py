@@ -139,7 +139,7 @@ def test_a_silo_has_no_field_for_an_error_text_a_count_or_a_score():
         *(f"Expiry.{name}" for name in ("time", "cost")),
         *(f"Offer.{name}" for name in ("identity", "key", "signature", "tally")),
         *(f"Sighting.{name}" for name in ("member", "tallies", "signature")),
-        *(f"Piece.{name}" for name in ("offset", "whole_length", "data", "data_digest")),
+        *(f"Piece.{name}" for name in ("offset", "whole_length", "data")),
         "Accepted.next_step",
     }
 
