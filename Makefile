@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/fedkg demo
 
 test: promises
-	$(BIN)/pytest -m "not promises and not operations and not monitoring and not deployment"
+	$(BIN)/pytest -m "not promises and not operations and not monitoring and not deployment and not browser"
 
 promises: .venv/installed-dev
 	$(BIN)/coverage run -m pytest -m promises

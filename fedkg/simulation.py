@@ -28,9 +28,11 @@ from fedkg.task.base import Experiment
 from fedkg.task.baselines import DEFAULT_BASELINES
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.earlier import Earlier
+from fedkg.task.gain import Gain
 from fedkg.task.model import Fit
 from fedkg.task.registry import get_task
 from fedkg.task.stage import State, Step
+from fedkg.task.trial import measure_gain
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
 from fedkg_crypto.masks import Masks
@@ -57,7 +59,7 @@ class Simulation(Run):
         Args:
             path: The file to write. It shows figures from the silos' data, so only its owner can read it.
         """
-        from fedkg.reports.page import write_report  # matplotlib takes half a second to load.
+        from fedkg.reports.page import write_report
 
         write_report(Path(path), self)
 
@@ -78,6 +80,7 @@ def simulate(
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
     options: ReadOptions | None = None,
+    gain: bool = False,
     progress: Progress = lambda *_: None,
 ) -> Simulation:
     """Train one personal model for each silo, in this process.
@@ -92,6 +95,7 @@ def simulate(
         seed: Fixes the first weights and all sampling, but never the noise.
         settings: The task's settings, such as `{"rounds": 3}`.
         options: How to read the tables.
+        gain: Also measure each silo's gain over fitting alone, as `gains`. Only for the method "private".
         progress: Called with the work done, the work in all, and what is under way.
     """
     kind = get_task(task)
@@ -114,8 +118,11 @@ def simulate(
     if out is not None:
         # Now, so that a folder that cannot be made does not waste the training.
         Path(out).mkdir(parents=True, exist_ok=True)
+    gains = {}
     if method == "private":
-        fits, state, history = _private(job, tables, progress)
+        fits, snapshot, history = _private(job, tables, progress)
+        state = snapshot.state
+        gains = _gains(job, tables, snapshot.for_silos.state, fits, progress) if gain else {}
         guarantee = guarantee_of(job.spec, job.spec.cost_of(job.spec.steps))
     else:
         progress(0, 1, method)
@@ -136,6 +143,8 @@ def simulate(
         tables=tables,
         models=models,
         fits=fits,
+        gains=gains,
+        silos=list(tables),
     )
     if out is not None and (path := run.answer_path(Path(out))):
         run.answer.to_csv(path)
@@ -144,7 +153,7 @@ def simulate(
 
 def _private(
     job: Job, tables: Mapping[str, Any], progress: Progress
-) -> tuple[Mapping[str, Fit], State | None, list[StepRecord]]:
+) -> tuple[Mapping[str, Fit], Snapshot, list[StepRecord]]:
     steps = job.spec.steps
     work = len(steps) + len(tables) * sum(job.spec.personalises_after(step) for step in steps)
     history: list[StepRecord] = []
@@ -160,7 +169,18 @@ def _private(
                 fits[name] = fit
             fitted += 1
             progress(len(history) + fitted, work, "personal models")
-    return fits, snapshot.state, history
+    return fits, snapshot, history
+
+
+def _gains(
+    job: Job, tables: Mapping[str, Any], state: State, fits: Mapping[str, Fit], progress: Progress
+) -> dict[str, Gain]:
+    gains = {}
+    for done, (name, table) in enumerate(tables.items(), 1):
+        if found := measure_gain(job.task, table, job.context, state, fits[name].model):
+            gains[name] = found
+            progress(done, len(tables), "the gain over fitting alone")
+    return gains
 
 
 def _populations(job: Job, tables: Sequence[Any]) -> list[Population]:

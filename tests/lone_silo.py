@@ -15,7 +15,7 @@ from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import fedkg_pb2 as wire
-from fedkg_silo import datasets, personal
+from fedkg_silo import datasets, erasure, joining, personal
 from fedkg_silo.shared_model import SharedModel
 from fedkg_silo.versions import Versions
 from stand_ins import StandInCoordinator
@@ -113,3 +113,30 @@ class Operator(Federation):
 
     def log(self, name):
         return self.folder / f"{name or 'service'}.log"
+
+
+def model_server(operator, model, *options):
+    """Starts `fedkg serve`. Gives its address and token."""
+    address = operator.free_address()
+    process = operator.services["serve"] = operator.launch(
+        "", ["serve", model, "--listen", address, *options]
+    )
+    wait_for(lambda: process.poll() is not None or request_to(address, "/health")[0])
+    assert process.poll() is None, operator.log("").read_text()
+    return address, (operator.folder / "serve.token").read_text()
+
+
+def after_jobs_of_its_own(folder):
+    """Silo `a` has taken part in two jobs at epsilon 4, with other partners in each, and forgotten a user."""
+    hub = StandInCoordinator(folder, users=40)
+    home = hub.homes["a"]
+    named = [f"{name}-partner={hub.homes[name].identity_key.identity.fingerprint}" for name in "bcd"]
+    joining.change_trust(home, named, remove=False)
+    for number, cohort in enumerate(["abc", "abd"], 1):
+        hub.plan(task_settings={"rounds": 1, "steps": 1}, number=number)
+        hub.form(cohort)
+        assert all(hub.step("a", step.index).HasField("release") for step in hub.job.spec.steps)
+        hub.ask("a", outcome=wire.Outcome(job=hub.hash, spec=hub.text, model=hub.model()))
+        personal.catch_up(home, "poi")
+    erasure.forget(home, None, ["a-user-1"])
+    return hub

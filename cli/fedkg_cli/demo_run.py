@@ -18,13 +18,16 @@ from fedkg.storage.files import replacing
 from fedkg.tables.options import ReadOptions
 from fedkg.task.base import Task
 from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.gain import Gain
 from fedkg.task.query import QueryTask
 from fedkg.task.registry import get_task, load
 from fedkg_cli.admin.connection import connect
 from fedkg_cli.admin.jobs import follow
-from fedkg_cli.display import note, print_section
+from fedkg_cli.display import note
 from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_cli.options import as_flags
+from fedkg_cli.outcome import print_outcome, write_synthetic_data
+from fedkg_silo.gains import measured
 from fedkg_silo.home import Home
 from fedkg_silo.versions import Versions
 
@@ -38,10 +41,7 @@ def run_demo(
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="fedkg-demo-") as scratch:
         if data is None:
-            data = out / f"synthetic-{task.name}"
-            with replacing(data) as draft:
-                choices["settings"] = task.write_demo_data(draft) | choices["settings"]
-            note(f"No --data was given, so this runs on synthetic data, written to {data}")
+            data, choices["settings"] = write_synthetic_data(task, out, choices["settings"])
         files = silo_files(data)
         if len(files) < 2:
             raise InputError(f"a federation needs at least two silos, and {data / 'silos'} holds one")
@@ -61,8 +61,8 @@ def run_demo(
                 for name, path in files.items()
             }
             _train(federation, request, sources, public, options)
-            _collect_models(federation, task, out)
-        _conclude(federation, task, tables, out, synthetic=synthetic)
+            gains = _collect_models(federation, task, out)
+        _conclude(federation, task, tables, gains, out, synthetic=synthetic)
 
 
 def _train(
@@ -94,14 +94,16 @@ def _train(
         follow(client, 1, check=federation.check)
 
 
-def _collect_models(federation: LocalFederation, task: Task, out: Path) -> None:
+def _collect_models(federation: LocalFederation, task: Task, out: Path) -> dict[str, Gain]:
+    """Gives each silo's gain."""
     from fedkg_silo import answers  # This loads torch.
 
     note(
         "Each silo is working out its own figures"
         if isinstance(task, QueryTask)
-        else "Each silo is fitting its personal model"
+        else "Each silo is fitting its personal model, and comparing it with fitting alone"
     )
+    gains: dict[str, Gain] = {}
     for name in federation.fingerprints:
         home = Home(federation.home(name) / "silo")
         if isinstance(task, QueryTask):
@@ -111,19 +113,27 @@ def _collect_models(federation: LocalFederation, task: Task, out: Path) -> None:
             answers.with_own_figures(home, None, name).models[name].save(out / "models" / name)
             continue
         versions = Versions(home, task.name)
-        while not (versions.dataset.fitted_job and (model := versions.in_use())):
+        while not (versions.dataset.measured_job and (model := versions.in_use())):
             federation.check()
             time.sleep(0.1)
         with replacing(out / "models" / name) as draft:
             shutil.copytree(model, draft)
+        if found := measured(versions.dataset):
+            gains[name] = found[-1].gain
+    return gains
 
 
 def _conclude(
-    federation: LocalFederation, task: Task, tables: Mapping[str, Any], out: Path, *, synthetic: bool
+    federation: LocalFederation,
+    task: Task,
+    tables: Mapping[str, Any],
+    gains: Mapping[str, Gain],
+    out: Path,
+    *,
+    synthetic: bool,
 ) -> None:
     # These load torch, which would only hold up the start.
     from fedkg.reports.page import write_report
-    from fedkg.reports.sections import scores_section
     from fedkg_coordinator.blobs import Blobs
     from fedkg_coordinator.home import Home as CoordinatorHome
     from fedkg_coordinator.jobs import Jobs
@@ -135,16 +145,11 @@ def _conclude(
         released_run(jobs, jobs.get(1)),
         tables=tables,
         models={name: load(folder) for name, folder in folders.items()},
+        gains=gains,
         synthetic=synthetic,
     )
     write_report(out / "report.html", run)
     if answer := run.answer_path(out):
         run.answer.to_csv(answer)
-        note(f"The answer is {answer}")
-    print_section(scores_section(run.cards))
     first = next(iter(tables))
-    for section in task.sample_sections(tables[first], run.models[first]):
-        print_section(section)
-    if synthetic:
-        print("\nAll of this data is synthetic.")
-    note(f"\nModels are in {out / 'models'}, and the report is {out / 'report.html'}")
+    print_outcome(run, out, task.sample_sections(tables[first], run.models[first]))

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -79,10 +80,10 @@ def _plain(cell: Any) -> str | int | float:
 
 
 def print_section(section: Section) -> None:
-    print(f"\n{section.title}")
+    print(f"\n{printable(section.title)}")
     print_table(section.columns, section.rows)
-    for paragraph in section.paragraphs:
-        print(paragraph)
+    for paragraph in *section.lead, *section.paragraphs:
+        print(textwrap.fill(printable(paragraph), 100, break_on_hyphens=False))
 
 
 @contextmanager

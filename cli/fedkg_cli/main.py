@@ -23,6 +23,7 @@ _COMMANDS = {
     "recommend": ("recommend", "recommend"),
     "forecast": ("forecast", "forecast"),
     "predict": ("predict", "predict"),
+    "serve": ("serve", "serve"),
     "synthesize": ("synthesize", "synthesize"),
     "data": ("data", "app"),
     "task": ("task", "app"),

@@ -75,11 +75,15 @@ def released_run(jobs: Jobs, record: JobRecord) -> Run:
         history=jobs.history(record.number),
         lost_share=lost_share(record.spec, jobs.lost_steps(record.number)),
         guarantee=model_guarantee(record.spec, record.cost, jobs.ancestors(record)),
+        number=record.number,
+        finished=record.next_step == len(record.spec.steps),
+        date=datetime.fromtimestamp(record.changed, UTC),
+        silos=sorted(silo for silo, _, _ in jobs.contributors(record.number)),
     )
 
 
 def report_of(jobs: Jobs, record: JobRecord) -> bytes:
-    from fedkg.reports.page import render  # matplotlib would add half a second to every start.
+    from fedkg.reports.page import render
 
     return render(released_run(jobs, record)).encode()
 

@@ -1,1 +1,1 @@
-"""One self-contained HTML report for a job."""
+"""Self-contained HTML pages: a job's report, and the parts that a silo's report and `/docs` share with it."""

@@ -1,88 +1,87 @@
-"""Lays a job's sections out as one HTML file that needs nothing else."""
+"""A job's report: the conclusion first, then the evidence."""
 
-import base64
-import io
 from collections.abc import Sequence
-from html import escape
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
+from fedkg.reports import gain, privacy
+from fedkg.reports.html import render_template
 from fedkg.reports.run import Run
-from fedkg.reports.section import Section, cell_text, numeric_columns
-from fedkg.reports.sections import learning_section, privacy_section, scores_section
+from fedkg.reports.section import Section, listed
+from fedkg.reports.sections import learning_section, scores_section
 from fedkg.storage.files import write_private
 from fedkg.task.query import QueryTask
 from fedkg.task.registry import get_task
 
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 16px/1.5 system-ui, sans-serif; color: #1d2630; max-width: 60rem;
-  margin: 2rem auto; padding: 0 1rem }
-h1 { margin-bottom: 0 } h1 + p { color: #566; margin-top: 0 }
-h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #d5dce2 }
-img { max-width: 100% } div { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .8rem; text-align: right } .words { text-align: left }
-tr:nth-child(even) { background: #f2f5f8 }
-</style>
-"""
+_METHODS = {
+    "private": "Together, with privacy",
+    "alone": "Each silo alone",
+    "pooled": "All silos' data in one place, without privacy",
+    "fedavg": "Federated averaging, without privacy",
+    "published": "The published method, without privacy",
+}
 
 
 def sections_of(run: Run) -> list[Section]:
     task = get_task(run.task)
-    sections = []
+    sections = [gain.gain_section(run.gains), *gain.slices_section(run.gains)] if run.gains else []
     if run.cards:
         silos = {name: (run.tables[name], run.models[name]) for name in run.cards}
-        sections += [scores_section(run.cards), *task.silo_sections(run.context, silos)]
-    if run.history:
-        sections.append(learning_section(run.history, run.lost_share))
+        sections += [scores_section(run), *task.silo_sections(run.context, silos)]
     if run.state is not None:
         released = task.released_sections(run.context, run.state)
         # A query's answer is what its reader came for.
         sections = [*released, *sections] if isinstance(task, QueryTask) else [*sections, *released]
-    return [*sections, privacy_section(run.guarantee, holds_silo_data=bool(run.cards))]
+    if run.history and not isinstance(task, QueryTask):
+        sections.append(learning_section(run.history, run.lost_share, task.curve_titles))
+    return [*sections, privacy.privacy_section(run.guarantee, len(run.silos))]
+
+
+def _conclusion(run: Run) -> Sequence[str]:
+    if run.gains:
+        opening = gain.conclusion_of(run.gains)
+    elif not run.guarantee:
+        opening = []
+    elif isinstance(get_task(run.task), QueryTask):
+        opening = ["The silos' joint figures are below, each with an interval for the privacy noise."]
+    elif run.cards:
+        opening = ["Each silo has a personal model. The gain over fitting alone was not measured."]
+    else:
+        opening = [
+            "The shared model is trained." if run.finished else "The shared model is only partly trained.",
+            "Only a silo can tell whether joining helped it. Its operator sees that in the silo's own "
+            "report.",
+        ]
+    return [*opening, privacy.strength(run.guarantee) if run.guarantee else privacy.NO_PRIVACY]
+
+
+def _notice(run: Run) -> str:
+    if run.synthetic:
+        return "Nothing confidential: all of this data is synthetic."
+    if run.cards:
+        return "Confidential. This page shows silos' own data, without privacy noise. Treat it like the data."
+    return (
+        "No confidential rows or figures. This page holds only what the silos released, under privacy noise."
+    )
 
 
 def render(run: Run) -> str:
-    title = escape(f"fedkg report: {run.task}, {run.method}")
-    summary = str(run.guarantee or "No privacy") + (". All data is synthetic." if run.synthetic else "")
-    body = "\n".join(map(_section, sections_of(run)))
-    return f"{_HEAD}<title>{title}</title>\n<h1>{title}</h1>\n<p>{escape(summary)}</p>\n{body}\n</html>\n"
+    task = get_task(run.task)
+    facts = {
+        "Date": f"{run.date:%Y-%m-%d %H:%M} UTC",
+        "Job": f"{run.number}{'' if run.finished else ', not finished'}" if run.number else "A simulation",
+        "Method": _METHODS.get(run.method, run.method),
+        "Silos": listed(run.silos),
+    }
+    return render_template(
+        "report.html",
+        title=task.title or task.name,
+        confidential=bool(run.cards) and not run.synthetic,
+        notice=_notice(run),
+        conclusion=_conclusion(run),
+        facts={name: value for name, value in facts.items() if value},
+        sections=sections_of(run),
+    )
 
 
 def write_report(path: Path, run: Run) -> None:
     write_private(path, render(run))
-
-
-def _section(section: Section) -> str:
-    parts = [f"<h2>{escape(section.title)}</h2>"]
-    if section.figure is not None:
-        parts.append(
-            f'<img alt="{escape(section.title)}" src="data:image/png;base64,{_png(section.figure)}">'
-        )
-    if section.rows:
-        parts.append(_table(section))
-    return "\n".join(parts + [f"<p>{escape(paragraph)}</p>" for paragraph in section.paragraphs])
-
-
-def _table(section: Section) -> str:
-    styles = ["" if numeric else ' class="words"' for numeric in numeric_columns(section.rows)]
-
-    def line(tag: str, cells: Sequence[str | int | float]) -> str:
-        pairs = zip(styles, cells, strict=True)
-        return "<tr>" + "".join(f"<{tag}{style}>{escape(cell_text(cell))}</{tag}>" for style, cell in pairs)
-
-    body = "".join(line("td", row) for row in section.rows)
-    return f"<div><table>{line('th', section.columns)}{body}</table></div>"
-
-
-def _png(figure: Figure) -> str:
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110, metadata={"Software": None})
-    return base64.b64encode(picture.getvalue()).decode()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from fedkg.errors import InputError
 from fedkg.privacy.guarantee import Guarantee
 from fedkg.task.card import ModelCard
 from fedkg.task.context import Context
+from fedkg.task.gain import Gain
 from fedkg.task.query import QueryTask, query_task
 from fedkg.task.registry import get_task
 from fedkg.task.result import Result
@@ -29,7 +31,15 @@ class Run:
     tables: Mapping[str, Any] = field(default_factory=dict)
     """By silo, like the models. The coordinator has none of them."""
     models: Mapping[str, Any] = field(default_factory=dict)
+    gains: Mapping[str, Gain] = field(default_factory=dict)
+    """Each silo's gain over fitting alone, where it was measured."""
     synthetic: bool = False
+    number: int | None = None
+    """The job's. A simulation has none."""
+    finished: bool = True
+    date: datetime = field(default_factory=lambda: datetime.now(UTC))
+    silos: Sequence[str] = ()
+    """The names of all that took part."""
 
     @property
     def cards(self) -> dict[str, ModelCard]:

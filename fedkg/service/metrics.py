@@ -18,10 +18,11 @@ EPSILON_LABELS = ("dataset", "unit", "delta", "c")
 """An epsilon means nothing without them."""
 
 
-def new_registry() -> CollectorRegistry:
+def new_registry(pid: int | str = "self") -> CollectorRegistry:
+    """It reports the memory and CPU time of the process `pid`."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
+    ProcessCollector(pid=lambda: pid, registry=registry)
     return registry
 
 

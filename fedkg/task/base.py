@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit, Model
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
+    from fedkg.task.trial import Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
 
 ColumnKind = Literal["number", "text", "time"]
@@ -59,6 +60,11 @@ class Endpoint(Generic[TableT, ModelT]):
     """(model, the silo's table, request). The table serves a request that carries no history."""
     reads_table: Callable[[Any], bool] = lambda request: True
     """Where this is false of a request, `answer` may be given None for the table."""
+    answer_many: Callable[[ModelT, TableT, Sequence[Any]], Sequence[BaseModel]] | None = None
+    """Gives what `answer` would for each, but faster. The server then also groups concurrent requests."""
+    summary: str = "Answer one request."
+    example: Callable[[ModelT | None], dict[str, Any]] = lambda model: {}
+    """A request that this model answers without a table. With None it is public, and names no column."""
 
 
 class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
@@ -66,6 +72,8 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
 
     version = 1
     """Raise it when an older release would compute something else from the same job."""
+    title = ""
+    """The heading of its reports. By default, its name."""
     unit = "one user"
     """The privacy unit in words."""
     settings_class: type[SettingsT] = Settings  # type: ignore[assignment]
@@ -82,6 +90,9 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     """Settings that have a flag of their own, beside `--set NAME=VALUE`."""
     column_kinds: Mapping[str, ColumnKind | None] = {}
     """Columns that `named_columns` gives as one kind only, or not at all. The rest are text or numbers."""
+
+    curve_titles: Mapping[str, str] = {}
+    """Plain words for the report's training curves, whose own titles are like "STAGE loss"."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -223,6 +234,15 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     def load(self, folder: Path, card: ModelCard) -> ModelT:
         """Open what `Model.write` wrote."""
 
+    def trial(
+        self, table: TableT, context: Context[SettingsT, PublicT], state: State, model: ModelT
+    ) -> Trial | None:
+        """Answers for held-out rows, with the shared track and without. `model` was fitted on all of them.
+
+        A silo measures its gain from joining on these. By default it measures none.
+        """
+        return None
+
     def endpoint(self) -> Endpoint[TableT, ModelT]:
         raise self._lacks("HTTP endpoint")
 
@@ -246,6 +266,10 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     def splittable_beside(self, source: Any, public: Any, options: ReadOptions) -> Splittable:
         """For a table that comes with its public table."""
         raise self._lacks("catalogue")
+
+    def explain_scores(self, context: Context[SettingsT, PublicT]) -> Sequence[str]:
+        """What `Fit.scores` measure and which way is better, in paragraphs for the report."""
+        return ()
 
     def released_sections(self, context: Context[SettingsT, PublicT], state: State) -> list[Section]:
         """The report's sections that need only the shared track."""

@@ -56,6 +56,7 @@ def with_own_figures(home: Home, number: int | None, silo: str) -> Run:
         context=job.context,
         state=shared.state,
         guarantee=guarantee,
+        number=number,
         tables={silo: table},
         models={silo: fit.carded(task=job.task.name, method="private", guarantee=guarantee)},
     )

@@ -5,11 +5,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from fedkg.service import logs
-from fedkg.task.model import Model
+from fedkg.serving.source import Loaded, Unavailable
 from fedkg.task.registry import get_task, read_model
 from fedkg_silo import erasure
 from fedkg_silo.home import Home
@@ -20,18 +19,7 @@ from fedkg_silo.suppression import Suppressed
 from fedkg_silo.versions import Versions
 
 _POLL_INTERVAL_S = 0.5
-
-
-class Unavailable(Exception):
-    """Its message is for the caller, and so says nothing of the data."""
-
-
-@dataclass(frozen=True)
-class Loaded:
-    version: int
-    model: Model
-    table: Any | None
-    """None if the server has had no acceptable file since it started."""
+_NO_DATA = "the silo's own histories are unavailable because its file was rejected; see the server's log"
 
 
 class InUse:
@@ -58,7 +46,9 @@ class InUse:
                 raise Unavailable("there is no model yet, or the data set was removed")
             model = self._model.current()
             assert model.erasures
-            if self._table is not None and model.erasures.count != self._table_erasures:
+            if self._table is None:
+                return Loaded(self._version, model, None, Unavailable(_NO_DATA))
+            if model.erasures.count != self._table_erasures:
                 self._table = self._task.without(self._table, model.erasures.contains)
                 self._table_erasures = model.erasures.count
             return Loaded(self._version, model, self._table)

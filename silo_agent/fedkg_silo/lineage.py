@@ -8,7 +8,10 @@ covers every job of the task that the silo knows of, or more if more was declare
 import math
 
 from fedkg.engine.spec import MAX_SILOS, JobSpec
+from fedkg.privacy.accounting import lineage_guarantee
+from fedkg.privacy.guarantee import Guarantee
 from fedkg.privacy.lineage import Lineage
+from fedkg.task.registry import get_task
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 from fedkg_silo.ledger import Receipt
@@ -49,6 +52,11 @@ def own_units_lineage(home: Home, dataset: Dataset) -> Lineage:
     sent = Lineage.of([lost, *(Lineage(account.spent, account.colluders) for account in accounts)])
     uncapped = math.fsum(a.spent for a in accounts if a.per_period or a.from_format_1)
     return Lineage(min(sent.cost, home.ledger.record().highest_cap + uncapped + lost.cost), sent.colluders)
+
+
+def own_units_guarantee(home: Home, dataset: Dataset) -> Guarantee:
+    lineage, unit = own_units_lineage(home, dataset), get_task(dataset.task).unit
+    return lineage_guarantee(lineage, delta=home.policy.delta, unit=unit)
 
 
 def read_declared(declared: wire.Lineage) -> Lineage:

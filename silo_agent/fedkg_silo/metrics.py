@@ -14,6 +14,7 @@ from fedkg.transport.member import awaiting_approval
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.admission import least_colluders
 from fedkg_silo.budget import budgets
+from fedkg_silo.gains import gain_metrics
 from fedkg_silo.home import Home
 from fedkg_silo.upkeep_metrics import upkeep_metrics
 from fedkg_silo.versions import Versions
@@ -82,6 +83,7 @@ class SiloMetrics:
         yield CounterMetricFamily("fedkg_silo_refit_failures", "Refits that failed.", self._worker.failures)
         yield from self._budgets()
         yield from self._models()
+        yield from gain_metrics(self._home.registry.now().datasets.values())
         yield from upkeep_metrics(self._home, self._home.registry.now().datasets.values())
 
     def _budgets(self) -> Iterator[Metric]:

@@ -65,6 +65,7 @@ class Participation:
             # Only the operator is told, since a refusal would leak.
             logs.warning("more users or series than the job's bound; sums may overflow", bound=spec.max_units)
         self._members: Sequence[Identity] = ()
+        self._partners: set[str] = set()
         self._handshake: Handshake | None = None
         self._masks: Masks | None = None
         self._answered = b""
@@ -111,9 +112,18 @@ class Participation:
         if asked == self._answered:
             return False
         release = self._make_release(params, snapshot)
+        self._record_partners()
         self._home.ledger.draw(self.job_hash, params, release)
         self.snapshot, self._answered, self.last_release, self._prepared = snapshot, asked, release, {}
         return True
+
+    def _record_partners(self) -> None:
+        """Only for a cohort that gets a release, so that proposals alone cannot fill the log."""
+        partners = {member.fingerprint for member in self._members}
+        partners.discard(self._home.identity_key.identity.fingerprint)
+        if new := partners - self._partners:
+            self._home.journal.append("partners", job=self.job_hash.hex(), fingerprints=sorted(new))
+            self._partners |= new
 
     def _receive(self, model: wire.Model) -> Snapshot:
         if self._masks is None:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from fedkg.errors import is_out_of_memory
 from fedkg.privacy.accounting import lineage_guarantee
 from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
-from fedkg.task.model import Comparison
+from fedkg.task.model import Comparison, Model
 from fedkg.task.registry import read_model
+from fedkg.task.trial import measure_gain
 from fedkg_silo.home import Home
 from fedkg_silo.intake import Intake
-from fedkg_silo.lineage import known_jobs, own_units_lineage
+from fedkg_silo.lineage import known_jobs, own_units_guarantee
 from fedkg_silo.shared_model import SharedModel, no_shared_model, stored_job
 from fedkg_silo.upgrade import correct_cards
 from fedkg_silo.versions import Versions
@@ -23,14 +25,19 @@ def _log(comparison: Comparison) -> None:
     logs.info("compared with the model in use", **comparison.scores())
 
 
-def refresh(home: Home, name: str | None, *, force: bool = False, report: OnComparison = _log) -> int | None:
-    """The new version, or None if the model in use did better. The new data is served either way."""
+def refresh(
+    home: Home, name: str | None, *, force: bool = False, gain: bool = False, report: OnComparison = _log
+) -> int | None:
+    """The new version, or None if the model in use did better. The new data is served either way.
+
+    The gain from joining is measured once for each job, and again if `gain`.
+    """
     versions = _versions(home, name)
     # With `force` the data is accepted first, so that the first job's fit can use it.
     if not force and not stored_job(home, versions.dataset.name):
         raise no_shared_model(versions.dataset.name)
     with versions.changing():
-        return _Refit(home, versions, strict=True, force=force, report=report).run()
+        return _Refit(home, versions, strict=True, force=force, gain=gain, report=report).run()
 
 
 def refit(home: Home, shared: SharedModel) -> int | None:
@@ -68,6 +75,7 @@ class _Refit:
     shared: SharedModel | None = None
     strict: bool = False
     force: bool = False
+    gain: bool = False
     report: OnComparison = _log
 
     def run(self) -> int | None:
@@ -92,15 +100,12 @@ class _Refit:
             self.report(fit.comparison)
         version = None
         if fit.promotable or self.force:
-            lineages = Lineage.of(known_jobs(home, dataset.name).values()), own_units_lineage(home, dataset)
-            whole, own = (
-                lineage_guarantee(each, delta=home.policy.delta, unit=task.unit) for each in lineages
-            )
+            lineage = Lineage.of(known_jobs(home, dataset.name).values())
             model = fit.carded(
                 task=task.name,
                 method="private",
-                guarantee=whole,
-                own_guarantee=own,
+                guarantee=lineage_guarantee(lineage, delta=home.policy.delta, unit=task.unit),
+                own_guarantee=own_units_guarantee(home, dataset),
                 newest_row=task.describe(table)["last"],
             )
             version = versions.promote(model, forgotten=len(dataset.forgotten))
@@ -110,4 +115,16 @@ class _Refit:
             logs.info("kept the model in use", dataset=dataset.name, version=dataset.version)
         if shared.final:
             home.journal.append("fitted", dataset=dataset.name, job=shared.job_hash.hex())
+            if self.gain or dataset.measured_job != shared.job_hash.hex():
+                self._record_gain(table, shared, fit.model)
         return version
+
+    def _record_gain(self, table: Any, shared: SharedModel, model: Model) -> None:
+        """The model is in use by now, so a failure here must not count as the refit's."""
+        job, name, gain = shared.job, self.versions.dataset.name, None
+        try:
+            gain = measure_gain(job.task, table, job.context, shared.state, model)
+        except Exception:
+            logs.exception("cannot measure the gain; `silo refresh --gain` tries again", dataset=name)
+        fields = {"job": shared.job_hash.hex(), "number": job.spec.number, "gain": gain and gain.model_dump()}
+        self.home.journal.append("gain", dataset=name, **fields)

@@ -9,7 +9,7 @@ from fedkg.storage.journal import Entry, Journal
 from fedkg.tables.location import Location, as_url, located
 from fedkg_silo.ledger import RELEASE
 
-_REJECTED_KEPT = 20
+_REJECTED_KEPT, _GAINS_KEPT = 20, 60
 
 
 class Erasure(NamedTuple):
@@ -40,12 +40,19 @@ class Dataset:
     rejected_in_a_row: int = 0
     fitted_job: str = ""
     """The last finished job whose model has been through the personal track."""
+    gains: tuple[dict[str, Any], ...] = ()
+    """The audit log's latest entries for the gain from joining."""
     cards_corrected: bool = True
     """False while the data set may have cards from release 0.1.0, which covered only a model's last job."""
 
     @property
     def is_query(self) -> bool:
         return bool(self.options.get("query") or as_url(self.path))
+
+    @property
+    def measured_job(self) -> str:
+        """The last job whose gain the silo has tried to measure."""
+        return str(self.gains[-1]["job"]) if self.gains else ""
 
     @property
     def pending_erasures(self) -> tuple[Erasure, ...]:
@@ -90,7 +97,7 @@ class Decisions:
                 old, others = self.datasets[fields["dataset"]], dict(self.datasets)
                 del others[old.name]
                 gone = replace(old, version=0, oldest_clean_version=old.newest_version + 1, fitted_job="")
-                gone = replace(gone, rejected=(), rejected_in_a_row=0)
+                gone = replace(gone, rejected=(), rejected_in_a_row=0, gains=())
                 return replace(self, datasets=others, removed=self.removed | {old.name: gone})
             case event if event in _CHANGES and fields["dataset"] in self.datasets:
                 dataset = self.datasets[fields["dataset"]]
@@ -142,6 +149,7 @@ _CHANGES: dict[str, Callable[[Dataset, dict[str, Any]], dict[str, Any]]] = {
         "rejected_in_a_row": old.rejected_in_a_row + 1,
     },
     "fitted": lambda _, new: {"fitted_job": new["job"]},
+    "gain": lambda old, new: {"gains": (*old.gains, new)[-_GAINS_KEPT:]},
     "correct": lambda *_: {"cards_corrected": True},
     "forget": _forgot,
 }

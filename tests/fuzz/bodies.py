@@ -2,11 +2,13 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 import fedkg
+from fedkg.service.metrics import new_registry
+from fedkg.serving.app import build_app
+from fedkg.serving.latency import Latency
+from fedkg.serving.source import FixedModel
 from fedkg.task.registry import get_task
-from fedkg_silo.serving import build_app
 from fuzz.cases import as_bytes, building, edit
 from fuzz.samples import POI_REQUEST, sales_request, sales_rows, unpack_stored_formats
 
@@ -21,11 +23,8 @@ class Target:
         self.apps = {}
         for name in "poi-private", "poi-published", "sales-private":
             task, model = get_task(name.split("-")[0]), fedkg.load(stored / name)
-            loaded = SimpleNamespace(version=1, model=model, table=task.read(tables[task.name]))
-            self.apps[name] = (
-                task,
-                build_app(task, SimpleNamespace(get=lambda same=loaded: same), TOKEN.encode()),
-            )
+            source = FixedModel(task, model, task.read(tables[task.name]))
+            self.apps[name] = task, build_app(task, source, TOKEN.encode(), new_registry(), Latency())
         self.sales_request = sales_request(model)
 
     def seeds(self):

@@ -67,7 +67,7 @@ def test_the_report_scores_each_silo_and_calls_its_bound_an_estimate(sales_run):
     assert 0 < found["Rademacher"] < found["bound"] > found["observed gap"]
     page = render(sales_run)
     assert "This is an estimate" in page
-    assert page.count("<img") >= 2
+    assert page.count("<svg") >= 2
 
 
 def test_the_sample_shows_the_latest_dates_beside_their_sales(sales_run, model, north):

@@ -1,4 +1,3 @@
-import io
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +6,7 @@ import typer
 from typer.testing import CliRunner
 
 from fedkg.errors import InputError
+from fedkg.reports.drawing import draw
 from fedkg.task.context import Context
 from fedkg.task.model import Fit
 from fedkg.tasks.poi.config import PlaceSettings
@@ -41,8 +41,7 @@ def model_of(context):
 
 def drawn(sections):
     for section in sections:
-        if section.figure is not None:
-            section.figure.savefig(io.BytesIO(), format="raw", dpi=20)
+        assert not any("nan" in path.data for chart in section.charts for path in draw(chart).paths)
         assert all(len(row) == len(section.columns) for row in section.rows)
     return {section.title: section for section in sections}
 
@@ -60,7 +59,7 @@ def test_the_silo_sections_show_revisits_and_new_places_apart(context, model_of,
     silos = {"west": (regulars, model_of(regulars)), "empty": (empty, model_of(empty, [], []))}
     sections = drawn(silo_sections(context, silos))
     assert list(sections) == [
-        "The silos",
+        "Where each silo's users are",
         "Revisits and new places",
         "Real beside synthetic",
         "Sample recommendations",
@@ -69,7 +68,7 @@ def test_the_silo_sections_show_revisits_and_new_places_apart(context, model_of,
         ["west", 2, 0.5, 1.0, 1, 0.0, 0.0],
         ["empty", 0, "-", "-", 0, "-", "-"],
     ]
-    assert len(sections["The silos"].figure.axes[0].lines[1].get_xdata()) == len(regulars.users)
+    assert len(sections["Where each silo's users are"].charts[0].marks[1].x) == len(regulars.users)
     assert [row[:2] for row in sections["Sample recommendations"].rows] == [
         ["west", rank] for rank in range(1, 6)
     ]
@@ -84,7 +83,7 @@ def test_a_model_without_a_generator_has_no_synthetic_section(context, model_of,
 def test_the_released_section_draws_a_job_that_has_not_begun(context, stgan):
     context = replace(context, settings=PlaceSettings(stgan=stgan))
     (section,) = drawn(released_sections(context, initial_state(context, None))).values()
-    assert len(section.figure.axes) == 1 + stgan
+    assert len(section.charts) == 1 + stgan
 
 
 def test_synthesize_prints_readable_check_ins_that_owe_nothing_to_the_silo(

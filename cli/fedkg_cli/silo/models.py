@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedkg.errors import FedkgError, InputError
-from fedkg_cli.display import AsJson, moment_text, next_step, note, print_records
+from fedkg_cli.display import AsJson, moment_text, next_step, note, print_json, print_records, print_table
 from fedkg_cli.failure import then_exit_at_once
 from fedkg_cli.home import DEFAULT_HOME, HomeFolder, command
+from fedkg_cli.serve_options import DEFAULT_ADDRESS, Listen, TokenFile, Workers
 
 if TYPE_CHECKING:
     from fedkg.task.model import Comparison
@@ -36,12 +37,16 @@ def _versions(home: Path, dataset: str | None) -> "Versions":
 @app.command()
 def models(
     rejected: Annotated[bool, typer.Option("--rejected", help="List only the rejected fits.")] = False,
+    gain: Annotated[bool, typer.Option("--gain", help="List only the gains over fitting alone.")] = False,
     dataset: DatasetName = None,
     as_json: AsJson = False,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
-    """List the versions of the personal model, and the latest fits that were rejected."""
+    """List the versions of the personal model, the latest fits that were rejected, and the gain."""
     versions = _versions(home, dataset)
+    if gain:
+        _print_gains(versions, as_json, since=0)
+        return
     fits = [
         {"rejected": moment_text(datetime.fromisoformat(fit["time"]).timestamp()), "metric": fit["metric"]}
         | {"score": fit.get("new"), "version_in_use": fit["in_use"], "score_in_use": fit.get("previous")}
@@ -67,8 +72,37 @@ def models(
     if fits and not as_json:
         print()
         print_records(fits, as_json, none="")
+    if versions.dataset.gains and not as_json:
+        print()
+        _print_gains(versions, as_json, since=-1)
     if versions.dataset.pending_erasures:
         note("These versions leave forgotten ids out, and will be deleted after the next refit.")
+
+
+def _print_gains(versions: "Versions", as_json: bool, *, since: int) -> None:
+    from fedkg.reports.gain import GAIN_COLUMNS, gain_cells
+    from fedkg_silo.gains import measured
+
+    gains = measured(versions.dataset)[since:]
+    if as_json:
+        print_json(
+            [
+                {"measured": moment_text(time.timestamp()), "job": job, "conclusion": gain.sentence}
+                | gain.model_dump()
+                for time, job, gain in gains
+            ]
+        )
+    elif gains:
+        rows = [
+            [f"{time:%Y-%m-%d}", job, part.name, *gain_cells(part)]
+            for time, job, gain in gains
+            for part in gain.parts
+        ]
+        if rows:
+            print_table(["measured", "job", "case", *GAIN_COLUMNS], rows)
+        print(gains[-1].gain.sentence)
+    else:
+        note("No gain has been measured yet.")
 
 
 @app.command()
@@ -93,6 +127,9 @@ def refresh(
     force: Annotated[
         bool, typer.Option("--force", help="Accept collapsed data, and a model that validates worse.")
     ] = False,
+    gain: Annotated[
+        bool, typer.Option("--gain", help="Also measure the gain over fitting alone again.")
+    ] = False,
     dataset: DatasetName = None,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
@@ -100,10 +137,14 @@ def refresh(
     from fedkg_silo import personal
     from fedkg_silo.home import Home
 
-    if version := personal.refresh(Home(home / "silo"), dataset, force=force, report=_print_comparison):
+    if version := personal.refresh(
+        Home(home / "silo"), dataset, force=force, gain=gain, report=_print_comparison
+    ):
         _announce(home, version)
     else:
         note("The model in use did better, and stays with the new data. --force replaces it anyway.")
+    if gain:
+        _print_gains(_versions(home, dataset), False, since=-1)
 
 
 def _print_comparison(comparison: "Comparison") -> None:
@@ -179,13 +220,9 @@ def remove(
 
 @app.command()
 def serve(
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to answer. Callers need the token.")
-    ] = "127.0.0.1:8080",
-    token_file: Annotated[
-        Path | None,
-        typer.Option(envvar="FEDKG_TOKEN_FILE", help="The callers' bearer token. Default: silo/serve.token."),
-    ] = None,
+    listen: Listen = DEFAULT_ADDRESS,
+    workers: Workers = 1,
+    token_file: TokenFile = None,
     dataset: DatasetName = None,
     home: HomeFolder = DEFAULT_HOME,
 ) -> None:
@@ -194,6 +231,5 @@ def serve(
 
     with then_exit_at_once(), service_log():
         from fedkg_silo import serving
-        from fedkg_silo.home import Home
 
-        serving.run(Home(home / "silo"), dataset, listen, token_file)
+        serving.run(home / "silo", dataset, listen, token_file, workers)

@@ -101,3 +101,17 @@ def audit(heads: EarlierHeads = None, as_json: AsJson = False, home: HomeFolder 
     from fedkg_silo.home import Home
 
     print_audit(Home(home / "silo").journal.entries(), heads or [], as_json)
+
+
+@app.command()
+def report(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("silo-report.html"),
+    home: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Write one page with the silo's gain from joining, and a statement for its privacy officer."""
+    from fedkg.storage.files import write_private
+    from fedkg_silo.home import Home
+    from fedkg_silo.report import render
+
+    write_private(out, render(Home(home / "silo")))
+    note(f"Wrote {out}. It holds figures from the silo's data, so only you can read it.")

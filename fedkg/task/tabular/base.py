@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fedkg.task.tabular.common.shared_model import SharedModel
     from fedkg.task.tabular.data.table import RowTable
     from fedkg.task.tabular.personal.model import TabularModel
+    from fedkg.task.trial import Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
 
 # The histograms' part of the job's mu². Tuned.
@@ -37,6 +38,7 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
     Each silo's personal model then corrects that prediction, using all of the silo's own columns.
     """
 
+    curve_titles: Mapping[str, str] = {"model loss": "shared model's loss"}
     unit = "one unit_id with all its rows (or one row, in a table without that column)"
     settings_class = TrainingSettings
     column_kinds: Mapping[str, ColumnKind | None] = {"unit_id": None}
@@ -184,11 +186,22 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
 
         return TabularModel.read(folder, self)
 
+    def trial(self, table: RowTable, context: Context, state: State, model: TabularModel) -> Trial:
+        from fedkg.task.tabular.trial import trial
+
+        return trial(self, table, context, model)
+
     def endpoint(self) -> Endpoint[RowTable, TabularModel]:
-        from fedkg.task.tabular.serving import Request, Response, answer
+        from fedkg.task.tabular.serving import Request, Response, answer, example
 
         return Endpoint(
-            route="/predict", request=Request, response=Response, answer=answer, reads_table=lambda _: False
+            route="/predict",
+            request=Request,
+            response=Response,
+            answer=answer,
+            reads_table=lambda _: False,
+            summary="A prediction for each row.",
+            example=example,
         )
 
     # For `simulate`, `demo`, `audit` and `split`
@@ -213,6 +226,11 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
         from fedkg.task.tabular.data.split import splittable
 
         return splittable(self.read(source, options), (self.known_declaration(options) or self).target)
+
+    def explain_scores(self, context: Context) -> Sequence[str]:
+        from fedkg.task.tabular.report import explain_scores
+
+        return explain_scores(self.declaration(context.settings))
 
     def released_sections(self, context: Context, state: State) -> list[Section]:
         from fedkg.task.tabular.common.additive import WEIGHTS

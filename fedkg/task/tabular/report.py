@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from fedkg.reports.charts import GREY, Mark, Plot
 from fedkg.reports.section import Section
 from fedkg.tables.names import key
 from fedkg.task.stage import State
@@ -20,8 +20,21 @@ from fedkg.task.tabular.personal.model import TabularModel, folds_of
 
 _EFFECT_ROWS, _CALIBRATION_ROWS = 100, 2000
 _CALIBRATION_GROUPS = 10
+METRIC_MEANINGS = {
+    "binary": "AUC is the chance that a positive row scores above a negative one: 0.5 is guessing, and "
+    "higher is better.",
+    "multiclass": "Log loss is large where the true class got a low probability, so lower is better.",
+    "regression": "RMSE is the root of the mean squared error, in the target's units, so lower is better.",
+}
 
 Silos = Mapping[str, tuple[RowTable, TabularModel]]
+
+
+def explain_scores(declaration: Declaration) -> list[str]:
+    return [
+        f"The target is {declaration.target}. {METRIC_MEANINGS[declaration.objective]} “Constant” gives "
+        "every row the silo's average. Each row is scored by learners that were fitted without it."
+    ]
 
 
 def _sample(table: RowTable, count: int) -> RowTable:
@@ -71,7 +84,7 @@ def effects_section(silos: Silos) -> Section:
             ]
             for name, each in sorted(effects.items(), key=lambda item: -np.mean(item[1]))
         ],
-        paragraphs=[
+        lead=[
             f"How far {what} moves, on average, when the column's cells are shuffled between rows. It shows "
             "what the silos' personal models rely on, not what causes the outcome."
         ],
@@ -110,8 +123,10 @@ def additive_section(declaration: Declaration, state: State) -> Section:
         title="The shared model",
         columns=["column", "effect", "lowest at", "highest at"],
         rows=rows,
-        paragraphs=[
-            f"The effect is the standard deviation of the column's term over the rows, in {unit}.{which}"
+        lead=[
+            "How much each shared column moves the shared model's prediction, and where it pulls it lowest "
+            "and highest. The effect is the standard deviation of the column's term over the rows, in "
+            f"{unit}.{which}"
         ],
     )
 
@@ -120,15 +135,16 @@ def calibration_section(silos: Silos) -> Section:
     pairs = np.hstack([_predicted_and_observed(*silo) for silo in silos.values()])
     groups = np.array_split(pairs[:, np.argsort(pairs[0])], _CALIBRATION_GROUPS, axis=1)
     predicted, seen = np.array([group.mean(1) for group in groups if group.size]).reshape(-1, 2).T
-    figure = Figure(figsize=(3.6, 3.2), layout="constrained")
-    axes = figure.add_subplot(xlabel="predicted", ylabel="observed")
-    axes.plot(predicted, predicted, color="0.7", linestyle="--")
-    axes.plot(predicted, seen, marker="o")
-    axes.spines[["top", "right"]].set_visible(False)
+    marks = [
+        Mark("line", predicted, predicted, colour=GREY, label="perfect calibration"),
+        Mark("dots", predicted, seen, size=7, label="a tenth of the rows"),
+    ]
     text = (
-        "All silos' out-of-fold predictions in ten groups, from low to high, and each group's mean outcome."
+        "All silos' predictions in ten groups, from low to high, against each group's mean outcome. The "
+        "nearer the dots are to the line, the more a prediction can be taken at its word."
     )
-    return Section(title="Calibration", figure=figure, paragraphs=[text])
+    chart = Plot(title="Observed against predicted", marks=marks, x_label="predicted", y_label="observed")
+    return Section(title="Calibration", lead=[text], charts=[chart])
 
 
 def _predicted_and_observed(table: RowTable, model: TabularModel) -> Array:

@@ -1,7 +1,7 @@
 """`POST /predict`: the target of some rows."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, StrictBool, StrictFloat
 
@@ -31,6 +31,11 @@ class Prediction(Settings):
 
 class Response(Settings):
     predictions: list[Prediction] = Field(description="One for each row, in their order.")
+
+
+def example(model: TabularModel | None) -> dict[str, Any]:
+    kinds = model.metadata.kinds if model else {"a_number": "number", "a_text": "text"}
+    return {"rows": [{name: 1 if kind == "number" else "text" for name, kind in kinds.items()}]}
 
 
 def answer(model: TabularModel, table: RowTable, request: Request) -> Response:

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import AfterValidator, AwareDatetime, Field, model_validator
@@ -68,6 +68,13 @@ class Response(Settings):
         description="Check-ins before the time asked for. With none, popularity decides."
     )
     places: list[Place] = Field(description="Best first. Fewer than k only if no more fit the request.")
+
+
+def example(model: PlaceModel | None) -> dict[str, Any]:
+    """Its place comes from the catalogue, which is public."""
+    place = str(model.catalog.ids[0]) if model else "a-place"
+    history = [{"poi_id": place, "timestamp": "2025-03-01T12:30:00+01:00"}]
+    return {"history": history, "timestamp": "2025-03-01T18:00:00+01:00", "k": 3}
 
 
 def reads_table(request: Request) -> bool:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
+    from fedkg.task.trial import Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
     from fedkg.tasks.poi.common.catalog import Catalog
     from fedkg.tasks.poi.data.check_ins import CheckIns
@@ -29,6 +30,8 @@ _SASREC_METHODS = ("fedavg", "published")
 
 
 class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
+    title = "Next-place recommendation"
+    curve_titles: Mapping[str, str] = {"gkd loss": "distillation loss on synthetic users"}
     unit = "one user with all their check-ins in that silo"
     settings_class = PlaceSettings
     public_file = "catalog.csv"
@@ -142,11 +145,23 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return PlaceModel.load(folder, SasRecRanker.load(folder))
 
+    def trial(self, table: CheckIns, context: Context, state: State, model: PlaceModel) -> Trial:
+        from fedkg.tasks.poi.report.trial import trial
+
+        return trial(self, table, context, state)
+
     def endpoint(self) -> Endpoint[CheckIns, PlaceModel]:
-        from fedkg.tasks.poi.serving import Request, Response, answer, reads_table
+        from fedkg.tasks.poi.serving import Request, Response, answer, answer_many, example, reads_table
 
         return Endpoint(
-            route="/recommend", request=Request, response=Response, answer=answer, reads_table=reads_table
+            route="/recommend",
+            request=Request,
+            response=Response,
+            answer=answer,
+            answer_many=answer_many,
+            reads_table=reads_table,
+            summary="The places that one user is most likely to visit next.",
+            example=example,
         )
 
     def concatenate(self, tables: Iterable[CheckIns]) -> CheckIns:
@@ -173,6 +188,11 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
         from fedkg.tasks.poi.data.split import splittable
 
         return splittable(source, options, public)
+
+    def explain_scores(self, context: Context) -> Sequence[str]:
+        from fedkg.tasks.poi.report.sections import SCORES
+
+        return SCORES
 
     def released_sections(self, context: Context[PlaceSettings, Catalog], state: State) -> list[Section]:
         from fedkg.tasks.poi.report.sections import released_sections

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from fedkg.reports.section import Section
+from fedkg.reports.charts import INK, Mark, Plot
+from fedkg.reports.section import Figure, Section, counted
 from fedkg.task.context import Context
 from fedkg.task.stage import State
 from fedkg.tasks.sales.common.calendar import Array
@@ -20,7 +20,7 @@ from fedkg.tasks.sales.personal import metrics, rademacher
 from fedkg.tasks.sales.personal.model import SalesModel
 from fedkg.tasks.sales.personal.splits import SeriesLoader, ValidationSplit
 
-_MAX_SERIES, _MAX_PLOTS, _SAMPLE_ROWS = 24, 12, 7
+_MAX_SERIES, _SAMPLE_ROWS = 24, 7
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,21 @@ class _Backtest:
         ]
 
     def example(self) -> tuple[str, Array, Array, Array]:
-        """One series' name, dates, sales and (forecast, lower, upper), each date from its latest origin."""
-        index = np.bincount(self.test["series"]).argmax()
-        own = np.flatnonzero(self.test["series"] == index)[::-1]
-        periods = self.test["origin"][own, None] + np.arange(self.predictions.shape[-1])
-        sales = self.test["sales"][own].ravel()
-        distinct, first = np.unique(periods, return_index=True)
-        grid, days = self.model.trial.schema.grid, self.table.day[self.table.owner == index]
-        _, kept, rows = np.intersect1d(distinct, grid.period(days), return_indices=True)
-        dates, first = days[rows].astype("datetime64[D]"), first[kept]
-        predictions = self.predictions[:, own].reshape(3, -1)[:, first]
-        return self.table.series[index], dates, sales[first], predictions
+        """One series' name, and the dates, sales and (forecast, lower, upper) of its latest whole forecast.
+
+        As many periods again come before it, with no forecast. Sales are NaN where a period has no row.
+        """
+        index, horizon = np.bincount(self.test["series"]).argmax(), self.predictions.shape[-1]
+        rows, grid = self.table.owner == index, self.model.trial.schema.grid
+        dated, own = grid.period(self.table.day[rows]), np.flatnonzero(self.test["series"] == index)
+        window = own[np.abs(self.test["origin"][own] + horizon - dated[-1] - 1).argmin()]
+        periods = self.test["origin"][window] + np.arange(-horizon, horizon)
+        predictions = np.hstack([np.full((3, horizon), np.nan), self.predictions[:, window]])
+        kept = (dated[0] <= periods) & (periods <= dated[-1])
+        days = grid.later(self.table.day[rows][-1:], periods[kept] - dated[-1])
+        sales = dict(zip(dated.tolist(), self.table.sales[rows], strict=True))
+        actual = np.array([sales.get(period, np.nan) for period in periods[kept].tolist()])
+        return self.table.series[index], days.astype("datetime64[D]"), actual, predictions[:, kept]
 
 
 def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _Backtest | None:
@@ -81,40 +85,56 @@ def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _
 def silo_sections(context: Context, silos: Mapping[str, tuple[SalesTable, SalesModel]]) -> list[Section]:
     backtests = {name: _backtest(*silo, context.seed, _MAX_SERIES) for name, silo in silos.items()}
     tests = {name: test for name, test in backtests.items() if test is not None}
-    return [_forecasts(tests), _accuracy(tests), _generalisation(tests, context.seed)] if tests else []
+    return (
+        [_forecasts(tests, context), _accuracy(tests, context), _generalisation(tests, context.seed)]
+        if tests
+        else []
+    )
 
 
-def _forecasts(tests: Mapping[str, _Backtest]) -> Section:
-    plotted = list(tests.items())[:_MAX_PLOTS]
-    rows = -(-len(plotted) // 2)
-    figure = Figure(figsize=(10, 2.1 * rows))
-    figure.subplots_adjust(0.07, 0.16 / rows, 0.98, 1 - 0.14 / rows, wspace=0.18, hspace=0.45)
-    for number, (silo, test) in enumerate(plotted, 1):
+def _ahead(context: Context) -> str:
+    return f"up to {counted(context.settings.horizon, PERIOD_NAMES[context.settings.frequency])} ahead"
+
+
+def explain_scores(context: Context) -> list[str]:
+    return [
+        "WAPE is the sum of absolute errors over the sum of sales, so lower is better. The forecasts were "
+        f"{_ahead(context)}. The seasonal naive forecast repeats the last known sales of the same weekday "
+        "or, for longer periods, the same time of year. These periods are the silo's latest and also guided "
+        "the fit, so the scores do not show whether joining helped."
+    ]
+
+
+def _forecasts(tests: Mapping[str, _Backtest], context: Context) -> Section:
+    charts = []
+    for silo, test in tests.items():
         series, dates, sales, (forecast, lower, upper) = test.example()
-        axes, shown = figure.add_subplot(rows, 2, number), slice(-56, None)
-        x = np.arange(len(dates))[shown]
-        axes.fill_between(x, lower[shown], upper[shown], alpha=0.25, linewidth=0)
-        axes.plot(x, forecast[shown], linewidth=1.2)
-        axes.plot(x, sales[shown], "k.", markersize=4)
-        ticks = x[len(x) // 8 :: len(x) // 4 + 1]
-        axes.set_xticks(ticks, dates[ticks].astype(str))
-        axes.set_title(f"{silo}: {series[:40]}", fontsize=9, parse_math=False)
-        axes.tick_params(labelsize=8)
-    text = "One series of each silo: actual sales (dots), the forecast (line) and its 80% interval (band)."
-    return Section(title="Forecast against actual sales", paragraphs=[text], figure=figure)
+        days = dates.astype(int)
+        marks = [
+            Mark("band", days, lower, upper, label="80% interval"),
+            Mark("line", days, forecast, label="forecast"),
+            Mark("dots", days, sales, colour=INK, label="actual sales"),
+        ]
+        charts.append(Plot(title=f"{silo}: {series}", marks=marks, x_kind="day", from_zero=True))
+    text = (
+        f"One series of each silo. Each line is one forecast, made just before it begins, {_ahead(context)}."
+    )
+    return Section(title="Forecast against actual sales", lead=[text], charts=charts)
 
 
-def _accuracy(tests: Mapping[str, _Backtest]) -> Section:
+def _accuracy(tests: Mapping[str, _Backtest], context: Context) -> Section:
     return Section(
         title="Forecast accuracy",
         columns=["silo", "WAPE", "MAPE", "RMSSE", "R²", "WAPE, top 5%", "coverage"],
         rows=[[name, *(m if np.isfinite(m) else "–" for m in test.scores())] for name, test in tests.items()],
-        paragraphs=[
-            f"On the latest periods of up to {_MAX_SERIES} series a silo. RMSSE and R² are means over "
-            "series. The top 5% are each series' best-selling periods, and MAPE leaves out periods "
-            "without sales.",
-            "These forecasts come from a student that was not trained on those periods. They were used for "
-            "its calibration and by the shared track, so expect somewhat larger errors in future.",
+        lead=[
+            f"On the latest periods of up to {_MAX_SERIES} series a silo, forecast {_ahead(context)} by a "
+            "model that was calibrated on those periods but not trained on them.",
+            "Lower is better for three measures of error: WAPE; MAPE, the mean relative error in periods "
+            "with sales; and RMSSE, the root mean squared error over that of repeating the previous period. "
+            "R² is the share of a series' variation that was foreseen, so higher is better. The top 5% are "
+            "each series' best-selling periods. Coverage is the share of sales inside the 80% interval, and "
+            "should be near 0.8.",
         ],
     )
 
@@ -127,14 +147,28 @@ def _generalisation(tests: Mapping[str, _Backtest], seed: int) -> Section:
             rows.append([name, bound.windows, *losses, bound.complexity, bound.gap, bound.verdict])
     return Section(
         title="Generalisation bound",
-        columns=["silo", "windows", "training loss", "test loss", "observed gap", "Rademacher", "bound", ""],
+        columns=[
+            "silo",
+            "windows",
+            "training loss",
+            "test loss",
+            "observed gap",
+            "Rademacher",
+            "bound",
+            "verdict",
+        ],
         rows=rows,
+        lead=[
+            "For specialists: how much worse the model could do on new data than in training, so lower is "
+            "better. A window is one forecast of one series, and the Rademacher complexity is how well the "
+            "model could fit pure noise."
+        ],
         paragraphs=[
             "The loss is a window's mean Huber error relative to the series' typical sales, capped at 1. The "
             "bound on the gap is 2 × Rademacher + 3 √(ln(2/δ) / 2n), for a sample of n windows and δ = "
             f"{rademacher.DELTA}.",
             "This is an estimate, not a guarantee. The Rademacher complexity comes from fitting the "
-            "student to a few draws of random signs, which underestimates it; the class depends on the "
+            "model to a few draws of random signs, which underestimates it; the class depends on the "
             "trained weights; and the formula takes windows to be independent, which those of a time series "
             "are not. A bound is vacuous when it allows a loss of 1, and loose if it exceeds the test loss.",
         ],
@@ -152,22 +186,24 @@ def released_sections(context: Context, state: State) -> list[Section]:
     weighted = design.columns * np.asarray(state[PRIOR_MEAN])[: len(design.component)]
     effects = {name: weighted[:, design.component == i].sum(axis=1) for i, name in enumerate(COMPONENTS)}
     cycles = {
-        "weekday, from Monday": (effects["week"], dates.weekday),
+        "weekday, with Monday as 1": (effects["week"], dates.weekday),
         "day of the month": (effects["month"], dates.day_of_month if grid.week > 1 else dates.weekday),
         f"{PERIOD_NAMES[grid.frequency]} of the year": (effects["year"], np.arange(grid.year)),
     }
-    plotted = {label: cycle for label, cycle in cycles.items() if cycle[1].any()}
-    figure = Figure(figsize=(10, 2.6), layout="tight")
-    for number, (label, (effect, position)) in enumerate(plotted.items(), 1):
-        means = np.bincount(position, effect - effect.mean()) / np.bincount(position)
-        axes = figure.add_subplot(1, len(plotted), number, xlabel=label, ylabel="% of typical sales")
-        axes.plot(np.arange(1, len(means) + 1), 100 * np.expm1(means))
+    charts = []
+    for label, (effect, position) in cycles.items():
+        if position.any():
+            means = np.bincount(position, effect - effect.mean()) / np.bincount(position)
+            line = Mark("line", np.arange(1, len(means) + 1), 100 * np.expm1(means))
+            charts.append(
+                Plot(title=f"By {label}", marks=[line], x_kind="whole", y_label="% above typical sales")
+            )
     text = (
         "The calendar's effect on the average series, from noised releases alone. A series starts from this "
-        "and departs from it as its own history grows. With few units, noise dominates and the lines stay "
+        "and departs from it as its own history grows. With few series, noise dominates and the lines stay "
         "near zero."
     )
-    return [Section(title="The consortium's seasonal profile", paragraphs=[text], figure=figure)]
+    return [Section(title="The consortium's seasonal profile", lead=[text], charts=charts)]
 
 
 def sample_section(table: SalesTable, model: SalesModel) -> Section:
@@ -179,5 +215,5 @@ def sample_section(table: SalesTable, model: SalesModel) -> Section:
     return Section(
         title=f"Forecasts of {series}",
         columns=["date", "actual", "forecast", "lower", "upper"],
-        rows=[[date, *(f"{x:,.1f}" if np.isfinite(x) else "" for x in rest)] for date, *rest in rows],
+        rows=[[date, *(Figure(f"{x:,.1f}") if np.isfinite(x) else "" for x in rest)] for date, *rest in rows],
     )

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, StrictFloat
@@ -51,6 +51,16 @@ class Response(Settings):
     series_id: str
     history_rows: int = Field(description="0 for a new series, which gets the silo's typical sales.")
     forecasts: list[ForecastRow] = Field(description="By date, each with an 80% interval.")
+
+
+def example(model: SalesModel | None) -> dict[str, Any]:
+    dates = np.datetime64("2025-03-03") + np.arange(4)
+    if model:
+        grid = model.forecaster.schema.grid
+        dates = grid.first_day(grid.period(dates[:1].astype(int)) + np.arange(4)).astype("datetime64[D]")
+    rows = [{"date": str(day), "columns": dict.fromkeys(model.kinds if model else ())} for day in dates]
+    history = [row | {"sales": sales} for row, sales in zip(rows, (120, 135), strict=False)]
+    return {"series_id": "an-item", "history": history, "future": rows[2:]}
 
 
 def reads_table(request: Request) -> bool:

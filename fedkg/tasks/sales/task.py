@@ -20,12 +20,15 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
+    from fedkg.task.trial import Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
     from fedkg.tasks.sales.data.table import SalesTable
     from fedkg.tasks.sales.personal.model import SalesModel
 
 
 class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
+    title = "Sales forecasts"
+    curve_titles: Mapping[str, str] = {"teacher loss": "shared model's loss"}
     unit = "one series (or the coarser unit that the silo names) with all its rows"
     settings_class = SalesSettings
     read_options = (
@@ -141,11 +144,22 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
 
         return SalesModel.read(folder)
 
+    def trial(self, table: SalesTable, context: Context, state: State, model: SalesModel) -> Trial:
+        from fedkg.tasks.sales.trial import trial
+
+        return trial(self, table, context, state)
+
     def endpoint(self) -> Endpoint[SalesTable, SalesModel]:
-        from fedkg.tasks.sales.serving import Request, Response, answer, reads_table
+        from fedkg.tasks.sales.serving import Request, Response, answer, example, reads_table
 
         return Endpoint(
-            route="/forecast", request=Request, response=Response, answer=answer, reads_table=reads_table
+            route="/forecast",
+            request=Request,
+            response=Response,
+            answer=answer,
+            reads_table=reads_table,
+            summary="The coming sales of one series.",
+            example=example,
         )
 
     def baselines(self) -> Mapping[str, Baseline]:
@@ -162,6 +176,11 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         from fedkg.tasks.sales.data.split import splittable
 
         return splittable(source, options)
+
+    def explain_scores(self, context: Context) -> Sequence[str]:
+        from fedkg.tasks.sales.report import explain_scores
+
+        return explain_scores(context)
 
     def released_sections(self, context: Context, state: State) -> list[Section]:
         from fedkg.tasks.sales.report import released_sections

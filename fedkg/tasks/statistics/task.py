@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedkg.errors import InputError
-from fedkg.task.base import Baseline, ColumnKind, Task
+from fedkg.task.base import Baseline, ColumnKind, Endpoint, Task
 from fedkg.task.options import Option
 from fedkg.task.query import QueryTask
 from fedkg.task.registry import get_task
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class Statistics(QueryTask[StatisticsSettings, "View", "StatisticsModel"]):
+    title = "Statistics across silos"
     unit = "one user or series, whichever the data set holds, with all its rows in that silo"
     settings_class = StatisticsSettings
     reads_any_table = True
@@ -129,6 +130,18 @@ class Statistics(QueryTask[StatisticsSettings, "View", "StatisticsModel"]):
 
         return StatisticsModel.read(folder)
 
+    def endpoint(self) -> Endpoint[View, StatisticsModel]:
+        from fedkg.tasks.statistics.serving import Request, Response, answer
+
+        return Endpoint(
+            route="/statistics",
+            request=Request,
+            response=Response,
+            answer=answer,
+            reads_table=lambda _: False,
+            summary="The consortium's estimates, with this silo's own exact figures beside them.",
+        )
+
     def baselines(self) -> Mapping[str, Baseline]:
         from fedkg.tasks.statistics.personal.figures import pooled
 
@@ -138,6 +151,12 @@ class Statistics(QueryTask[StatisticsSettings, "View", "StatisticsModel"]):
         from fedkg.tasks.statistics.demo_data import write_demo_data
 
         return write_demo_data(folder)
+
+    def explain_scores(self, context: Context) -> Sequence[str]:
+        return [
+            "For each query, the share of users whom its bound did not scale down. Higher is better: at 1, "
+            "the bound takes nothing from the silo's figures."
+        ]
 
     def released_sections(self, context: Context, state: State) -> list[Section]:
         from fedkg.tasks.statistics.report import released_sections

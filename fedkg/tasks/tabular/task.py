@@ -37,6 +37,7 @@ class TabularSettings(Declaration, TrainingSettings):
 
 
 class TabularPrediction(TabularTask):
+    title = "Tabular prediction"
     settings_class = TabularSettings
     reads_any_table = True
     read_options = (Option("job_settings", "check the table against a job's settings, in TOML.", Path),)

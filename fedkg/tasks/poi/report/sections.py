@@ -22,6 +22,12 @@ Silos = Mapping[str, tuple[CheckIns, PlaceModel]]
 _USERS_COMPARED = 250
 _PLACES_SHOWN = 5
 _PATHS_SHOWN = 6
+_MEASURES = "", ": Acc@1", ": Acc@10"
+SCORES = (
+    "Acc@1 is how often the place visited next was the first one offered, out of all places, so higher is "
+    "better. “Most visited” offers the user's most frequent place. These check-ins are the silo's latest and "
+    "also guided the fit, so the scores do not show whether joining helped.",
+)
 
 
 def silo_sections(context: Context, silos: Silos) -> list[Section]:
@@ -30,8 +36,9 @@ def silo_sections(context: Context, silos: Silos) -> list[Section]:
 
 
 def _map(context: Context, tables: Mapping[str, CheckIns]) -> Section:
-    text = "Each dot is a user at the middle of their check-ins, over the catalogue's places in grey."
-    return Section(title="The silos", figure=figures.silo_map(context.public, tables), paragraphs=[text])
+    text = "Each user is drawn at the middle of their check-ins. All maps show the same area."
+    charts = [figures.silo_map(context.public, name, table) for name, table in tables.items()]
+    return Section(title="Where each silo's users are", lead=[text], charts=charts)
 
 
 def _accuracy(silos: Silos) -> Section:
@@ -43,15 +50,16 @@ def _accuracy(silos: Silos) -> Section:
         rows[-1] += [new.requests, *_or_dashes(new.requests, new.acc1, new.acc10)]
     return Section(
         title="Revisits and new places",
-        figure=figures.accuracy_bars(validation),
-        columns=["personal model", "revisits", "Acc@1", "Acc@10", "new places", "Acc@1", "Acc@10"],
-        rows=rows,
-        paragraphs=[
-            "Acc@k is how often the place visited next was among the first k offered, out of all places. "
-            "Habits can be learnt from few users; new places are where others' knowledge can help.",
-            "The requests are each silo's latest check-ins. They are not a clean test where they also guided "
-            "training, and a figure that rests on few of them is mostly chance.",
+        lead=[
+            "The personal model on the same check-ins, by whether the user had been to the place before. "
+            "Acc@10 is how often it was among the first 10 offered, so higher is better. Habits can be "
+            "learnt from few users; new places are where other silos' knowledge can help."
         ],
+        columns=[
+            "silo",
+            *(f"{part}{measure}" for part in ("revisits", "new places") for measure in _MEASURES),
+        ],
+        rows=rows,
     )
 
 
@@ -66,13 +74,14 @@ def _real_and_synthetic(context: Context, silos: Silos) -> list[Section]:
         return []
     synthetic = sample_units(generator, context.public, len(real), context.seed)
     text = (
-        f"{len(real)} of the silos' users, drawn at random (blue), beside as many from the shared generator "
-        "(orange). JS is the Jensen-Shannon divergence: 0 for equal distributions, 1 for disjoint ones. "
-        "Even two samples of real users differ, above all in the popularity of single places."
+        f"The shared generator invents users. Here {len(real)} of the silos' users, drawn at random, stand "
+        "beside as many invented ones. The divergence (Jensen-Shannon) is 0 for equal distributions and 1 "
+        "for disjoint ones, so lower is better. Even two samples of users differ, above all in the "
+        "popularity of single places."
     )
     histograms = (fidelity.distributions(users, context.public) for users in (real, synthetic))
-    figure = figures.real_and_synthetic(context.public, *histograms)
-    return [Section(title="Real beside synthetic", figure=figure, paragraphs=[text])]
+    charts = figures.real_and_synthetic(context.public, *histograms)
+    return [Section(title="Real beside synthetic", lead=[text], charts=charts)]
 
 
 def _some_users(context: Context, tables: list[CheckIns]) -> list[Unit]:
@@ -91,6 +100,7 @@ def _samples(silos: Silos) -> Section:
         title="Sample recommendations",
         columns=["silo", *next(iter(answers.values())).columns],
         rows=[[name, *row] for name, answer in answers.items() for row in answer.rows],
+        lead=["The score is the estimated probability of a visit."],
         paragraphs=[f"{name}: {text}" for name, answer in answers.items() for text in answer.paragraphs],
     )
 
@@ -127,5 +137,5 @@ def released_sections(context: Context, state: State) -> list[Section]:
         text += (
             " The paths are the first moves of synthetic users from the shared generator, not of real ones."
         )
-    figure = figures.released_map(context.public, state[POPULARITY].numpy(), paths)
-    return [Section(title="What the silos learnt together", figure=figure, paragraphs=[text])]
+    charts = figures.released_maps(context.public, state[POPULARITY].numpy(), paths)
+    return [Section(title="What the silos learnt together", lead=[text], charts=charts)]

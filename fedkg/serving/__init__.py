@@ -1,0 +1,1 @@
+"""A personal model over HTTP. Its answers are as sensitive as the silo's data."""
