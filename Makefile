@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 PROTO := proto/fedkg_proto/fedkg.proto
 protoc = $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) --grpc_python_out=$(1) \
 	--plugin=$(BIN)/protoc-gen-mypy --mypy_out=quiet:$(1) \
@@ -11,11 +12,10 @@ demo: .venv/installed
 	$(BIN)/fedkg demo
 
 test: promises
-	$(BIN)/pytest -m "not promises and not operations and not monitoring and not deployment and not browser"
+	$(PYTEST) -m "not promises and not operations and not monitoring and not deployment and not browser"
 
 promises: .venv/installed-dev
-	$(BIN)/coverage run -m pytest -m promises
-	$(BIN)/coverage report
+	$(PYTEST) -m promises --cov
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

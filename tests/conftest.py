@@ -9,10 +9,13 @@ import pytest
 from hypothesis import settings
 
 from federations import Federation
+from fedkg_cli.main import make_app
 from released import check_out
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# A command gets its flags at import, and `main` would limit them to what its own command line needs.
+make_app()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ It uses the task's synthetic example, so that no copy of a silo's data is writte
 import csv
 import logging
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from fedkg.errors import InputError
 from fedkg.task.base import Task
 from fedkg.task.data_folder import public_file, silo_files
 
-_ROWS = 300
+_ROWS, _ROWS_PER_UNIT = 300, 60
 _INTRUDER = "intruder"
 # (in the unit's first row, in its last): a new type, decimal mark or date order, and stray quotation marks.
 _CELLS = (("maybe", "perhaps"), ('"1,5"', '"2,5"'), ("13/01/2025", "01/13/2025"), ('"open', 'close"'))
@@ -27,9 +28,12 @@ def hostile_cells_spread(task: Task) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         settings, file = task.write_demo_data(folder), folder / "silo.csv"
-        with next(iter(silo_files(folder).values())).open(newline="", encoding="utf-8") as source:
+        example, public = next(iter(silo_files(folder).values())), public_file(task, folder)
+        whole = task.read(example)
+        ids = set(task.units(whole, plan_job(task, [whole] * 3, public, settings=settings).context).ids)
+        with example.open(newline="", encoding="utf-8") as source:
             header, *rows = csv.reader(source)
-        rows = _with_words_for_flags(rows[:: -(-len(rows) // _ROWS)])
+        rows = _with_words_for_flags(_excerpt(rows, ids))
 
         def read(lines: list[list[str]], **options: Any) -> Any:
             file.write_text("".join(",".join(line) + "\n" for line in [header, *lines]), encoding="utf-8")
@@ -40,8 +44,7 @@ def hostile_cells_spread(task: Task) -> bool:
             jobs = (plan_job(task, [each] * 3, public, settings=settings) for each in (clean, table))
             return any(_rows(task, clean, job.context) != _rows(task, table, job.context) for job in jobs)
 
-        clean, public = read(rows), public_file(task, folder)
-        ids = set(task.units(clean, plan_job(task, [clean] * 3, public, settings=settings).context).ids)
+        clean = read(rows)
         logging.disable(logging.WARNING)  # Each read would warn of the rows that it set aside.
         try:
             for first, last in _hostile_rows(rows, ids):
@@ -53,6 +56,14 @@ def hostile_cells_spread(task: Task) -> bool:
         finally:
             logging.disable(logging.NOTSET)
     return False
+
+
+def _excerpt(rows: list[list[str]], ids: set[str]) -> list[list[str]]:
+    """Runs of rows from several units. Runs keep the spacing of dates, which the reader checks."""
+    by_unit = defaultdict(list)
+    for number, row in enumerate(rows):
+        by_unit[next((cell for cell in row if cell in ids), number)].append(row)
+    return [row for own in by_unit.values() for row in own[-_ROWS_PER_UNIT:]][:_ROWS]
 
 
 def _with_words_for_flags(rows: list[list[str]]) -> list[list[str]]:

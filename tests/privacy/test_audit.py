@@ -20,6 +20,7 @@ from fedkg.task.registry import get_task
 from fedkg.task.units import Units
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.sales.data.table import SalesTable
+from fedkg_cli.main import main
 from fedkg_crypto.masks import Masks
 
 pytestmark = pytest.mark.promises
@@ -180,9 +181,16 @@ def rows_in_order_of_arrival(patch):
         rows_in_order_of_arrival,
     ],
 )
-def test_the_audit_catches_units_that_depend_on_each_other(town, monkeypatch, fault):
+def test_the_audit_catches_units_that_depend_on_each_other(town, monkeypatch, capsys, fault):
     fault(monkeypatch)
-    assert "units depend on each other" in audit("poi", town, runs=1, settings=SHORT).faults
+    monkeypatch.setattr(
+        "fedkg.audit.audit", lambda *given, **named: audit(*given, **named | {"settings": SHORT})
+    )
+    monkeypatch.setattr(sys, "argv", ["fedkg", "audit", "--data", str(town), "--runs=1", "--json"])
+    with pytest.raises(SystemExit) as stopped:
+        main()
+    assert stopped.value.code == 3
+    assert "units depend on each other" in json.loads(capsys.readouterr().out)["faults"]
 
 
 def labels_from_the_columns_settled_type(patch):

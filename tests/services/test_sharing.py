@@ -9,6 +9,7 @@ from fedkg.engine.history import StepRecord
 from fedkg.engine.spec import JobRequest
 from fedkg.errors import InputError, RefusedError
 from fedkg.privacy.accounting import cost_of, epsilon_of
+from fedkg.task.base import Task
 from fedkg.task.registry import get_task
 from fedkg.task.stage import COORDINATOR_ONLY
 from fedkg.transport.client import enrolment_statement
@@ -236,7 +237,8 @@ def test_a_job_that_cannot_continue_the_latest_starts_afresh_and_says_why(hub):
         preview(1)
 
 
-def test_a_task_that_keeps_no_weights_starts_afresh_with_full_steps(hub):
+def test_a_task_that_keeps_no_weights_starts_afresh_with_full_steps(hub, monkeypatch):
+    monkeypatch.setattr(type(get_task("tabular")), "cannot_continue", Task.cannot_continue)
     settings = {"shared": [{"name": "age", "kind": "number"}]}
     request = JobRequest(task="tabular", settings=settings, start_from="latest")
     _, second = (hub.finish(hub.service.submissions.queue(request, b"", by="test")) for _ in range(2))
