@@ -166,7 +166,7 @@ def silo_cases(home, fit, card, jobs):
     after = f"after {jobs} job{'s' * (jobs > 1)}"
     budget, models = (command("silo", name, "--home", home) for name in ("budget", "models"))
     return [
-        (f"`silo budget`, {after}", budget, lambda: budgets(Home(home / "silo")), "opacus, typer, pydantic"),
+        (f"`silo budget`, {after}", budget, lambda: budgets(Home(home / "silo")), TABLES),
         (f"`silo models`, {after}", models, None, STATE),
     ]
 

@@ -228,7 +228,10 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
         state: State | None,
         previous: ModelT | None,
     ) -> Fit:
-        """Train a personal model. `state` is the shared track's, or None for a silo on its own."""
+        """Train a personal model. `state` is the shared track's, or None for a silo on its own.
+
+        It runs beside steps and other fits, on a thread of its own, so draw from no global generator.
+        """
 
     @abstractmethod
     def load(self, folder: Path, card: ModelCard) -> ModelT:

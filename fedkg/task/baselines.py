@@ -1,20 +1,37 @@
 """The methods without privacy that every task has, and federated averaging for those that use it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from fedkg.task.base import Baseline, Experiment
-from fedkg.task.model import Fit
+from fedkg.task.base import Baseline, Experiment, Task
+from fedkg.task.context import Context
+from fedkg.task.model import Fit, Model
+from fedkg.task.parallel import parallel_map
+from fedkg.task.stage import State
 
 Silo = TypeVar("Silo")
 Weights = Mapping[str, Any]
 """Named NumPy arrays or tensors."""
 
 
+def fit_each(
+    task: Task,
+    tables: Mapping[str, Any],
+    context: Context,
+    state: State | None,
+    previous: Mapping[str, Model] | None = None,
+) -> Iterator[tuple[str, Fit]]:
+    """Each silo's name and personal model, fitted side by side."""
+    with parallel_map(len(tables)) as for_each:
+        fits = for_each(
+            lambda name: task.fit(tables[name], context, state, (previous or {}).get(name)), tables
+        )
+        yield from zip(tables, fits, strict=True)
+
+
 def alone(experiment: Experiment) -> dict[str, Fit]:
     """Each silo fits its personal model with no shared track."""
-    task, context = experiment.task, experiment.context
-    return {name: task.fit(table, context, None, None) for name, table in experiment.tables.items()}
+    return dict(fit_each(experiment.task, experiment.tables, experiment.context, None))
 
 
 def pooled(experiment: Experiment) -> dict[str, Fit]:
@@ -25,8 +42,7 @@ def pooled(experiment: Experiment) -> dict[str, Fit]:
 
 def published(experiment: Experiment) -> dict[str, Fit]:
     """The task's own method, with no clipping and no noise."""
-    task, context, state = experiment.task, experiment.context, experiment.train_shared()
-    return {name: task.fit(table, context, state, None) for name, table in experiment.tables.items()}
+    return dict(fit_each(experiment.task, experiment.tables, experiment.context, experiment.train_shared()))
 
 
 DEFAULT_BASELINES: Mapping[str, Baseline] = {"alone": alone, "pooled": pooled, "published": published}

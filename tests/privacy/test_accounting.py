@@ -32,6 +32,13 @@ def test_epsilon_agrees_with_dp_accounting(epsilon, delta):
     assert dp_accounting.get_epsilon_gaussian(cost**-0.5, delta) == pytest.approx(epsilon, rel=1e-5)
 
 
+@pytest.mark.parametrize("cost", [1e-6, 0.7, 500, 700, 3000, 1e6])
+def test_epsilon_is_right_far_into_the_tails(cost):
+    assert epsilon_of(cost, 1e-9) == pytest.approx(
+        dp_accounting.get_epsilon_gaussian(cost**-0.5, 1e-9), rel=1e-7
+    )
+
+
 def test_nothing_spent_is_epsilon_zero():
     assert epsilon_of(0, 1e-6) == epsilon_of(1e-14, 1e-6) == 0
 

@@ -1,5 +1,6 @@
 """What the plan, the personal track and the baselines need of a shared model."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -10,6 +11,9 @@ from fedkg.task.stage import Stage, State
 from fedkg.task.tabular.columns import Declaration, TrainingSettings
 from fedkg.task.tabular.common.objectives import Array
 from fedkg.task.units import Rows
+
+# Steps and fits run on several threads, and an encoder or its tokeniser may not allow that.
+_ONE_ENCODER_CALL = threading.Lock()
 
 
 class SharedModel(Protocol):
@@ -35,7 +39,8 @@ def features_of(task: HasFeatures, declaration: Declaration, texts: Array) -> Ar
     blocks = [np.zeros((len(texts), 0), np.float32)]
     for column, cells in zip(declaration.featured, texts.T, strict=True):
         shape = len(texts), column.features or 0
-        block = np.asarray(task.features(column.name, cells.tolist()) if len(cells) else np.zeros(shape))
+        with _ONE_ENCODER_CALL:
+            block = np.asarray(task.features(column.name, cells.tolist()) if len(cells) else np.zeros(shape))
         if block.shape != shape:
             raise InputError(f"features({column.name!r}, ...) gave the shape {block.shape}, not {shape}")
         blocks.append(block.astype(np.float32))
