@@ -16,6 +16,7 @@ from fedkg.engine.snapshot import Snapshot
 from fedkg.engine.task_check import require_sound
 from fedkg.errors import InputError
 from fedkg.privacy import faults
+from fedkg.privacy.accounting import guarantee_of
 from fedkg.privacy.clipping import read_total
 from fedkg.privacy.guarantee import in_brief
 from fedkg.privacy.population import Population
@@ -23,7 +24,8 @@ from fedkg.privacy.release import make_release
 from fedkg.reports.run import Run
 from fedkg.service.names import checked_name
 from fedkg.tables.options import ReadOptions
-from fedkg.task.baselines import DEFAULT_BASELINES
+from fedkg.task.base import Experiment
+from fedkg.task.baselines import DEFAULT_BASELINES, fit_each
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.earlier import Earlier
 from fedkg.task.gain import Gain
@@ -117,7 +119,64 @@ def simulate(
     if out is not None:
         # Now, so that a folder that cannot be made does not waste the training.
         Path(out).mkdir(parents=True, exist_ok=True)
+    gains = {}
+    if method == "private":
+        fits, snapshot, history = _private(job, tables, progress)
+        state = snapshot.state
+        gains = _gains(job, tables, snapshot.for_silos.state, fits, progress) if gain else {}
+        guarantee = guarantee_of(job.spec, job.spec.cost_of(job.spec.steps))
+    else:
+        progress(0, 1, method)
+        train_shared = partial(train_without_privacy, job, list(tables.values()))
+        fits = baselines[method](Experiment(kind, job.context, tables, train_shared))
+        state, history, guarantee = None, [], None
+    models = {name: fit.carded(task=task, method=method, guarantee=guarantee) for name, fit in fits.items()}
+    if out is not None:
+        for name, model in models.items():
+            model.save(Path(out, "models", name))
+    run = Simulation(
+        task=task,
+        method=method,
+        context=job.context,
+        state=state,
+        history=history,
+        guarantee=guarantee,
+        tables=tables,
+        models=models,
+        fits=fits,
+        gains=gains,
+        silos=list(tables),
+    )
+    if out is not None and (path := run.answer_path(Path(out))):
+        run.answer.to_csv(path)
+    return run
 
+
+def _private(
+    job: Job, tables: Mapping[str, Any], progress: Progress
+) -> tuple[Mapping[str, Fit], Snapshot, list[StepRecord]]:
+    steps = job.spec.steps
+    work = len(steps) + len(tables) * sum(job.spec.personalises_after(step) for step in steps)
+    history: list[StepRecord] = []
+    fits: dict[str, Fit] = {}
+    fitted = 0
+    for step, snapshot, record in private_steps(job, list(tables.values())):
+        history.append(record)
+        progress(len(history) + fitted, work, step.stage.name)
+        if not job.spec.personalises_after(step):
+            continue
+        previous = {name: fit.model for name, fit in fits.items()}
+        for name, fit in fit_each(job.task, tables, job.context, snapshot.for_silos.state, previous):
+            if fit.promotable:
+                fits[name] = fit
+            fitted += 1
+            progress(len(history) + fitted, work, "personal models")
+    return fits, snapshot, history
+
+
+def _gains(
+    job: Job, tables: Mapping[str, Any], state: State, fits: Mapping[str, Fit], progress: Progress
+) -> dict[str, Gain]:
     def gain_of(name: str) -> Gain | None:
         return measure_gain(job.task, tables[name], job.context, state, fits[name].model)
 
@@ -148,27 +207,26 @@ def private_steps(
     job: Job, tables: Sequence[Any], earlier: Earlier | None = None
 ) -> Iterator[tuple[Step, Snapshot, StepRecord]]:
     """The shared track, through the very releases that agents make."""
-    populations, cohort = _populations(job, tables), form_cohort(len(tables))
+    silos = list(zip(_populations(job, tables), form_cohort(len(tables)), strict=True))
     snapshot = job.start(earlier)
-    with parallel_map(len(tables)) as for_each:
-        for step in job.spec.steps:
-            request = job.request(step, snapshot, len(cohort))
-            words = RunningSum(request.params.size, bits=request.params.bits)
-            for release in for_each(partial(make_release, request), populations, cohort):
-                words.add(release)
-            snapshot, record = advance(job, step, snapshot, Summed(request, words))
-            yield step, snapshot, record
+    for step in job.spec.steps:
+        request = job.request(step, snapshot, len(silos))
+        words = RunningSum(request.params.size, bits=request.params.bits)
+        for population, masks in silos:
+            words.add(make_release(request, population, masks))
+        snapshot, record = advance(job, step, snapshot, Summed(request, words))
+        yield step, snapshot, record
 
 
 def train_without_privacy(job: Job, tables: Sequence[Any]) -> State:
     populations = _populations(job, tables)
     state = job.task.initial_state(job.context, None)
-    with parallel_map(len(tables)) as for_each:
-        for step in job.spec.steps:
-            query = step.stage.query(job.context, state)
-            unclipped = partial(Population.clipped_sum, step=step, state=state, query=query, clipping=False)
-            summed = np.sum(list(for_each(unclipped, populations)), axis=0)
-            state = step.stage.apply_update(
-                job.context, step, state, read_total(query, summed, step.stage.clip, deviation=0.0)
-            )
+    for step in job.spec.steps:
+        query = step.stage.query(job.context, state)
+        summed = np.sum(
+            [each.clipped_sum(step, state, query, clipping=False) for each in populations], axis=0
+        )
+        state = step.stage.apply_update(
+            job.context, step, state, read_total(query, summed, step.stage.clip, deviation=0.0)
+        )
     return state
