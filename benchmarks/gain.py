@@ -27,7 +27,7 @@ from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.gain import over_silos
 from fedkg.task.registry import get_task
 from fedkg.task.tabular.personal.metrics import auc
-from fedkg.task.trial import measure_gain
+from fedkg.task.trial import Joined, measure_gain
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg.tasks.sales.personal.metrics import wape
 
@@ -62,7 +62,7 @@ def noise(name, runs):
         }
         # Only the tabular trial reads the fitted model.
         model = task.fit(table, seeded, shuffled, None).model if name == "tabular" else None
-        gains.append(measure_gain(task, table, seeded, shuffled, model))
+        gains.append(measure_gain(task, table, Joined(seeded, shuffled, model, took_part=False)))
     wholes = [gain.parts[0] for gain in gains if gain.parts]
     harm, mean = sum(each.verdict == "worse" for each in wholes), np.mean([each.gain for each in wholes])
     row = [name, runs, len(wholes), sum(gain.shows_a_gain for gain in gains), harm, float(mean)]
@@ -70,7 +70,7 @@ def noise(name, runs):
 
 
 def places(folder):
-    """Users of uneven silos. The test is the new places among each one's last tenth. Small silos are scored."""
+    """Uneven silos, of which the small are scored on the new places in each user's last tenth."""
     task, file = get_task("poi"), folder / "poi/petaling_jaya.csv.gz"
     whole = task.read(file)
     whole = whole.select(np.isfinite(whole.latitude))
@@ -134,7 +134,7 @@ def newcomers(folder):
 
 def table_of(name):
     def case(folder):
-        frames, test, settings = tabular.dealt(folder / f"tabular/{name}.csv.gz", SILOS, validation=False)
+        frames, test, settings = tabular.dealt(folder / f"tabular/{name}.csv.gz", SILOS, validation=True)
         task, positive = get_task("tabular"), (test["label"] == "1").to_numpy()
         scorers = dict.fromkeys(range(SILOS), lambda model: auc(model.predict(test).prediction, positive))
         return task, [task.read(frame) for frame in frames.values()], None, settings, scorers, "all rows"
@@ -149,7 +149,7 @@ def against_test_rows(task, tables, public, settings, scorers, part_name):
         began = time.process_time()
         model = task.fit(tables[at], context, state, None).model
         fitted = time.process_time()
-        gains.append(measure_gain(task, tables[at], context, state, model))
+        gains.append(measure_gain(task, tables[at], Joined(context, state, model)))
         fitting, measuring = fitting + fitted - began, measuring + time.process_time() - fitted
         on_test = float(score(model) - score(task.fit(tables[at], context, None, None).model))
         rows += [[at, p.rows, p.gain, *p.interval, on_test] for p in gains[-1].parts if p.name == part_name]

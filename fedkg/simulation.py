@@ -33,7 +33,7 @@ from fedkg.task.model import Fit
 from fedkg.task.parallel import parallel_map
 from fedkg.task.registry import get_task
 from fedkg.task.stage import State, Step
-from fedkg.task.trial import measure_gain
+from fedkg.task.trial import Joined, measure_gain
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
 from fedkg_crypto.masks import Masks
@@ -178,7 +178,7 @@ def _gains(
     job: Job, tables: Mapping[str, Any], state: State, fits: Mapping[str, Fit], progress: Progress
 ) -> dict[str, Gain]:
     def gain_of(name: str) -> Gain | None:
-        return measure_gain(job.task, tables[name], job.context, state, fits[name].model)
+        return measure_gain(job.task, tables[name], Joined(job.context, state, fits[name].model))
 
     gains = {}
     with parallel_map(len(tables)) as for_each:

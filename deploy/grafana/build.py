@@ -141,6 +141,9 @@ def silo() -> Dashboard:
                    {"{{dataset}}": f"fedkg_silo_budget_left_ratio{own}"}, BUDGET_COLOURS),
         ],
         [
+            lines("Gain from joining",
+                  "Over a model fitted alone, with its 95% interval. Above zero is better.", "none",
+                  {"{{dataset}} {{metric}}, {{rows}}: {{bound}}": f"fedkg_silo_gain{own}"}),
             lines("Validation",
                   "On the silo's latest rows. For Acc@1 higher is better, for WAPE lower.", "percentunit",
                   {"{{dataset}} {{metric}}: {{model}}": f"fedkg_silo_validation_score{own}"}),

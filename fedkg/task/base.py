@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit, Model
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
-    from fedkg.task.trial import Trial
+    from fedkg.task.trial import Joined, Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
 
 ColumnKind = Literal["number", "text", "time"]
@@ -237,10 +237,8 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     def load(self, folder: Path, card: ModelCard) -> ModelT:
         """Open what `Model.write` wrote."""
 
-    def trial(
-        self, table: TableT, context: Context[SettingsT, PublicT], state: State, model: ModelT
-    ) -> Trial | None:
-        """Answers for held-out rows, with the shared track and without. `model` was fitted on all of them.
+    def trial(self, table: TableT, joined: Joined) -> Trial | None:
+        """Answers for held-out rows, from a model with the shared track and from one without.
 
         A silo measures its gain from joining on these. By default it measures none.
         """

@@ -15,14 +15,25 @@ from numpy.typing import NDArray
 from fedkg.task.base import Task
 from fedkg.task.context import Context
 from fedkg.task.gain import Gain, GainPart
-from fedkg.task.model import Model
 from fedkg.task.stage import State
 
 Array = NDArray[Any]
 MIN_UNITS = 3
 """With fewer, a part has no interval and is left out."""
-_MAX_GROUPS = 50
+_MAX_GROUPS = 30
 _ERROR_RATE = 0.05
+
+
+@dataclass(frozen=True)
+class Joined:
+    """What a silo has from joining."""
+
+    context: Context
+    state: State
+    model: Any
+    """Its personal model, fitted on the whole table."""
+    took_part: bool = True
+    """Whether the state has learnt from the silo's own rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,9 +67,9 @@ class Trial:
     """Whether the metric is the mean of hits and misses."""
 
 
-def measure_gain(task: Task, table: Any, context: Context, state: State, model: Model) -> Gain | None:
-    """`model` is the silo's, fitted on this table and state. None if the task has no trial."""
-    trial = task.trial(table, context, state, model)
+def measure_gain(task: Task, table: Any, joined: Joined) -> Gain | None:
+    """None if the task has no trial."""
+    trial = task.trial(table, joined)
     return None if trial is None else gain_in(trial)
 
 

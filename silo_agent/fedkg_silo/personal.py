@@ -10,7 +10,7 @@ from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
 from fedkg.task.model import Comparison, Model
 from fedkg.task.registry import read_model
-from fedkg.task.trial import measure_gain
+from fedkg.task.trial import Joined, measure_gain
 from fedkg_silo.home import Home
 from fedkg_silo.intake import Intake
 from fedkg_silo.lineage import known_jobs, own_units_guarantee
@@ -122,8 +122,9 @@ class _Refit:
     def _record_gain(self, table: Any, shared: SharedModel, model: Model) -> None:
         """The model is in use by now, so a failure here must not count as the refit's."""
         job, name, gain = shared.job, self.versions.dataset.name, None
+        took_part = self.home.ledger.spent(name) > 0
         try:
-            gain = measure_gain(job.task, table, job.context, shared.state, model)
+            gain = measure_gain(job.task, table, Joined(job.context, shared.state, model, took_part))
         except Exception:
             logs.exception("cannot measure the gain; `silo refresh --gain` tries again", dataset=name)
         fields = {"job": shared.job_hash.hex(), "number": job.spec.number, "gain": gain and gain.model_dump()}

@@ -77,6 +77,7 @@ def story(tmp_path_factory):
         stack.until(lambda: fetch(stack.serving, "/recommend", request, signed), "an answer")
         prometheus.until("fedkg_serve_request_duration_seconds_count > 0")
         prometheus.until("count(fedkg_silo_model_created_timestamp_seconds) == 3")
+        prometheus.until("count(count by (silo) (fedkg_silo_gain)) == 3")
         # Long enough for the rules to have seen the job's end.
         time.sleep(5)
         healthy = time.time()

@@ -12,7 +12,9 @@ import fedkg
 from fedkg.task.gain import over_silos
 from fedkg.task.registry import get_task
 from fedkg.task.tabular.common.additive import WEIGHTS
-from fedkg.task.trial import Outcomes, Trial, gain_in, measure_gain
+from fedkg.task.tabular.data.declared import shared_rows, targets
+from fedkg.task.tabular.personal.metrics import auc
+from fedkg.task.trial import Joined, Outcomes, Trial, gain_in, measure_gain
 from fedkg_silo import personal
 from fedkg_silo.gains import gain_metrics, measured
 from lone_silo import Operator, after_a_job
@@ -75,7 +77,7 @@ def test_neither_model_is_fitted_on_the_rows_that_score_them(jobs, monkeypatch, 
         return fit(self, rows, context, state, previous)
 
     monkeypatch.setattr(type(task), "fit", watched)
-    held_out = measure_gain(task, table, run.context, run.state, run.models["north"]).parts[0].rows
+    held_out = measure_gain(task, table, Joined(run.context, run.state, run.models["north"])).parts[0].rows
     assert [each[1:] for each in fitted] == [(False, None), (True, None)]
     for rows, _, _ in fitted:
         times, earlier = (each.time if name == "poi" else each.day for each in (table, rows))
@@ -85,20 +87,20 @@ def test_neither_model_is_fitted_on_the_rows_that_score_them(jobs, monkeypatch, 
 
 def test_a_silo_gains_from_a_good_shared_model_and_not_from_noise():
     task, rng = get_task("tabular"), np.random.default_rng(0)
-    shared = [{"name": "kind", "kind": "text", "values": [f"k{n}" for n in range(60)]}]
-    kind, effects = rng.integers(60, size=(3, 1500)), rng.normal(0, 2, 60)
+    shared = [{"name": "kind", "kind": "text", "values": [f"k{n}" for n in range(200)]}]
+    kind, effects = rng.integers(200, size=(3, 3000)), rng.normal(0, 2, 200)
     frames = {
         name: pd.DataFrame(
             {"kind": [f"k{n}" for n in own], "label": (rng.logistic(size=len(own)) < effects[own]) * 1}
         )
-        for name, own in {"large": kind[:2].ravel(), "small": kind[2, :150]}.items()
+        for name, own in {"large": kind[:2].ravel(), "small": kind[2, :400]}.items()
     }
-    run = fedkg.simulate("tabular", frames, settings={"shared": shared}, epsilon=8, gain=True)
+    run = fedkg.simulate("tabular", frames, settings={"shared": shared}, epsilon=16, gain=True)
     assert run.gains["small"].sentence.startswith("Joining helped")
     noise = torch.randn(run.state[WEIGHTS].shape, generator=torch.Generator().manual_seed(0))
     table, state = run.tables["small"], {**run.state, WEIGHTS: noise}
     model = task.fit(table, run.context, state, None).model
-    assert not measure_gain(task, table, run.context, state, model).shows_a_gain
+    assert not measure_gain(task, table, Joined(run.context, state, model, took_part=False)).shows_a_gain
 
 
 def test_a_silo_measures_once_for_each_job_or_on_request_and_shows_it(tmp_path):
@@ -126,3 +128,29 @@ def test_a_failed_measurement_costs_the_silo_no_model(tmp_path, monkeypatch):
     monkeypatch.setattr(type(get_task("poi")), "trial", lambda *_: 1 / 0)
     assert personal.catch_up(hub.home, "poi") == 1
     assert not measured(hub.versions.dataset) and not personal.is_behind(hub.home, "poi")
+
+
+def test_without_its_own_influence_a_row_scores_like_one_that_the_shared_model_never_saw():
+    task, rng = get_task("tabular"), np.random.default_rng(0)
+    effects, values = rng.normal(0, 1, 400), [f"k{n}" for n in range(400)]
+
+    def rows(count):
+        kind = rng.integers(400, size=count)
+        return pd.DataFrame(
+            {"kind": np.array(values)[kind], "label": (rng.logistic(size=count) < effects[kind]) * 1}
+        )
+
+    settings = {"shared": [{"name": "kind", "kind": "text", "values": values}]}
+    run = fedkg.simulate("tabular", {"a": rows(6000), "b": rows(100)}, settings=settings, epsilon=20)
+    declaration = task.declaration(run.context.settings)
+    shared = task.shared_model(declaration)
+
+    def auc_of(table, corrected):
+        inputs = shared_rows(table, declaration) | {"target": targets(table, declaration)}
+        scores = shared.scores(run.state, 0, inputs)
+        scores -= corrected * shared.own_influence(run.state, inputs, table.unit.codes)
+        return auc(scores[:, 0], inputs["target"] == 1)
+
+    fresh = auc_of(task.read(rows(30_000)), corrected=False)
+    assert auc_of(run.tables["a"], corrected=False) > fresh + 0.04
+    assert auc_of(run.tables["a"], corrected=True) == pytest.approx(fresh, abs=0.035)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedkg.task.tabular.common.shared_model import SharedModel
     from fedkg.task.tabular.data.table import RowTable
     from fedkg.task.tabular.personal.model import TabularModel
-    from fedkg.task.trial import Trial
+    from fedkg.task.trial import Joined, Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
 
 # The histograms' part of the job's mu². Tuned.
@@ -186,10 +186,10 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
 
         return TabularModel.read(folder, self)
 
-    def trial(self, table: RowTable, context: Context, state: State, model: TabularModel) -> Trial:
+    def trial(self, table: RowTable, joined: Joined) -> Trial:
         from fedkg.task.tabular.trial import trial
 
-        return trial(self, table, context, model)
+        return trial(self, table, joined)
 
     def endpoint(self) -> Endpoint[RowTable, TabularModel]:
         from fedkg.task.tabular.serving import Request, Response, answer, example

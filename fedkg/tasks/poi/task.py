@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
-    from fedkg.task.trial import Trial
+    from fedkg.task.trial import Joined, Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
     from fedkg.tasks.poi.common.catalog import Catalog
     from fedkg.tasks.poi.data.check_ins import CheckIns
@@ -145,10 +145,10 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
 
         return PlaceModel.load(folder, SasRecRanker.load(folder))
 
-    def trial(self, table: CheckIns, context: Context, state: State, model: PlaceModel) -> Trial:
+    def trial(self, table: CheckIns, joined: Joined) -> Trial:
         from fedkg.tasks.poi.report.trial import trial
 
-        return trial(self, table, context, state)
+        return trial(self, table, joined.context, joined.state)
 
     def endpoint(self) -> Endpoint[CheckIns, PlaceModel]:
         from fedkg.tasks.poi.serving import Request, Response, answer, answer_many, example, reads_table

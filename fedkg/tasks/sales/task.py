@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fedkg.task.model import Fit
     from fedkg.task.split import Splittable
     from fedkg.task.stage import Stage, State
-    from fedkg.task.trial import Trial
+    from fedkg.task.trial import Joined, Trial
     from fedkg.task.units import NamedColumns, Units, UnitSpans
     from fedkg.tasks.sales.data.table import SalesTable
     from fedkg.tasks.sales.personal.model import SalesModel
@@ -144,10 +144,10 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
 
         return SalesModel.read(folder)
 
-    def trial(self, table: SalesTable, context: Context, state: State, model: SalesModel) -> Trial:
+    def trial(self, table: SalesTable, joined: Joined) -> Trial:
         from fedkg.tasks.sales.trial import trial
 
-        return trial(self, table, context, state)
+        return trial(self, table, joined.context, joined.state)
 
     def endpoint(self) -> Endpoint[SalesTable, SalesModel]:
         from fedkg.tasks.sales.serving import Request, Response, answer, example, reads_table

@@ -13,6 +13,8 @@ from fedkg.task.units import Rows
 
 WEIGHTS = "additive.weights"
 """[terms, outputs]: the intercept, each number's blank and bins, then each text's categories."""
+LEVERAGE = "additive.leverage"
+"""Like the weights: how far each moved for one unit of its gradient. Only the measured gain reads it."""
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,9 @@ class SharedModel(Protocol):
     def scores(self, state: Mapping[str, Any], seed: int, rows: Rows) -> Array:
         """[rows, outputs]. The state's values may be NumPy arrays."""
 
+    def own_influence(self, state: State, rows: Rows, unit: Array) -> Array | None:
+        """[rows, outputs]: what training on each row's own unit added to its scores. None if unknown."""
+
     def train_locally(self, state: State, seed: int, rows: Rows) -> State:
         """One silo's part in a round of FedAvg."""
 

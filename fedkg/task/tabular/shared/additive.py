@@ -8,7 +8,7 @@ import numpy as np
 
 from fedkg.task.stage import Stage, State
 from fedkg.task.tabular.columns import Declaration, TrainingSettings
-from fedkg.task.tabular.common.additive import WEIGHTS, Terms, additive_scores, term_starts
+from fedkg.task.tabular.common.additive import LEVERAGE, WEIGHTS, Terms, additive_scores, term_starts
 from fedkg.task.tabular.common.objectives import Array, expected, observed
 from fedkg.task.units import Rows
 
@@ -40,10 +40,15 @@ class Additive:
         from fedkg.task.tabular.shared.additive_training import continued
 
         shape = int(term_starts(self.declaration)[-1]), self.declaration.outputs
-        return continued(earlier) if earlier else {WEIGHTS: torch.zeros(shape)}
+        return continued(earlier) if earlier else {name: torch.zeros(shape) for name in (WEIGHTS, LEVERAGE)}
 
     def scores(self, state: Mapping[str, Any], seed: int, rows: Rows) -> Array:
         return additive_scores(self.declaration, state, Terms.of(self.declaration, state).index(rows))
+
+    def own_influence(self, state: State, rows: Rows, unit: Array) -> Array:
+        from fedkg.task.tabular.shared.additive_training import own_influence
+
+        return own_influence(self.declaration, state, rows, unit, _CLIP[self.declaration.objective])
 
     def train_locally(self, state: State, seed: int, rows: Rows) -> State:
         """Minibatch Adagrad."""

@@ -12,16 +12,23 @@ from fedkg.task.context import Context
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.stage import COORDINATOR_ONLY, Batch, Inputs, SparseGradient, Stage, State, Step, Total
 from fedkg.task.tabular.columns import Declaration, Objective
-from fedkg.task.tabular.common.additive import WEIGHTS, Terms, base_scores, term_starts
-from fedkg.task.tabular.common.objectives import Array
+from fedkg.task.tabular.common.additive import (
+    LEVERAGE,
+    WEIGHTS,
+    Terms,
+    additive_scores,
+    base_scores,
+    term_starts,
+)
+from fedkg.task.tabular.common.objectives import Array, expected, observed
 from fedkg.task.tabular.common.scales import CLASS_COUNTS, COUNT_NOISE, COUNTS, Scales
 from fedkg.task.tabular.shared.backfitting import AVERAGED, Backfitting, Design, Observation
-from fedkg.task.units import Unit
+from fedkg.task.units import Rows, Unit
 
 _OPTIMISER, _AVERAGE = f"{COORDINATOR_ONLY}backfitting.", f"{COORDINATOR_ONLY}average."
 _PRECISION, _EARLIER_WEIGHTS = _AVERAGE + "precision", _AVERAGE + "earlier"
 _ROWS_KEPT = 64
-_MAX_LOSS = 4.0
+_MAX_LOSS, _MAX_LEVERAGE = 4.0, 10.0
 # Of the curvature, which is released beside the gradient.
 _CURVATURE_WEIGHT = 0.25
 
@@ -91,16 +98,38 @@ class AdditiveTraining(Stage[tuple[Terms, bool]]):
         return {
             **state,
             WEIGHTS: moved.pop("weights").float(),
+            LEVERAGE: moved["leverage"].clamp(max=_MAX_LEVERAGE).float(),
             **{_OPTIMISER + n: t for n, t in moved.items()},
         }
 
 
 def continued(earlier: State) -> State:
     """Start from the earlier job's weights, and average them into the result by their precision."""
-    state = {WEIGHTS: earlier[WEIGHTS]}
+    state = {WEIGHTS: earlier[WEIGHTS], LEVERAGE: earlier[LEVERAGE]}
     if _PRECISION in earlier:
         state |= {_EARLIER_WEIGHTS: earlier[WEIGHTS], _EARLIER_WEIGHTS + "_precision": earlier[_PRECISION]}
     return state
+
+
+def own_influence(declaration: Declaration, state: State, rows: Rows, unit: Array, clip: float) -> Array:
+    """[rows, outputs]: the part of each row's scores that its own unit's gradient put there.
+
+    This is approximate leave-one-out: each weight moved by its leverage times the unit's clipped gradient.
+    """
+    terms, objective = Terms.of(declaration, state), declaration.objective
+    index, target = terms.index(rows), rows["target"]
+    target = terms.scales.standardised_target(target) if objective == "regression" else target
+    predicted = expected(objective, additive_scores(declaration, state, index))
+    residuals = predicted - observed(objective, target, declaration.outputs)
+    size, units = len(state[WEIGHTS]), unit.max(initial=0) + 1
+    pairs, pair = np.unique(unit.astype(np.int64)[:, None] * size + index, return_inverse=True)
+    (owner, term), gradient = np.divmod(pairs, size), np.zeros((len(pairs), declaration.outputs))
+    np.add.at(gradient, pair, residuals[:, None])
+    squares = np.bincount(owner, np.square(gradient * _term_scales(state)[term, None]).sum(1), units)
+    moves = (
+        -gradient * state[LEVERAGE].numpy()[term] * (clip / np.maximum(np.sqrt(squares), clip))[owner, None]
+    )
+    return np.asarray(sum(moves[column] for column in pair.T))
 
 
 def _add_to_average(state: State, weights: Tensor, precision: float) -> State:

@@ -53,6 +53,8 @@ class Backfitting:
     direction: Array
     evidence: Array
     """A moving average of the Newton targets, from which the priors are chosen."""
+    leverage: Array
+    """How far each weight ends up moving for one unit of its gradient."""
     curvature: Array
     rate: Array
     steps: Array
@@ -60,7 +62,7 @@ class Backfitting:
     @classmethod
     def start(cls, weights: Array) -> Self:
         zeros, rate = np.zeros_like(weights), np.array(_FIRST_RATE)
-        arrays = dict.fromkeys(("velocity", "direction", "evidence"), zeros)
+        arrays = dict.fromkeys(("velocity", "direction", "evidence", "leverage"), zeros)
         return cls(weights=weights, **arrays, curvature=zeros[0], rate=rate, steps=np.array(0.0))
 
     def step(self, design: Design, seen: Observation) -> Self:
@@ -76,7 +78,8 @@ class Backfitting:
         evidence = self.evidence + blend * (newton - self.evidence)
         variance = seen.dispersion / hessian + seen.noise_variance[:, None] / span / np.square(hessian)
         outputs = zip(newton.T, evidence.T, variance.T, strict=True)
-        direction = np.column_stack([_smoothed(design, *each) for each in outputs]) - self.weights
+        smoothed, kept = np.stack([_smoothed(design, *each) for each in outputs], -1)
+        direction = smoothed - self.weights
         # A bin full of a rare class has far more curvature than its count suggests.
         direction = direction.clip(-_MAX_NEWTON_STEP, _MAX_NEWTON_STEP)
         rate, velocity = self.rate, self.velocity
@@ -92,6 +95,7 @@ class Backfitting:
             velocity=velocity,
             direction=direction,
             evidence=evidence,
+            leverage=np.maximum(kept - share[:, None], 0) / hessian,
             curvature=curvature,
             rate=rate,
             steps=np.array(self.steps + 1),
@@ -99,18 +103,23 @@ class Backfitting:
 
 
 def _smoothed(design: Design, newton: Array, evidence: Array, variance: Array) -> Array:
-    """One output's [terms] effects. Each column's have a mean of 0 over the rows."""
-    effects = np.r_[newton[0], np.zeros(len(newton) - 1)]
+    """One output's [terms] effects. Each column's have a mean of 0 over the rows.
+
+    Below them is the weight of each term's own Newton target in its effect.
+    """
+    both = np.zeros((2, len(newton)))
+    effects = both[0]
+    effects[0] = newton[0]
     for column, (start, end) in enumerate(pairwise(design.starts[1:].tolist())):
         if column < len(design.bins):
             end = start + 1 + design.bins[column]
             bins = slice(start + 1, end)
-            effects[bins] = smooth_bins(newton[bins], evidence[bins], variance[bins])
+            both[:, bins] = smooth_bins(newton[bins], evidence[bins], variance[bins])
             # The blank is no neighbour of any bin. Its prior variance is 1.
-            effects[start] = newton[start] / (1 + variance[start])
+            both[:, start] = np.array([newton[start], 1]) / (1 + variance[start])
         else:
-            effects[start:end] = smooth_categories(
+            both[:, start:end] = smooth_categories(
                 *(each[start:end] for each in (newton, evidence, variance))
             )
         effects[start:end] -= np.average(effects[start:end], weights=design.counts[start:end] + 1e-9)
-    return np.asarray(effects)
+    return both

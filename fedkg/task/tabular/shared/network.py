@@ -70,6 +70,9 @@ class Network:
             scores[span] = module(inputs).reshape(len(inputs), -1).numpy()
         return scores
 
+    def own_influence(self, state: State, rows: Rows, unit: Array) -> None:
+        return None
+
     def train_locally(self, state: State, seed: int, rows: Rows) -> State:
         """An epoch of Adam."""
         module, encoder = self.module(state, seed).train(), _Encoder.of(self, state)

@@ -27,18 +27,23 @@ def _covariance(bins: int, walk: float, independent: float) -> Array:
     )
 
 
-def smooth_bins(effects: Array, evidence: Array, variance: Array) -> Array:
-    """The posterior mean given `effects`, under the prior that `evidence` chooses. All are [bins]."""
+def smooth_bins(effects: Array, evidence: Array, variance: Array) -> tuple[Array, Array]:
+    """The posterior mean given `effects`, under the prior that `evidence` chooses. All are [bins].
+
+    Also gives the weight of each bin's own effect in its result.
+    """
     priors = np.array([_covariance(len(effects), *each) for each in product(_WALK_VARIANCES, _BIN_VARIANCES)])
     marginal = priors + np.diag(_CAUTION * variance)
     deviance = np.linalg.slogdet(marginal)[1] + np.linalg.solve(marginal, evidence) @ evidence
     prior = priors[deviance.argmin()]
-    return np.asarray(prior @ np.linalg.solve(prior + np.diag(variance), effects))
+    smoother = np.linalg.solve(prior + np.diag(variance), prior).T
+    return smoother @ effects, smoother.diagonal()
 
 
-def smooth_categories(effects: Array, evidence: Array, variance: Array) -> Array:
+def smooth_categories(effects: Array, evidence: Array, variance: Array) -> tuple[Array, Array]:
     """The same for categories."""
     marginal = _CATEGORY_VARIANCES[:, None] + _CAUTION * variance
     prior = _CATEGORY_VARIANCES[(np.log(marginal) + np.square(evidence) / marginal).sum(1).argmin()]
     mean = np.average(effects, weights=1 / (prior + variance))
-    return np.asarray(mean + (effects - mean) * prior / (prior + variance))
+    kept = prior / (prior + variance)
+    return mean + (effects - mean) * kept, kept
