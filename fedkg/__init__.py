@@ -29,8 +29,9 @@ if TYPE_CHECKING:
     from fedkg.task.units import Units as Units
     from fedkg.tasks.poi.personal.model import PlaceModel as PlaceModel
     from fedkg.tasks.poi.personal.model import Recommendations as Recommendations
-    from fedkg.tasks.sales.personal.model import Forecast as Forecast
+    from fedkg.tasks.sales.personal.backtest import Backtest as Backtest
     from fedkg.tasks.sales.personal.model import SalesModel as SalesModel
+    from fedkg.tasks.sales.personal.results import Forecast as Forecast
     from fedkg.tasks.statistics.common.estimates import Estimates as Estimates
     from fedkg.tasks.statistics.personal.model import StatisticsModel as StatisticsModel
 
@@ -51,7 +52,9 @@ _EXPORTS = {
     "task.tabular.personal.model": ["Predictions", "TabularModel"],
     "task.units": ["Unit", "Units"],
     "tasks.poi.personal.model": ["PlaceModel", "Recommendations"],
-    "tasks.sales.personal.model": ["Forecast", "SalesModel"],
+    "tasks.sales.personal.model": ["SalesModel"],
+    "tasks.sales.personal.results": ["Forecast"],
+    "tasks.sales.personal.backtest": ["Backtest"],
     "tasks.statistics.common.estimates": ["Estimates"],
     "tasks.statistics.personal.model": ["StatisticsModel"],
 }

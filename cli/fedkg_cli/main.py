@@ -22,6 +22,7 @@ _COMMANDS = {
     "split": ("split", "split"),
     "recommend": ("recommend", "recommend"),
     "forecast": ("forecast", "forecast"),
+    "backtest": ("forecast", "backtest"),
     "predict": ("predict", "predict"),
     "serve": ("serve", "serve"),
     "synthesize": ("synthesize", "synthesize"),

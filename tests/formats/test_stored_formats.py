@@ -112,3 +112,19 @@ def test_a_sales_model_forecasts(stored):
     assert np.all(
         np.abs(np.log(model.forecast(rows[:60], rows[60:].drop(columns="sales")).forecast / 50)) < 1.4
     )
+
+
+def test_a_sales_model_forecasts_as_it_did_when_it_was_saved(stored, tmp_path):
+    """The expected figures are those of release 0.1.0."""
+    fedkg.load(stored / "sales-private").save(tmp_path / "saved again")
+    for folder in stored / "sales-private", tmp_path / "saved again":
+        model, day = fedkg.load(folder), np.arange(500)
+        columns = {
+            name: day % 9 // 7 * 3.0 if kind == "number" else "a" for name, kind in model.kinds.items()
+        }
+        sales = (40 + day % 7 * 5 + day % 11) * (day % 13 > 0) * (day > 20)
+        dates = pd.date_range("2024-01-01", periods=500)
+        rows = pd.DataFrame({"series_id": "x", "date": dates, "sales": sales, **columns})
+        result = model.forecast(rows[:480], rows[480::8].drop(columns="sales"))
+        expected = [[64.132, 68.647, 75.383], [54.191, 57.137, 63.424], [80.953, 88.186, 95.206]]
+        np.testing.assert_allclose([result.forecast, result.lower, result.upper], expected, rtol=1e-4)

@@ -11,13 +11,14 @@ from fedkg.simulation import train_without_privacy
 from fedkg.task.registry import get_task
 from fedkg.task.stage import Total
 from fedkg.tasks.sales.common import network
-from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR
 from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.config import PRIOR_MEAN, PRIOR_STD_FACTOR, SalesSettings
 from fedkg.tasks.sales.data.tables import read
 from fedkg.tasks.sales.personal import fitting, student
 from fedkg.tasks.sales.personal.calibration import Calibration
+from fedkg.tasks.sales.personal.features import Features
 from fedkg.tasks.sales.personal.metrics import wape
+from fedkg.tasks.sales.personal.panels import PanelLoader
 from fedkg.tasks.sales.personal.splits import ValidationSplit
 
 
@@ -83,10 +84,14 @@ def test_a_job_continues_only_one_with_the_same_inputs(job):
         )
 
 
+def split_and_windows(table, schema):
+    split, features = ValidationSplit.sample(table, schema, seed=0), Features(schema)
+    return split, split.windows(PanelLoader(table, features.columns), features.windows)
+
+
 def test_a_training_window_stops_short_of_the_validation_periods(job, tables):
     schema = FeatureSchema.shared(job.context.settings)
-    split = ValidationSplit.sample(tables[0], schema, seed=0)
-    windows = split.windows(schema, NO_PRIOR)
+    split, windows = split_and_windows(tables[0], schema)
     early = windows["origin"] < split.cutoff
     periods = windows["origin"][:, None] + np.arange(schema.horizon)
     assert (periods[early] >= split.cutoff).any()
@@ -95,7 +100,7 @@ def test_a_training_window_stops_short_of_the_validation_periods(job, tables):
 
 def test_each_head_follows_its_own_blend_of_true_and_soft_labels(job, tables):
     schema = FeatureSchema.shared(job.context.settings)
-    windows = ValidationSplit.sample(tables[0], schema, seed=0).windows(schema, NO_PRIOR)
+    windows = split_and_windows(tables[0], schema)[1]
     windows |= {"target": 1.3 * windows["baseline"], "soft_label": 0.8 * windows["baseline"]}
     factors = np.median(
         network.forward_numpy(student.train(windows, seed=0, step_factor=0.5), windows), axis=(0, 1)

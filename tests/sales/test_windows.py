@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fedkg.tasks.sales.common import network
+from fedkg.tasks.sales.common.asof_features import AsOfFeatures
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS, Calendar
+from fedkg.tasks.sales.common.panel import Panel
 from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR
 from fedkg.tasks.sales.common.series import Column, FeatureSchema
 from fedkg.tasks.sales.common.tcn import TCN, huber_loss
@@ -46,14 +48,18 @@ def messy(rng, schema, count, size=100.0):
 
 
 def schema_of(frequency):
-    return FeatureSchema(frequency=frequency, horizon=5, columns=COLUMNS)
+    return FeatureSchema(frequency=frequency, horizon=5, columns=COLUMNS, version=2)
+
+
+def windows_of(panel, schema, origins, leads):
+    return build_windows(AsOfFeatures(schema.encode(panel), schema, NO_PRIOR, origins, leads))
 
 
 @quickly
 @given(frequencies, st.integers(0, 1000), st.floats(0, 1))
 def test_no_past_only_value_informs_its_own_period_or_earlier_ones(frequency, seed, place):
     schema, rng = schema_of(frequency), np.random.default_rng(seed)
-    count = 800 if frequency == "daily" else 60
+    count = 800 if frequency == "daily" else min(60, 5 * schema.grid.year)
     days, sales, cells = messy(rng, schema, count)
     _, other_sales, other_cells = messy(rng, schema, count, size=1e4)
     later = np.arange(count) >= (row := int(place * (count - 1)))
@@ -61,13 +67,13 @@ def test_no_past_only_value_informs_its_own_period_or_earlier_ones(frequency, se
         name: np.where(later, other_cells[name], cells[name]) for name in ("customers", "weather")
     }
     one, other = (
-        schema.series(days, sales, cells),
-        schema.series(days, np.where(later, other_sales, sales), changed),
+        Panel.of_series(schema.grid, days, sales, cells),
+        Panel.of_series(schema.grid, days, np.where(later, other_sales, sales), changed),
     )
     origin = int(schema.grid.period(days)[row]) - one.calendar.start
     # Enough origins that neighbours share a fit, and some after the change.
-    origins = np.arange(max(origin - 20, 0), min(origin + 10, len(one.sales)))
-    before, after = (build_windows(series, schema, NO_PRIOR, origins, 5) for series in (one, other))
+    origins = np.arange(max(origin - 20, 0), min(origin + 10, one.sales.shape[1]))
+    before, after = (windows_of(series, schema, origins, 5) for series in (one, other))
     for name in INPUTS:
         kept = origins <= origin
         np.testing.assert_allclose(before[name][kept], after[name][kept], rtol=1e-4, atol=1e-4, err_msg=name)
@@ -80,8 +86,8 @@ def test_no_past_only_value_informs_its_own_period_or_earlier_ones(frequency, se
 )
 def test_windows_are_finite_whatever_the_rows(frequency, seed, count, size):
     schema = schema_of(frequency)
-    series = schema.series(*messy(np.random.default_rng(seed), schema, count, size))
-    windows = build_windows(series, schema, NO_PRIOR, np.arange(len(series.sales)), 5)
+    series = Panel.of_series(schema.grid, *messy(np.random.default_rng(seed), schema, count, size))
+    windows = windows_of(series, schema, np.arange(series.sales.shape[1]), 5)
     assert all(np.isfinite(values).all() for values in windows.values())
     assert (windows["baseline"] >= 0).all()
 
@@ -90,7 +96,7 @@ def test_a_window_does_not_depend_on_the_unit_of_sales():
     schema = schema_of("daily")
     days, sales, cells = messy(np.random.default_rng(0), schema, 100)
     small, large = (
-        build_windows(schema.series(days, sales * k, cells), schema, NO_PRIOR, np.array([90]), 5)
+        windows_of(Panel.of_series(schema.grid, days, sales * k, cells), schema, np.array([90]), 5)
         for k in (1, 1e6)
     )
     for name in ("past", "summary", "future", "baseline", "target"):
@@ -102,8 +108,8 @@ def test_a_window_does_not_depend_on_the_unit_of_sales():
 def trained():
     """Windows, and a network with random weights throughout."""
     schema, generator = schema_of("daily"), torch.Generator().manual_seed(0)
-    series = schema.series(*messy(np.random.default_rng(0), schema, 100))
-    windows = build_windows(series, schema, NO_PRIOR, np.array([50, 90]), 5)
+    series = Panel.of_series(schema.grid, *messy(np.random.default_rng(0), schema, 100))
+    windows = windows_of(series, schema, np.array([50, 90]), 5)
     module = TCN(network.layer_shapes(windows, channels=4, hidden=8, outputs=2), seed=0).requires_grad_(False)
     for weight in module.parameters():
         weight.normal_(generator=generator)

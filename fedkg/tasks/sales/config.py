@@ -9,6 +9,7 @@ from fedkg.tables.names import key
 
 # Names in the shared state.
 TEACHER, PRIOR_MEAN, PRIOR_STD_FACTOR = "teacher", "profile.mean", "profile.spread"
+CATEGORY_SUMS, CATEGORY_PRECISION = "category.sums", "category.precision"
 MIN_STD_FACTOR = 0.25  # Tuned.
 
 Frequency = Literal["daily", "weekly", "monthly", "four-weekly", "quarterly"]
@@ -20,6 +21,7 @@ PERIOD_NAMES: dict[Frequency, str] = {
     "quarterly": "quarter",
 }
 Name = Annotated[str, Field(min_length=1, max_length=200)]
+Country = Annotated[str, Field(pattern=r"^[A-Za-z]{2,3}(-[A-Za-z0-9 ]{1,30})?$")]
 _DEFAULT_HORIZON = {"daily": 28, "weekly": 8, "four-weekly": 6, "monthly": 6, "quarterly": 4}
 
 
@@ -53,6 +55,12 @@ class SalesSettings(Settings):
     known_ahead: tuple[Name, ...] = Field(default=(), max_length=64)
     """Every other column is past-only: it is read only for periods before a forecast."""
     shared: tuple[SharedColumn, ...] = Field(default=(), max_length=64)
+    category: Name | None = None
+    """A shared text column, such as the department, by which yearly shapes and effects are released."""
+    category_buckets: int = Field(default=1024, ge=1, le=4096)
+    """Its labels are hashed into this many groups. Empty ones cost no accuracy."""
+    holidays: tuple[Country, ...] = Field(default=(), max_length=16)
+    """Countries or regions, such as DE or DE-BY, whose public holidays the personal models may use."""
     rounds: int = Field(default=6, ge=1, le=200)
     steps: int = Field(default=8, ge=1, le=100)
     """The teacher's steps in each round."""
@@ -68,7 +76,20 @@ class SalesSettings(Settings):
             raise ValueError("sales is what is forecast, so it cannot be a shared or known-ahead column")
         if sum(column.width for column in self.shared) > 512:
             raise ValueError("the shared columns need more than 512 inputs; use fewer columns or buckets")
+        if self.category and self.category_column is None:
+            raise ValueError(f"the category {self.category!r} must be a shared text column")
+        if self.holidays:
+            from fedkg.tasks.sales.common.public_holidays import check_country
+
+            for country in self.holidays:
+                check_country(country)
         return self
+
+    @property
+    def category_column(self) -> str | None:
+        """The category as `shared` spells it."""
+        texts = (column.name for column in self.shared if column.kind == "text")
+        return next((name for name in texts if self.category and key(name) == key(self.category)), None)
 
     def is_known_ahead(self, name: str) -> bool:
         return key(name) in map(key, self.known_ahead)

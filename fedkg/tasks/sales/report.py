@@ -10,6 +10,7 @@ from fedkg.reports.section import Figure, Section, counted
 from fedkg.task.context import Context
 from fedkg.task.stage import State
 from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.panel import Panel
 from fedkg.tasks.sales.common.seasonal_profile import COMPONENTS, DesignMatrix
 from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.common.windows import Windows, select
@@ -18,7 +19,7 @@ from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import metrics, rademacher
 from fedkg.tasks.sales.personal.model import SalesModel
-from fedkg.tasks.sales.personal.splits import SeriesLoader, ValidationSplit
+from fedkg.tasks.sales.personal.splits import ValidationSplit
 
 _MAX_SERIES, _SAMPLE_ROWS = 24, 7
 
@@ -35,11 +36,11 @@ class _Backtest:
 
     def scores(self) -> list[float]:
         actual, (forecast, lower, upper) = self.test["sales"], self.predictions
-        loader = SeriesLoader(self.table, self.model.trial.schema)
+        earlier = self.model.trial.schema.grid.period(self.table.day) < self.test["origin"].min()
         by_series, peaks = [], np.zeros(actual.shape, bool)
         for index in np.unique(self.test["series"]):
-            own, series = self.test["series"] == index, loader.series(index)
-            history = series.sales[: max(self.test["origin"][own][0] - series.calendar.start, 0)]
+            own, rows = self.test["series"] == index, slice(*self.table.starts[index : index + 2])
+            history = self.table.sales[rows][earlier[rows]]
             pair = actual[own], forecast[own]
             by_series.append([metrics.rmsse(*pair, history), metrics.r_squared(*pair)])
             peaks[own] = metrics.peaks(actual[own])
@@ -76,7 +77,7 @@ def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _
     if not validated:
         return None
     chosen = np.random.default_rng(seed).permutation(validated)[:series].tolist()
-    windows = model.trial.windows(replace(split, origins={i: split.origins[i] for i in chosen}).windows)
+    windows = model.trial.windows(replace(split, origins={i: split.origins[i] for i in chosen}))
     held_out = windows["origin"] >= split.cutoff
     test = select(windows, held_out)
     return _Backtest(table, model, select(windows, ~held_out), test, model.trial.predict(test))
@@ -181,9 +182,9 @@ def released_sections(context: Context, state: State) -> list[Section]:
     # Any year would do: only Easter and the weekdays move.
     first = grid.period(np.array(["2024-01-01"], "datetime64[D]").astype(int))
     days = grid.first_day(first + np.arange(grid.year - 1)).astype(int)
-    series = schema.series(days, np.ones(len(days)), {})
+    series = schema.encode(Panel.of_series(grid, days, np.ones(len(days)), {}))
     dates, design = series.calendar, DesignMatrix(series, schema)
-    weighted = design.columns * np.asarray(state[PRIOR_MEAN])[: len(design.component)]
+    weighted = design.columns[0] * np.asarray(state[PRIOR_MEAN])[: len(design.component)]
     effects = {name: weighted[:, design.component == i].sum(axis=1) for i, name in enumerate(COMPONENTS)}
     cycles = {
         "weekday, with Monday as 1": (effects["week"], dates.weekday),

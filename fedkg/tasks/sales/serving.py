@@ -1,11 +1,11 @@
-"""`POST /forecast`: one series' coming periods."""
+"""`POST /forecast`: one series' coming periods, the silo's totals, or a backtest."""
 
 import datetime
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, StrictFloat
+from pydantic import Field, StrictFloat, StrictInt, model_validator
 
 from fedkg.errors import InputError
 from fedkg.service.settings import Settings
@@ -14,8 +14,12 @@ from fedkg.tables.options import Kind
 from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.personal.backtest import DEFAULT_ORIGINS, MAX_ORIGINS, Backtest
 from fedkg.tasks.sales.personal.model import SalesModel
+from fedkg.tasks.sales.personal.planning import MAX_SCENARIOS
+from fedkg.tasks.sales.personal.results import MAX_QUANTILES, Forecast
 
+_MAX_ROWS, _MAX_ANSWERS = 2_000_000, 100_000  # Forecasts that one request may compute, and be sent.
 Text = Annotated[str, Field(max_length=1000)]
 
 
@@ -31,13 +35,44 @@ class PastRow(FutureRow):
 
 
 class Request(Settings):
-    series_id: Text
-    future: list[FutureRow] = Field(min_length=1, max_length=1100, description="With known-ahead columns.")
+    series_id: Text | None = Field(default=None, description="Without it, all of the silo's series.")
+    future: list[FutureRow] | None = Field(
+        default=None, min_length=1, max_length=1100, description="With known-ahead columns."
+    )
+    horizon: StrictInt | None = Field(
+        default=None, ge=1, le=1100, description="In place of `future`: the periods after the history."
+    )
     history: list[PastRow] | None = Field(
         default=None,
         max_length=10_000,
         description="By default the silo's own rows of the series. May be empty.",
     )
+    quantiles: list[StrictFloat] = Field(default_factory=list, max_length=MAX_QUANTILES)
+    total: bool = Field(default=False, description="Add up the dates, as over a lead time.")
+    by: Text | None = Field(default=None, description='Add up the series by this column, or "all".')
+    scenarios: dict[Text, Annotated[dict[Text, StrictFloat | Text], Field(max_length=500)]] = Field(
+        default_factory=dict,
+        max_length=MAX_SCENARIOS,
+        description='Changes to known-ahead columns, as in {"cut": {"price": "-10%"}}.',
+    )
+    backtest: bool = Field(default=False, description="Score the history's last periods; forecast nothing.")
+    origins: StrictInt | None = Field(
+        default=None, ge=1, le=MAX_ORIGINS, description="A backtest's forecasts."
+    )
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if self.future and self.horizon:
+            raise ValueError("give future or horizon, not both")
+        if self.series_id is None and (self.future or self.history is not None):
+            raise ValueError("future and history need a series_id")
+        if self.series_id is None and not (self.by or self.backtest):
+            raise ValueError("give a series_id, or ask for totals with by")
+        if self.backtest and (self.future or self.quantiles or self.total or self.by or self.scenarios):
+            raise ValueError("a backtest takes only series_id, history, horizon and origins")
+        if self.origins and not self.backtest:
+            raise ValueError("origins are for a backtest")
+        return self
 
 
 class ForecastRow(Settings):
@@ -45,12 +80,26 @@ class ForecastRow(Settings):
     forecast: float
     lower: float
     upper: float
+    quantiles: dict[str, float] | None = Field(default=None, description="By level.")
+    last_date: datetime.date | None = Field(default=None, description="Of a total over dates.")
+    label: str | None = Field(default=None, description="Of a total by a column.")
+    scenario: str | None = None
+
+
+class BacktestRow(Settings):
+    method: str
+    wape: float | None
+    bias: float | None
+    rmsse: float | None
+    coverage: float | None
+    rows: int
 
 
 class Response(Settings):
-    series_id: str
+    series_id: str | None
     history_rows: int = Field(description="0 for a new series, which gets the silo's typical sales.")
     forecasts: list[ForecastRow] = Field(description="By date, each with an 80% interval.")
+    backtest: list[BacktestRow] | None = None
 
 
 def example(model: SalesModel | None) -> dict[str, Any]:
@@ -68,16 +117,62 @@ def reads_table(request: Request) -> bool:
 
 
 def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
-    if request.history is None:
-        history = table.only(request.series_id)
+    name = request.series_id
+    if name is None:
+        history = table
+    elif request.history is None:
+        history = table.only(name)
     else:
-        history = model.without_erased(_table(model, request.series_id, request.history))
-    result = model.forecast_tables(
-        for_personal_use(history), _table(model, request.series_id, request.future)
+        history = model.without_erased(_table(model, name, request.history))
+    horizon = len(request.future) if request.future else request.horizon or model.forecaster.schema.horizon
+    repeats = (request.origins or DEFAULT_ORIGINS) if request.backtest else 1 + len(request.scenarios)
+    _require_at_most(len(history.series) * horizon * repeats, _MAX_ROWS)
+    count, history = len(history), for_personal_use(history)
+    if request.backtest:
+        scores = _scores(model.backtest_table(history, horizon, request.origins))
+        return Response(series_id=name, history_rows=count, forecasts=[], backtest=scores)
+    future = (
+        _table(model, name or "", request.future)
+        if request.future
+        else model.following_rows(history, horizon)
     )
-    rows = zip(result.day.tolist(), result.forecast, result.lower, result.upper, strict=True)
-    forecasts = [ForecastRow(date=day, forecast=mean, lower=low, upper=high) for day, mean, low, high in rows]
-    return Response(series_id=request.series_id, history_rows=len(history), forecasts=forecasts)
+    result = model.forecast_tables(
+        history,
+        future,
+        quantiles=request.quantiles,
+        total=request.total,
+        by=request.by,
+        scenarios=request.scenarios,
+    )
+    _require_at_most(len(result.day) * (1 + len(result.quantiles) // 4), _MAX_ANSWERS)
+    return Response(series_id=name, history_rows=count, forecasts=_rows(result, labelled=bool(request.by)))
+
+
+def _require_at_most(count: int, limit: int) -> None:
+    if count > limit:
+        raise InputError(f"{count:,} forecasts are over a request's limit of {limit:,}; use fedkg forecast")
+
+
+def _rows(result: Forecast, *, labelled: bool) -> list[ForecastRow]:
+    names = {"date": "day", "last_date": "last_day", **({"label": "series_id"} if labelled else {})}
+    names |= {name: name for name in ("forecast", "lower", "upper", "scenario")}
+    columns = {
+        name: found.tolist() for name, own in names.items() if (found := getattr(result, own)) is not None
+    }
+    if result.quantiles:
+        by_row = np.transpose(list(result.quantiles.values())).tolist()
+        columns["quantiles"] = [dict(zip(map(str, result.quantiles), row, strict=True)) for row in by_row]
+    return [
+        ForecastRow(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)
+    ]
+
+
+def _scores(result: Backtest) -> list[BacktestRow]:
+    """JSON has no NaN, so a score that does not apply is null."""
+    columns = {name: [x if x == x else None for x in own.tolist()] for name, own in result.columns().items()}
+    return [
+        BacktestRow.parse(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)
+    ]
 
 
 def _table(model: SalesModel, series_id: str, rows: Sequence[FutureRow]) -> SalesTable:

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, get_args
 from fedkg.tables.names import key
 from fedkg.task.base import Baseline, ColumnKind, Endpoint, Task
 from fedkg.task.options import Option
-from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_STD_FACTOR, Frequency, SalesSettings
+from fedkg.tasks.sales.config import (
+    CATEGORY_PRECISION,
+    CATEGORY_SUMS,
+    MIN_STD_FACTOR,
+    PRIOR_STD_FACTOR,
+    Frequency,
+    SalesSettings,
+)
 
 if TYPE_CHECKING:
     from fedkg.reports.section import Section
@@ -47,6 +54,8 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
     setting_options = (
         Option("horizon", "how many periods ahead to forecast.", int),
         Option("known_ahead", "columns known in advance.", list),
+        Option("category", "the shared text column by which seasons and effects are released."),
+        Option("holidays", "countries or regions whose public holidays to use, as in DE-BY.", list),
     )
     column_kinds: Mapping[str, ColumnKind | None] = {
         "series_id": "text",
@@ -130,7 +139,11 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         )
 
     def state_bounds(self) -> Mapping[str, tuple[float, float]]:
-        return {PRIOR_STD_FACTOR: (MIN_STD_FACTOR, 1.0)}
+        return {
+            PRIOR_STD_FACTOR: (MIN_STD_FACTOR, 1.0),
+            CATEGORY_SUMS: (-1e9, 1e9),
+            CATEGORY_PRECISION: (0.0, 1e9),
+        }
 
     def fit(
         self, table: SalesTable, context: Context, state: State | None, previous: SalesModel | None

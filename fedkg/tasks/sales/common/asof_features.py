@@ -1,8 +1,12 @@
 """Level, seasonal effects and residuals as of each forecast origin, from a profile fitted no later."""
 
+from functools import cached_property
+
 import numpy as np
 
 from fedkg.tasks.sales.common.calendar import Array, one_hot
+from fedkg.tasks.sales.common.occurrence import occurrence
+from fedkg.tasks.sales.common.panel import gather, masked_median
 from fedkg.tasks.sales.common.seasonal_profile import COMPONENTS, Prior, SeasonalProfile
 from fedkg.tasks.sales.common.series import FeatureSchema, Series
 
@@ -12,67 +16,97 @@ _OTHER_HALF_LIVES = np.array([1 / 28, 1 / 8, 1 / 4, 1, 2, 5, 50])  # Tuned; mult
 _TINY = 1e-30
 
 
-class AsOfFeatures:
-    """Arguments and results have the origin on axis 0. Periods are given as indices into the series."""
+def without_spikes(values: Array, valid: Array, count: int) -> Array:
+    """Winsorise at a Hampel bound on the logs of the first `count` values of the last axis.
 
-    def __init__(self, series: Series, schema: FeatureSchema, prior: Prior, origins: Array) -> None:
-        self._calendar, self._origins = series.calendar, origins[:, None]
+    One bulk order would otherwise lift a mean for weeks. Up to twice the median is never a spike.
+    """
+    logs, valid = np.log(values[..., :count] + _TINY), (valid & (values > 0))[..., :count]
+    median = masked_median(logs, valid)
+    bound = median + np.maximum(5 * masked_median(np.abs(logs - median), valid), np.log(2))
+    return np.where(valid.any(axis=-1, keepdims=True), np.minimum(values, np.exp(bound.clip(max=99))), values)
+
+
+class AsOfFeatures:
+    """Results are [series, origins, ...]. Periods are indices into the panel, shaped [origins, ...]."""
+
+    def __init__(
+        self, series: Series, schema: FeatureSchema, prior: Prior, origins: Array, leads: int
+    ) -> None:
+        """`origins` ascend. Lead 0 is the origin itself."""
+        self.series, self.schema, self.origins = series, schema, origins[:, None]
+        self.targets = (self.origins + np.arange(leads)).clip(max=series.sales.shape[1] - 1)
         profile = SeasonalProfile(series, schema, prior)
         origins_per_fit = min(-(-len(origins) // _TARGET_FITS), _MAX_ORIGINS_PER_FIT)
         self._fit = np.arange(len(origins))[:, None] // origins_per_fit
         coefficients, residuals = profile.fit(origins[::origins_per_fit])
-        by_component = one_hot(profile.design.component, len(COMPONENTS)).T * coefficients[:, None]
-        flat = by_component.reshape(-1, coefficients.shape[1]) @ profile.design.columns.T
-        self._components = flat.reshape(len(coefficients), len(COMPONENTS), -1).clip(-15, 15)
-        self._effect = self._components.sum(axis=1)
-        self._residuals = np.zeros(self._effect.shape, np.float32)
-        self._residuals[:, profile.sold] = residuals.clip(-1, 1)
-        self.sold = np.zeros(len(series.sales), bool)
-        self.sold[profile.sold] = True
+        count, fits, regressors = coefficients.shape
+        by_component = one_hot(profile.design.component, len(COMPONENTS)).T * coefficients[:, :, None]
+        flat = by_component.reshape(count, -1, regressors) @ profile.design.columns.mT
+        self._components = flat.reshape(count, fits, len(COMPONENTS), -1).clip(-15, 15).mT
+        self._effect = self._components.sum(axis=-1)
+        self._residuals = residuals.clip(-1, 1).astype(np.float32)
+        self.sold = profile.sold
         self._sales = np.where(self.sold, series.sales, 1)
-        self.periods_sold = np.searchsorted(profile.sold, origins)
-        self._estimate_levels(np.r_[0, profile.sold])
+        self.periods_sold: Array = (np.cumsum(self.sold, axis=1) - self.sold)[:, origins]
+        self._estimate_levels()
+        self.probability = occurrence(series, schema, self.sold, origins, self.targets)
+        self.effects = self._components[:, self._fit, self.targets] - self._recent[:, :, None]
+        """Each component's effect on log sales, less its recent mean. [series, origins, leads, components]"""
+        self.baseline = (self.probability * np.exp(self.effects.sum(axis=-1).clip(-3, 3))).astype(np.float32)
+        """The hurdle model's forecast, in units of `scale`. [series, origins, leads]"""
 
-    def _estimate_levels(self, sold: Array) -> None:
+    def _estimate_levels(self) -> None:
         """Exponentially weighted means of seasonally adjusted sales, over the periods with sales only."""
-        grid, count = self._calendar.grid, self.periods_sold[:, None]
-        lag = np.arange(grid.year)
-        valid, periods = count > lag, sold[(count - lag).clip(0)]
+        grid, count = self.schema.grid, self.periods_sold[..., None]
+        lag, own = np.arange(grid.year), np.arange(len(count))[:, None, None]
+        valid = count > lag
+        periods = gather(np.argsort(~self.sold, axis=1, kind="stable"), (count - lag - 1).clip(0))
         weights = 0.5 ** (lag[:, None] / np.r_[grid.half_life, grid.month * _OTHER_HALF_LIVES])
-        adjusted = self._sales[periods] / np.exp(self._effect[self._fit, periods]) * valid
+        adjusted = self._sales[own, periods] / np.exp(self._effect[own, self._fit, periods]) * valid
+        if self.schema.version > 1:
+            recent = 2 * grid.month
+            adjusted[..., :recent] = without_spikes(adjusted[..., :recent], valid[..., :recent], recent)
         levels = adjusted @ weights / (valid @ weights + _TINY)
-        self._level = levels[:, :1]
-        self.level_ratios = np.log((levels[:, 1:] + _TINY) / (self._level + _TINY)).clip(-1, 1)
-        valid, periods = valid[:, : grid.month, None], periods[:, : grid.month]
-        self._recent = (self._components[self._fit, :, periods] * valid).sum(1) / valid.sum(1).clip(1)
-        self.scale = self._level[:, 0] * np.exp(self._recent.sum(axis=1))
+        self._level = levels[..., :1]
+        self.level_ratios = np.log((levels[..., 1:] + _TINY) / (self._level + _TINY)).clip(-1, 1)
+        valid, periods = valid[..., : grid.month, None], periods[..., : grid.month]
+        self._recent = (self._components[own, self._fit, periods] * valid).sum(2) / valid.sum(2).clip(1)
+        self.scale = self._level[..., 0] * np.exp(self._recent.sum(axis=-1))
+        """The series' typical sales at the origin, or 0 if it has sold nothing yet."""
 
-    def seasonal_effects(self, targets: Array) -> Array:
-        """Each component's effect on log sales, less its recent mean. [origins, leads, components]"""
-        return np.asarray(self._components[self._fit, :, targets] - self._recent[:, None])
+    def effect_within_year(self) -> Array:
+        """The effect on log sales of all but the time of year. [series, origins, periods]
+
+        For periods of a week or more, the time of the month is part of the time of year.
+        """
+        parts = [name == "columns" or (name != "year" and self.schema.grid.week > 1) for name in COMPONENTS]
+        return np.asarray((self._components @ np.array(parts, np.float32))[:, self._fit[:, 0]])
 
     def log_residuals(self, periods: Array) -> Array:
         """Log sales less the log level and the seasonal effect, or 0 without sales."""
-        logs = np.log(self._sales[periods]) - np.log(self._level + _TINY) - self._effect[self._fit, periods]
-        return np.asarray(logs.clip(-1, 1) * self.sold[periods])
+        logs = np.log(self._sales[:, periods]) - np.log(self._level + _TINY)
+        return np.asarray((logs - self._effect[:, self._fit, periods]).clip(-1, 1) * self.sold[:, periods])
 
-    def weekday_residuals(self, targets: Array) -> Array:
-        """The profile's mean residual on the same weekday of the last 12 weeks. [origins, leads]"""
-        week = self._calendar.grid.week
-        last_week = self._origins - week + np.arange(week)
+    @cached_property
+    def weekday_residuals(self) -> Array:
+        """The profile's mean residual on the same weekday of the last 12 weeks. [series, origins, leads]"""
+        week = self.schema.grid.week
+        last_week = self.origins - week + np.arange(week)
         means = self._mean_residual(last_week[..., None] - week * np.arange(12))
-        return np.take_along_axis(means, (targets - self._origins) % week, axis=1)
+        return np.take_along_axis(means, ((self.targets - self.origins) % week)[None], axis=-1)
 
-    def yearly_residuals(self, targets: Array) -> Array:
-        """The profile's mean residual on the matching date in earlier years. [origins, leads, rules]"""
-        return self._mean_residual(self._calendar.yearly_lags[targets])
+    @cached_property
+    def yearly_residuals(self) -> Array:
+        """The profile's mean residual on that date in earlier years. [series, origins, leads, rules]"""
+        return self._mean_residual(self.series.calendar.yearly_lags[self.targets])
 
     def _mean_residual(self, periods: Array) -> Array:
         """Exponentially weighted over the last axis, latest first, and shrunk to zero if few are usable."""
         shape = (-1,) + (1,) * (periods.ndim - 1)
-        usable = (periods >= 0) & (periods < self._origins.reshape(shape))
-        periods = periods * usable
-        usable &= self.sold[periods]
-        weights = 0.8 ** np.arange(periods.shape[-1])
-        residuals = self._residuals[self._fit.reshape(shape), periods]
+        earlier = (periods >= 0) & (periods < self.origins.reshape(shape))
+        periods = periods * earlier
+        usable = (earlier & self.sold[:, periods]).astype(np.float32)
+        weights = (0.8 ** np.arange(periods.shape[-1])).astype(np.float32)
+        residuals = self._residuals[:, self._fit.reshape(shape), periods]
         return np.asarray((residuals * usable) @ weights / (usable @ weights + 0.5))

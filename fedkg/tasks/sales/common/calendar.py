@@ -112,6 +112,9 @@ class Calendar:
         self.year_phase = (self.days - self.years).astype(np.int64) / DAYS_PER_YEAR
         self.from_december_10 = (np.rint(self.year_phase * DAYS_PER_YEAR).astype(np.int64) - 343) % 365
         self.from_easter = (self.days - _easter_sundays(self.years)).astype(np.int64)
+        week = (self.from_easter + 13) // 7
+        self.easter_week = np.where((week >= 0) & (week < 3), week, -1)
+        """0 in the week before Holy Week, 1 in it, 2 in the week after it, or else -1."""
 
     @cached_property
     def terms(self) -> dict[str, Term]:
@@ -153,6 +156,22 @@ class Calendar:
             "christmas": one_hot(self.from_december_10 // 8, 4),
             "easter": np.abs(self.from_easter + 2) < 5,
         }
+
+    @cached_property
+    def matching_periods(self) -> Array:
+        """One of `yearly_lags` for each earlier year, with Easter matched to Easter. [periods, years]"""
+        lags = self.yearly_lags[:, min(self.grid.week - 1, 1)]
+        if self.grid.year < 52:
+            return np.asarray(lags)
+        back = np.arange(1, MAX_HISTORY_YEARS)
+        # Days from the lag to that year's Easter, less the same for the period itself: whole weeks.
+        sunday = _easter_sundays(self.years[:, None] - back)
+        from_easter = (self.grid.first_day(self.start + lags) - sunday).astype(np.int64)
+        week = (from_easter + 13) // 7
+        to_easter = (self.from_easter[:, None] - from_easter) // 7
+        out_of_easter = np.select([week == 0, week == 1, week == 2], [-1, -2, 1], 0)
+        shift = np.where(self.easter_week[:, None] >= 0, to_easter, out_of_easter)
+        return np.asarray(lags + self.grid.week * shift)
 
     @cached_property
     def yearly_lags(self) -> Array:

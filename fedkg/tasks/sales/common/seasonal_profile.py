@@ -1,14 +1,15 @@
 """The seasonal profile: a ridge regression of log sales on the calendar and the known-ahead columns.
 
-It is fitted on the periods with sales. Both sides are detrended by their trailing mean, so a drifting level
-does not bias it, and a fit at some origin reads nothing from that origin on.
+It is fitted to each series, on the periods with sales. Both sides are detrended by their trailing mean, so a
+drifting level does not bias it, and a fit at some origin reads nothing from that origin on.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fedkg.tasks.sales.common.calendar import Array, Term, one_hot
+from fedkg.tasks.sales.common.calendar import Array, Calendar, Term, one_hot
+from fedkg.tasks.sales.common.panel import over_marked, trailing_mean
 from fedkg.tasks.sales.common.series import FeatureSchema, Series
 
 COMPONENTS = ("week", "month", "year", "columns")
@@ -21,6 +22,7 @@ class Prior:
     """The Gaussian prior of the shared terms' coefficients, which come first. The rest have mean zero."""
 
     mean: Array
+    """[regressors], or [series, regressors]."""
     std_factor: float = 1.0
     """Scales those terms' `prior_std`. It is small where the consortium's series are much alike."""
 
@@ -28,85 +30,96 @@ class Prior:
 NO_PRIOR = Prior(np.zeros(0, np.float32))
 
 
-def _trailing_mean(values: Array, count: int) -> Array:
-    """The mean of up to `count` earlier rows. The first row has none, and gets itself."""
-    sums = np.cumsum(values, axis=0)
-    sums[count:] -= sums[:-count].copy()
-    counts = np.minimum(np.arange(1, len(values)), count).astype(values.dtype)
-    return np.concatenate([values[:1], (sums[:-1].T / counts).T])
-
-
-def _channel_terms(series: Series, values: Array, numeric: bool) -> dict[str, Term]:
+def _channel_terms(calendar: Calendar, values: Array, numeric: bool) -> dict[str, Term]:
     """One known-ahead channel's terms. Sales also move before and after a closed day or a promotion."""
-    grid, weekday = series.calendar.grid, series.calendar.weekday
-    shifted = values[(np.arange(len(values))[:, None] + (-1, 1, -2, 2, -3, 3)).clip(0, len(values) - 1)]
+    grid, length = calendar.grid, values.shape[1]
+    neighbours = (np.arange(length)[:, None] + (-1, 1, -2, 2, -3, 3)).clip(0, length - 1)
     terms = {
-        "same_period": Term("columns", 0.35 if numeric else 0.2, values[:, None]),
-        "lag_and_lead_1": Term("columns", 0.1, shifted[:, :2]),
+        "same_period": Term("columns", 0.35 if numeric else 0.2, values[..., None]),
+        "lag_and_lead_1": Term("columns", 0.1, values[:, neighbours[:, :2]]),
     }
     if numeric and grid.week > 1:
-        change = values - _trailing_mean(values, grid.year // 4)
-        terms["lags_and_leads_2_3"] = Term("columns", 0.045, shifted[:, 2:])
-        terms["change_by_weekday"] = Term("columns", 0.09, one_hot(weekday, 7) * change[:, None])
+        change = values - trailing_mean(values, grid.year // 4)
+        terms["lags_and_leads_2_3"] = Term("columns", 0.045, values[:, neighbours[:, 2:]])
+        terms["change_by_weekday"] = Term("columns", 0.09, one_hot(calendar.weekday, 7) * change[..., None])
     return terms
 
 
 class DesignMatrix:
-    """`columns` is [periods, regressors]: the calendar's terms, then each known-ahead channel's in turn."""
+    """`columns` is [series, periods, regressors]: the calendar's terms, then each known-ahead channel's."""
 
     def __init__(self, series: Series, schema: FeatureSchema) -> None:
         terms = list(series.calendar.terms.values())
-        for values, numeric in zip(series.known_ahead.T, schema.is_numeric(ahead=True), strict=True):
-            terms += _channel_terms(series, values, numeric).values()
-        widths = [term.columns.shape[1] for term in terms]
-        self.columns = np.hstack([term.columns for term in terms], dtype=np.float32)
+        for channel, numeric in enumerate(schema.is_numeric(ahead=True)):
+            terms += _channel_terms(series.calendar, series.known_ahead[..., channel], numeric).values()
+        widths = [term.columns.shape[-1] for term in terms]
+        self.columns = np.empty((*series.sales.shape, sum(widths)), np.float32)
+        for term, end, width in zip(terms, np.cumsum(widths), widths, strict=True):
+            self.columns[..., end - width : end] = term.columns
         self.prior_std = np.repeat([term.prior_std for term in terms], widths)
         self.component = np.repeat([COMPONENTS.index(term.component) for term in terms], widths)
 
 
+def regressor_owners(schema: FeatureSchema) -> Array:
+    """Each regressor's index into the schema's columns, or -1 for the calendar's."""
+    calendar, values = Calendar(schema.grid, 0, 2), np.zeros((1, 2), np.float32)
+    owners = [-1] * sum(term.columns.shape[-1] for term in calendar.terms.values())
+    for index, column in enumerate(schema.columns):
+        for numeric in schema.with_columns([column]).is_numeric(ahead=True):
+            terms = _channel_terms(calendar, values, numeric).values()
+            owners += [index] * sum(term.columns.shape[-1] for term in terms)
+    return np.array(owners)
+
+
 class SeasonalProfile:
     def __init__(self, series: Series, schema: FeatureSchema, prior: Prior) -> None:
-        self.design = DesignMatrix(series, schema)
-        positive = np.flatnonzero(series.sales > 0)
-        logs = np.log(series.sales[positive])
-        self.sold = positive[logs > _trailing_mean(logs, schema.grid.month) - 3]
+        self.design, month = DesignMatrix(series, schema), schema.grid.month
+        columns, positive = self.design.columns, series.sales > 0
+        logs = np.log(np.where(positive, series.sales, 1))
+        self.sold = positive & (logs > over_marked(lambda x: trailing_mean(x, month), logs, positive) - 3)
         """The periods with sales. Under 5% of the recent mean, as on a closed day, counts as none."""
         self._half_life = _HALF_LIFE_YEARS * schema.grid.year
-        self._mean = np.zeros(len(self.design.prior_std), np.float32)
-        self._mean[: len(prior.mean)] = prior.mean
+        self._mean = np.zeros((len(columns), columns.shape[-1]), np.float32)
+        self._mean[:, : prior.mean.shape[-1]] = prior.mean
         std = self.design.prior_std.copy()
-        std[: len(prior.mean)] *= prior.std_factor
-        columns = self.design.columns[self.sold]
+        std[: prior.mean.shape[-1]] *= prior.std_factor
+        first = columns[np.arange(len(columns)), self.sold.argmax(axis=1), None]
+        self.varies = ((columns != first) & self.sold[..., None]).any(axis=1)
+        """Whether a regressor takes several values in the periods with sales. [series, regressors]"""
         # A constant regressor would keep its prior anyway, so it is left out of the normal equations.
-        self._varying = np.flatnonzero((columns != columns[:1]).any(axis=0))[: schema.max_regressors]
+        self._varying = np.flatnonzero(self.varies.any(axis=0))[: schema.max_regressors]
         self._precision = std[self._varying] ** -2.0
         self._main = np.flatnonzero(self.design.prior_std[self._varying] >= _MAIN_EFFECT_STD)
-        rows = np.c_[columns[:, self._varying], np.log(series.sales[self.sold]) - columns @ self._mean]
-        self._detrended = rows - _trailing_mean(rows, schema.grid.month * 3 // 2)
-        self._detrended[:, -1] = self._detrended[:, -1].clip(-1, 1)
+        unexplained = logs[..., None] - columns @ self._mean[..., None]
+        rows = np.concatenate([columns.take(self._varying, axis=-1), unexplained], axis=-1)
+        self._detrended = over_marked(lambda x: x - trailing_mean(x, month * 3 // 2), rows, self.sold)
+        self._detrended[..., -1] = self._detrended[..., -1].clip(-1, 1)
 
     def fit(self, origins: Array) -> tuple[Array, Array]:
-        """Coefficients [origins, regressors] and residuals [origins, sold periods], for ascending origins."""
-        moments = np.zeros((len(self._varying) + 1,) * 2)
-        offsets = np.zeros((len(origins), len(self._varying)))
-        total_weight, start, previous = 0.0, 0, 0
-        for i, (origin, end) in enumerate(zip(origins, np.searchsorted(self.sold, origins), strict=True)):
-            rows = self._detrended[start:end]
-            weights = 0.5 ** ((origin - self.sold[start:end]) / self._half_life)
+        """Coefficients [series, origins, regressors] and residuals [series, origins, periods]."""
+        count, length, size = self._detrended.shape
+        moments, total_weight = np.zeros((count, size, size)), np.zeros(count)
+        offsets, previous = np.zeros((count, len(origins), size - 1)), 0
+        for i, origin in enumerate(origins):
+            span = slice(previous, min(origin, length))
+            rows, weights = self._detrended[:, span], 0.5 ** ((origin - np.r_[span]) / self._half_life)
             decay = 0.5 ** ((origin - previous) / self._half_life)
-            moments = decay * moments + (rows.T * weights) @ rows
-            total_weight, start, previous = decay * total_weight + weights.sum(), end, origin
-            offsets[i] = self._solve(moments, total_weight)
-        coefficients = np.tile(self._mean, (len(origins), 1))
-        coefficients[:, self._varying] += offsets
-        return coefficients, self._detrended[:, -1] - offsets @ self._detrended[:, :-1].T
+            moments = decay * moments + (rows.mT * weights) @ rows
+            total_weight, previous = decay * total_weight + self.sold[:, span] @ weights, span.stop
+            offsets[:, i] = self._solve(moments, total_weight)
+        coefficients = np.repeat(self._mean[:, None], len(origins), axis=1)
+        coefficients[..., self._varying] += offsets
+        return coefficients, self._detrended[:, None, :, -1] - offsets @ self._detrended[..., :-1].mT
 
-    def _solve(self, moments: Array, total_weight: float) -> Array:
+    def _solve(self, moments: Array, total_weight: Array) -> Array:
         """The penalty grows with the noise variance, which a first fit of the main effects estimates."""
-        gram, cross, total, main = moments[:-1, :-1], moments[:-1, -1], moments[-1, -1], self._main
+        gram, cross, total, main = moments[:, :-1, :-1], moments[:, :-1, -1:], moments[:, -1, -1], self._main
 
-        def penalty(sum_of_squares: float) -> Array:
-            return np.asarray(((sum_of_squares + 0.02) / (total_weight + 1) + 1e-4) * self._precision)
+        def ridge(gram: Array, cross: Array, precision: Array, sum_of_squares: Array) -> Array:
+            variance = (sum_of_squares + 0.02) / (total_weight + 1) + 1e-4
+            return np.linalg.solve(gram + variance[:, None, None] * np.diag(precision), cross)
 
-        first_fit = np.linalg.solve(gram[main][:, main] + np.diag(penalty(total)[main]), cross[main])
-        return np.linalg.solve(gram + np.diag(penalty(total - first_fit @ cross[main])), cross)
+        first_fit = ridge(gram[:, main][..., main], cross[:, main], self._precision[main], total)
+        return ridge(gram, cross, self._precision, total - (first_fit * cross[:, main]).sum(axis=(1, 2)))[
+            ..., 0
+        ]

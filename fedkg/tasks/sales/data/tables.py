@@ -17,10 +17,12 @@ from fedkg.task.context import Context
 from fedkg.task.units import NamedColumns, Rows, Units, UnitSpans
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.data import reading
+from fedkg.tasks.sales.data.attributes import finest_attribute
 from fedkg.tasks.sales.data.missing import for_release, with_zeros
 from fedkg.tasks.sales.data.table import SalesTable
 
 _DAY_S = 86_400.0
+_SERIES_PER_CATEGORY = 15  # With fewer, on average, noise hides a category's profile.
 
 
 def read(source: Any, options: ReadOptions | None = None, *, strict: bool = True) -> SalesTable:
@@ -106,6 +108,9 @@ def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> 
     if len(frequencies) > 1:
         raise InputError(f"the silos mix {' and '.join(frequencies)} sales; a job has one frequency")
     settings = {"frequency": frequencies[0], "shared": _common_columns(silos), **given}
+    if "shared" not in given:
+        texts = [column["name"] for column in settings["shared"] if column["kind"] == "text"]
+        settings.setdefault("category", finest_attribute(silos, texts, min_series=_SERIES_PER_CATEGORY))
     if "known_ahead" in given:
         settings["known_ahead"] = [_spelling(name, silos) for name in given["known_ahead"]]
     return settings

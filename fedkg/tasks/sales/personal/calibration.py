@@ -1,4 +1,4 @@
-"""What validation chooses: the ensemble weights of the student's heads, and the width of the intervals."""
+"""The ensemble weights of the student's heads, which validation chooses."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -8,11 +8,10 @@ from pydantic import Field
 
 from fedkg.service.settings import Settings
 from fedkg.tasks.sales.common.calendar import Array
-from fedkg.tasks.sales.common.network import SOFT_LABEL_WEIGHTS, interval_widths
+from fedkg.tasks.sales.common.network import SOFT_LABEL_WEIGHTS
 from fedkg.tasks.sales.common.windows import Windows
 from fedkg.tasks.sales.personal.metrics import wape
 
-COVERAGE = 0.8
 _HEADS = len(SOFT_LABEL_WEIGHTS)
 # Tuned. Candidates are averaged by a softmax of their relative errors, as picking the best would fit noise.
 _TEMPERATURE = 0.02
@@ -23,8 +22,6 @@ _SOFT_LABEL_PENALTY = 0.18
 class Calibration(Settings):
     shares: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(min_length=_HEADS, max_length=_HEADS)
     """Each head's weight in the forecast. The soft label itself has the rest."""
-    stretch: float = Field(default=1, gt=0)
-    """The factor on the interval's widths."""
 
     @classmethod
     def fit_shares(cls, factors: Array, windows: Windows, *, short_history: bool) -> Self:
@@ -43,19 +40,6 @@ class Calibration(Settings):
         weights = np.exp((1 - errors / errors.min() - penalties) / _TEMPERATURE)
         shares = np.average([each.shares for each in candidates], axis=0, weights=weights)
         return cls(shares=tuple(shares.clip(0, 1)))
-
-    def fit_stretch(self, factors: Array, windows: Windows) -> Self:
-        """Conformal calibration: the smallest stretch whose intervals cover enough of these sales."""
-        scale = windows["scale"][:, None]
-        errors = np.maximum(windows["sales"], 0) - self.forecast(factors, windows) * scale
-        widths = interval_widths(factors, windows["baseline"])
-        scores = np.abs(errors) / (np.where(errors < 0, widths[..., 0], widths[..., 1]) * scale + 1e-30)
-        scores = scores[np.isfinite(errors)]
-        if not len(scores):
-            return self
-        # Shrunk towards 1 where observations are few.
-        stretch = np.clip(np.quantile(scores, COVERAGE), 0.25, 8) ** (len(scores) / (len(scores) + 20))
-        return self.model_copy(update={"stretch": float(stretch)})
 
     @property
     def soft_label_weight(self) -> float:

@@ -1,6 +1,6 @@
-"""Fits a student on all of a silo's columns, and validates it on the silo's latest periods.
+"""Fits a personal model on all of a silo's columns, and validates it on the silo's latest periods.
 
-A trial student trains without those periods and is scored on them. The final student trains on all.
+A trial model trains without those periods and is scored on them. The final model trains on all.
 """
 
 from collections.abc import Mapping
@@ -9,46 +9,93 @@ from dataclasses import replace
 import numpy as np
 
 from fedkg.errors import InputError
+from fedkg.tables.arrays import number_texts
+from fedkg.tables.options import Kind
 from fedkg.task.context import Context
 from fedkg.task.model import Comparison, Fit
 from fedkg.task.stage import State
 from fedkg.tasks.sales.common.calendar import DAYS_PER_YEAR, Array
 from fedkg.tasks.sales.common.network import forward_numpy
-from fedkg.tasks.sales.common.series import MAX_SALES, FeatureSchema
+from fedkg.tasks.sales.common.panel import MAX_SALES
+from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.common.teacher import Teacher
-from fedkg.tasks.sales.common.windows import Windows, concatenate, select
+from fedkg.tasks.sales.common.windows import Windows, select
+from fedkg.tasks.sales.config import CATEGORY_PRECISION, CATEGORY_SUMS, SalesSettings
+from fedkg.tasks.sales.data.attributes import series_labels
 from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import student
+from fedkg.tasks.sales.personal.blend import MEMBERS, Blend
 from fedkg.tasks.sales.personal.calibration import Calibration
-from fedkg.tasks.sales.personal.forecaster import Forecaster, student_windows
+from fedkg.tasks.sales.personal.categories import CategoryProfiles
+from fedkg.tasks.sales.personal.column_selection import select_columns
+from fedkg.tasks.sales.personal.features import Features
+from fedkg.tasks.sales.personal.forecaster import Forecaster
 from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.model import SalesModel
+from fedkg.tasks.sales.personal.panels import PanelLoader
+from fedkg.tasks.sales.personal.peers import Peers
 from fedkg.tasks.sales.personal.splits import ValidationSplit
-from fedkg.tasks.sales.personal.student_schema import student_schema, with_closures
+from fedkg.tasks.sales.personal.student_schema import student_schema
+from fedkg.tasks.sales.personal.trees import Trees
+from fedkg.tasks.sales.personal.uncertainty import Correlations, Uncertainty, scores_of
 
 _PROMOTION_MARGIN = 0.01  # Tuned: two equally good fits differ by about this much in relative WAPE.
+_SPARE_MARGIN = 0.01  # Tuned: what the trees must gain from the spare columns to be given them.
 
 
 def fit(table: SalesTable, context: Context, state: State | None, previous: SalesModel | None) -> Fit:
-    teacher = None if state is None else Teacher.from_state(FeatureSchema.shared(context.settings), state)
-    dataset = StudentDataset(table, student_schema([table], context.settings), teacher, context.seed)
+    silo = Silo(table, context, state)
+    dataset = StudentDataset(silo, silo.features(student_schema([table], context.settings)))
     trial, final = (student.train(dataset.training(final=final), context.seed) for final in (False, True))
     return dataset.validate(trial, final, previous)
+
+
+class Silo:
+    """A silo's rows, their split by time, and what it takes from the shared track."""
+
+    def __init__(self, table: SalesTable, context: Context, state: State | None) -> None:
+        settings: SalesSettings = context.settings
+        if table.frequency != settings.frequency:
+            raise InputError(f"the job is for {settings.frequency} sales, but these are {table.frequency}")
+        self.table, self.seed, shared = for_personal_use(table), context.seed, FeatureSchema.shared(settings)
+        self.split = ValidationSplit.sample(self.table, shared, self.seed)
+        years, category = (
+            np.ptp(self.table.day) / DAYS_PER_YEAR if len(table) else 0,
+            settings.category_column,
+        )
+        self._features = Features(shared, peers=Peers.of(self.table, settings))
+        if state is None:
+            return
+        categories = None
+        if category and (precision := float(state[CATEGORY_PRECISION][0])) > 0:
+            sums, labels = np.asarray(state[CATEGORY_SUMS]), set(self.table.column(category, "text"))
+            categories = CategoryProfiles.denoised(category, sums, precision**-0.5, shared, labels)
+        teacher = Teacher.from_state(shared, state).relaxed_for(years)
+        self._features = replace(self._features, teacher=teacher, categories=categories)
+
+    def features(self, schema: FeatureSchema) -> Features:
+        """With those of the schema's columns that help in this silo."""
+        return select_columns(replace(self._features, schema=schema), self.split, self.seed)
 
 
 class StudentDataset:
     """A silo's windows with their soft labels, split by time."""
 
-    def __init__(self, table: SalesTable, schema: FeatureSchema, teacher: Teacher | None, seed: int) -> None:
-        if table.frequency != schema.frequency:
-            raise InputError(f"the job is for {schema.frequency} sales, but these are {table.frequency}")
-        table = for_personal_use(table)
-        self.schema = with_closures(schema, table)
-        self.split = ValidationSplit.sample(table, self.schema, seed)
-        years = np.ptp(table.day) / DAYS_PER_YEAR if len(table) else 0
-        self.teacher = teacher.relaxed_for(years) if teacher else None
-        self.windows = student_windows(self.split.windows, self.schema, self.teacher)
+    def __init__(self, silo: Silo, features: Features) -> None:
+        self.split, self.features, self.seed = silo.split, features, silo.seed
+        self.windows = self.split.windows(PanelLoader(silo.table, features.columns), features.windows)
+        origins, cutoff, year = self.windows["origin"], self.split.cutoff, features.schema.grid.year
+        self._is_young = bool(cutoff - origins.min(initial=cutoff) < year)
+        # Once a silo has a year behind it, its first year's errors say little of those to come.
+        targets = origins[:, None] + np.arange(self.split.horizon)
+        later = targets >= origins.min(initial=cutoff) + year
+        enough = (
+            np.unique(targets[later & np.isfinite(self.windows["sales"])]).size
+            >= features.schema.grid.month / 2
+        )
+        self.windows["comparable"] = later | (not enough)
+        self._held_out = select(self.windows, origins >= cutoff)
 
     def training(self, *, final: bool) -> Windows:
         early = self.windows["origin"] < self.split.cutoff
@@ -57,52 +104,94 @@ class StudentDataset:
     def validate(
         self, trial: Mapping[str, Array], final: Mapping[str, Array], previous: SalesModel | None = None
     ) -> Fit:
-        """Calibrate and score with the `trial` weights, and make a model of the `final` ones."""
-        held_out, table = self._since(self.split.cutoff), self.split.table
-        forecaster = Forecaster(self.schema, trial, self.teacher, self._calibrate(trial, held_out))
+        """Choose the blend and score with the `trial` student, and make a model of the `final` one."""
+        held_out, table, features = self._held_out, self.split.table, self.features
+        forecaster = self._calibrated(self._blended(trial))
         forecasts = {
             "seasonal naive": held_out["seasonal_naive"],
-            **({"shared": held_out["teacher_forecast"]} if self.teacher else {}),
+            **({"shared": held_out["teacher_forecast"]} if features.teacher else {}),
             "personal": forecaster.predict(held_out)[0],
         }
-        scores = {name: wape(held_out["sales"], forecast) for name, forecast in forecasts.items()}
-        kinds = {column.name: column.kind for column in self.schema.columns if table.find(column.name)}
+        trees = forecaster.trees and Trees.fit(
+            self.training(final=True), self.seed, spare=forecaster.trees.spare
+        )
+        observed = table.day[np.isfinite(table.sales)]
+        kinds: dict[str, Kind] = {name: c.kind for name, c in features.columns.items() if table.find(name)}
+        model = SalesModel(
+            replace(forecaster, weights=final, trees=trees),
+            forecaster,
+            kinds,
+            _typical_sales(table),
+            self.split.cutoff,
+            table.missing,
+            int(features.schema.grid.period(observed).max()) + 1 if len(observed) else None,
+        )
+        metrics = {
+            f"{name}_weight": weight for name, weight in zip(MEMBERS, forecaster.blend.weights, strict=True)
+        }
+        if features.teacher:
+            metrics["soft_label_weight"] = forecaster.calibration.soft_label_weight
         return Fit(
-            model=SalesModel(
-                replace(forecaster, weights=final),
-                forecaster,
-                kinds,
-                _typical_sales(table),
-                self.split.cutoff,
-                table.missing,
-            ),
+            model=model,
             metric="WAPE",
-            scores=scores,
+            scores={name: wape(held_out["sales"], forecast) for name, forecast in forecasts.items()},
             comparison=self._compare(forecaster, previous) if previous else None,
-            metrics={"soft_label_weight": forecaster.calibration.soft_label_weight} if self.teacher else {},
+            metrics=metrics,
         )
 
-    def _since(self, period: int) -> Windows:
-        return select(self.windows, self.windows["origin"] >= period)
+    def _trial_trees(self) -> Trees | None:
+        """With the spare columns only if they clearly help."""
+        training, held_out = self.training(final=False), self._held_out
+        trees = None if self._is_young else Trees.fit(training, self.seed, spare=False)
+        if not trees or not self.features.spare or not (wider := Trees.fit(training, self.seed, spare=True)):
+            return trees
+        plain, other = (
+            wape(held_out["sales"], t.predict(held_out) * held_out["scale"][:, None]) for t in (trees, wider)
+        )
+        return wider if other < (1 - _SPARE_MARGIN) * plain else trees
 
-    def _calibrate(self, trial: Mapping[str, Array], held_out: Windows) -> Calibration:
-        origins, cutoff, year = self.windows["origin"], self.split.cutoff, self.schema.grid.year
-        short = bool(cutoff - origins.min(initial=cutoff) < year)
-        calibration = Calibration.fit_shares(forward_numpy(trial, held_out), held_out, short_history=short)
+    def _blended(self, weights: Mapping[str, Array]) -> Forecaster:
+        held_out, factors = self._held_out, forward_numpy(weights, self._held_out)
+        calibration = Calibration.fit_shares(factors, held_out, short_history=self._is_young)
+        forecaster = Forecaster(self.features, weights, calibration, self._trial_trees())
+        members, grid = forecaster.members(held_out, factors), self.features.schema.grid
+        blend = Blend.fit(members, held_out, grid, has_trees=bool(forecaster.trees), is_young=self._is_young)
+        peaked = select(self.windows, np.flatnonzero(self.windows["peak"].any(axis=1)))
+        return replace(
+            forecaster,
+            blend=blend.fit_peaks(forecaster.members(peaked, forward_numpy(weights, peaked)), peaked),
+        )
+
+    def _calibrated(self, forecaster: Forecaster) -> Forecaster:
         # Errors are seasonal too, so the whole last year counts, and its held-out part twice.
-        latest = held_out if short else concatenate([held_out, self._since(origins.max() - year)])
-        return calibration.fit_stretch(forward_numpy(trial, latest), latest)
+        origins, cutoff, table = self.windows["origin"], self.split.cutoff, self.split.table
+        since = cutoff if self._is_young else min(origins.max() - self.features.schema.grid.year, cutoff)
+        latest = select(self.windows, (origins >= since) & (self.windows["scale"] > 0))
+        values = forecaster.distribution(latest)
+        errors = np.where(latest["comparable"], latest["sales"].clip(0) - values[0], np.nan)
+        scores, unseen = scores_of(errors, values[1:]), latest["origin"] >= cutoff
+        series, groupings = latest["series"][unseen], {"": np.zeros(len(table.series), int)}
+        for name in table.texts:
+            if (labels := series_labels(table, name)) is not None:
+                groupings[name] = number_texts(labels)[1]
+        uncertain = np.where(values[2] > 0, scores, np.nan)[unseen]
+        correlations = {
+            name: Correlations.fit(uncertain, series, latest["origin"][unseen], groups[series])
+            for name, groups in groupings.items()
+        }
+        pooled = scores if self._is_young else np.concatenate([scores, scores[unseen]])
+        return replace(forecaster, uncertainty=Uncertainty.fit(pooled, correlations))
 
     def _compare(self, trial: Forecaster, model: SalesModel) -> Comparison | None:
         """None if the previous model could not answer from this table, and so has to go."""
         earlier, split = model.trial, self.split
-        if earlier.schema.frequency != self.schema.frequency or not all(map(split.table.find, model.kinds)):
+        if earlier.schema.frequency != trial.schema.frequency or not all(map(split.table.find, model.kinds)):
             return None
         # A longer history has a longer validation span, on whose start the earlier model was trained.
         unseen = replace(split, cutoff=max(split.cutoff, model.trial_cutoff or split.cutoff)).held_out()
 
         def error(forecaster: Forecaster) -> float:
-            windows = forecaster.windows(unseen.windows)
+            windows = forecaster.windows(unseen)
             return wape(windows["sales"], forecaster.predict(windows)[0])
 
         score, previous = error(trial), error(earlier)

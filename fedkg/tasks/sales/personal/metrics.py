@@ -17,6 +17,10 @@ def wape(actual: Array, forecast: Array) -> float:
     return _ratio(np.nansum(np.abs(actual - forecast)), np.nansum(np.abs(actual)))
 
 
+def bias(actual: Array, forecast: Array) -> float:
+    return _ratio(np.nansum(forecast - actual), np.nansum(np.abs(actual)))
+
+
 def mape(actual: Array, forecast: Array) -> float:
     """Over the periods with sales."""
     sold = actual > 0

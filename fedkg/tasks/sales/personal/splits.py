@@ -1,38 +1,26 @@
 """Samples a silo's forecast origins, and splits them by time into training and validation."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
-from fedkg.tasks.sales.common.calendar import MAX_HISTORY_YEARS, Array, Calendar, TimeGrid
-from fedkg.tasks.sales.common.seasonal_profile import Prior
-from fedkg.tasks.sales.common.series import FeatureSchema, Series
-from fedkg.tasks.sales.common.windows import Windows, build_windows, concatenate, select
+from fedkg.tasks.sales.common.calendar import MAX_HISTORY_YEARS, Array, TimeGrid
+from fedkg.tasks.sales.common.panel import Panel
+from fedkg.tasks.sales.common.series import FeatureSchema
+from fedkg.tasks.sales.common.windows import Windows, by_window, concatenate, select
 from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.personal.panels import PanelLoader, batches
 
-# Tuned. A silo's windows hold about `_TARGETS` periods to forecast, within the limits on their number.
-_TARGETS, _MIN_WINDOWS, _MAX_WINDOWS, _MIN_WINDOWS_PER_SERIES = 60_000, 400, 2400, 32
+# Tuned. A silo's training windows hold about `_TARGETS` periods to forecast, within limits on their number.
+_TARGETS, _MIN_WINDOWS, _MAX_WINDOWS, _MIN_WINDOWS_PER_SERIES = 72_000, 400, 12_000, 2
+_MAX_PERIODS = 1_000_000  # Of all the series whose windows are built.
+_MIN_DRAWS = 24  # Series that share a panel share their origins, so a panel holds only a part of a silo.
 
-cached_calendar = lru_cache(maxsize=16)(Calendar)
-"""A silo's series mostly share their dates. The shared track, where no unit may fill a cache, has none."""
-
-
-class SeriesLoader:
-    """Gives a table's series by index, with the columns of one schema."""
-
-    def __init__(self, table: SalesTable, schema: FeatureSchema) -> None:
-        self.table, self.schema = table, schema
-        self.cells = {column.name: table.column(column.name, column.kind) for column in schema.columns}
-
-    def span(self, index: int) -> slice:
-        return slice(self.table.starts[index], self.table.starts[index + 1])
-
-    def series(self, index: int) -> Series:
-        span = self.span(index)
-        cells = {name: values[span] for name, values in self.cells.items()}
-        return self.schema.series(self.table.day[span], self.table.sales[span], cells, cached_calendar)
+WindowMaker: TypeAlias = Callable[[Panel, Array, int], Windows]
+"""(panel, origins, leads) to the windows of each series in turn."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +36,7 @@ class ValidationSplit:
 
     @classmethod
     def sample(cls, table: SalesTable, schema: FeatureSchema, seed: int) -> Self:
-        """A sample of bounded size, however large the table is."""
+        """Every series gets windows, unless the silo has so many that a sample of them fills the limits."""
         grid, horizon, rng = schema.grid, schema.horizon, np.random.default_rng(seed)
         observed = np.isfinite(table.sales)
         if not observed.any():
@@ -58,43 +46,73 @@ class ValidationSplit:
         cutoff = end - min(max((end - int(periods.min())) // 5, 1), max(grid.year // 2, 2 * horizon))
         count = min(max(_TARGETS // horizon, _MIN_WINDOWS), _MAX_WINDOWS)
         present, starts = np.unique(table.owner[observed], return_index=True)
-        by_series = np.split(periods, starts[1:])
-        chosen = np.sort(rng.permutation(len(present))[: count // _MIN_WINDOWS_PER_SERIES])
+        first, last = periods[starts], periods[np.r_[starts[1:], len(periods)] - 1]
+        first = np.maximum(first, last - MAX_HISTORY_YEARS * grid.year + grid.month)
+        order = rng.permutation(len(present))[: count // _MIN_WINDOWS_PER_SERIES]
+        chosen = order[np.cumsum((last - first)[order]) <= _MAX_PERIODS]
         count //= len(chosen)
-        origins = {int(present[i]): _draw_origins(by_series[i], grid, cutoff, count, rng) for i in chosen}
-        return cls(table, horizon, cutoff, {index: own for index, own in origins.items() if len(own)})
+        # All series share the held-out origins, so that their errors can be compared date by date.
+        late = np.unique(np.linspace(cutoff, end, max(count // 4, 2), endpoint=False).astype(int))
+        alike, origins = defaultdict(list), dict[int, Array]()
+        for i in chosen:
+            alike[first[i], last[i]].append(int(present[i]))
+        size = max(len(chosen) // _MIN_DRAWS, 1)
+        for (begin, finish), members in alike.items():
+            for at in range(0, len(members), size):
+                early = _draw_origins(np.arange(begin + 1, min(finish + 1, cutoff)), count, rng)
+                if len(own := np.r_[early, late[(late > begin) & (late <= finish)]]):
+                    origins.update((index, own) for index in members[at : at + size])
+        return cls(table, horizon, cutoff, dict(sorted(origins.items())))
 
     def held_out(self) -> Self:
         origins = {index: own[own >= self.cutoff] for index, own in self.origins.items()}
         return replace(self, origins={index: own for index, own in origins.items() if len(own)})
 
-    def windows(self, schema: FeatureSchema, prior: Prior) -> Windows:
+    def panels(self, loader: PanelLoader) -> Iterator[tuple[Array, Panel, Array]]:
+        """Series' indices, their panel, and their origins as indices into it."""
+        indices = np.array(list(self.origins), int)
+        keys = [(*loader.span(index), own.tobytes()) for index, own in self.origins.items()]
+        for (start, end, _), members in batches(
+            keys, lambda key: (key[1] - key[0]) * (1 + len(key[2]) // 64)
+        ):
+            panel = loader.panel(indices[members], start, end)
+            yield indices[members], panel, (self.origins[indices[members[0]]] - start).clip(0, end - start)
+
+    def windows(self, loader: PanelLoader, make: WindowMaker) -> Windows:
         """Each also has its `series`, `origin`, unscaled `sales` and `seasonal_naive` forecast."""
-        loader, leads = SeriesLoader(self.table, schema), np.arange(self.horizon)
-        season = schema.grid.week if schema.grid.week > 1 else schema.grid.year
+        leads = np.arange(self.horizon)
 
-        def of_series(series: Series, index: int, origins: Array) -> Windows:
-            sales, last = series.sales, len(series.sales) - 1
-            starts = (origins - series.calendar.start).clip(0, last)
-            windows = build_windows(series, schema, prior, starts, self.horizon)
+        def of_panel(indices: Array, panel: Panel, starts: Array) -> Windows:
+            sales, origins = panel.sales, starts[:, None] + panel.calendar.start
             # A training window must not reach into the validation periods.
-            windows["mask"] *= (origins[:, None] >= self.cutoff) | (origins[:, None] + leads < self.cutoff)
-            lagged = sales[(starts[:, None] - season + leads % season).clip(-1)]
-            return windows | {
-                "series": np.full(len(origins), index),
-                "origin": origins,
-                "sales": sales[(starts[:, None] + leads).clip(max=last)],
-                "seasonal_naive": np.nan_to_num(np.where(np.isnan(lagged), sales[starts - 1, None], lagged)),
-            }
+            allowed = (origins >= self.cutoff) | (origins + leads < self.cutoff)
+            windows = make(panel, starts, self.horizon)
+            windows["mask"] *= np.tile(allowed, (len(indices), 1))
+            series, origin = np.meshgrid(indices, origins, indexing="ij")
+            return windows | by_window(
+                series=series,
+                origin=origin,
+                sales=sales[:, (starts[:, None] + leads).clip(max=sales.shape[1] - 1)],
+                seasonal_naive=naive_forecast(sales, starts, self.horizon, season_of(loader.grid)),
+            )
 
-        empty = select(of_series(schema.blank_series(), -1, np.ones(1, int)), np.zeros(1, bool))
-        return concatenate([empty, *(of_series(loader.series(i), i, own) for i, own in self.origins.items())])
+        blank = Panel.of_series(loader.grid, np.zeros(1, int), np.full(1, np.nan), {})
+        empty = select(of_panel(np.zeros(1, int), blank, np.ones(1, int)), np.zeros(1, bool))
+        windows = concatenate([empty, *(of_panel(*each) for each in self.panels(loader))])
+        return select(windows, np.argsort(windows["series"], kind="stable"))
 
 
-def _draw_origins(periods: Array, grid: TimeGrid, cutoff: int, count: int, rng: np.random.Generator) -> Array:
-    """Up to `count` of a series' periods before the cutoff, and a quarter as many from it on."""
-    periods = periods[periods > periods[-1] - MAX_HISTORY_YEARS * grid.year + grid.month][1:]
-    early, late = periods[periods < cutoff], periods[periods >= cutoff]
-    # Weighted sampling without replacement. Later origins have histories most like those of real forecasts.
-    order = np.argsort(rng.exponential(size=len(early)) / np.arange(1, len(early) + 1))
-    return np.sort(np.r_[early[order[:count]], rng.permutation(late)[: count // 4]])
+def season_of(grid: TimeGrid) -> int:
+    return grid.week if grid.week > 1 else grid.year
+
+
+def naive_forecast(sales: Array, origins: Array, leads: int, season: int) -> Array:
+    """The last season again, with the last period where that is unknown. [series, origins, leads]"""
+    lagged = sales[:, (origins[:, None] - season + np.arange(leads) % season).clip(-1)]
+    return np.asarray(np.nan_to_num(np.where(np.isnan(lagged), sales[:, origins - 1, None], lagged)))
+
+
+def _draw_origins(periods: Array, count: int, rng: np.random.Generator) -> Array:
+    """Weighted sampling without replacement. Later origins are more like those of real forecasts."""
+    order = np.argsort(rng.exponential(size=len(periods)) / np.arange(1, len(periods) + 1))
+    return np.sort(periods[order[:count]])

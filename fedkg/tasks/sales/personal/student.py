@@ -10,13 +10,14 @@ from fedkg.tasks.sales.common.network import SOFT_LABEL_WEIGHTS, interval_widths
 from fedkg.tasks.sales.common.tcn import TCN, TRAINING_KEYS, huber_loss
 from fedkg.tasks.sales.common.windows import Windows
 
+KEYS = (*TRAINING_KEYS, "soft_label")
 # All tuned. Regularisation is strong because series share their dates, so windows are far from independent.
 _MAX_STEPS, _TARGETS_PER_STEP, _LEARNING_RATE = 240, 1344, 0.01
 _WEIGHT_DECAY, _DROPOUT = 1.0, 0.2
 
 
 def to_tensors(windows: Windows) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(windows[name]) for name in (*TRAINING_KEYS, "soft_label")}
+    return {name: torch.from_numpy(windows[name]) for name in KEYS}
 
 
 def train(
@@ -26,6 +27,9 @@ def train(
     shapes = layer_shapes(windows, channels=8, hidden=32, outputs=len(SOFT_LABEL_WEIGHTS) + 2)
     module = TCN(shapes, seed) if initial is None else TCN.from_weights(initial)
     data = to_tensors(windows)
+    if initial is None and len(windows["future"]):
+        # An input that training never sees, such as a blank, must not move a forecast at random.
+        module.get_parameter("future.weight").data *= (data["future"] != 0).flatten(0, 1).any(dim=0)
     count, leads, inputs = windows["future"].shape
     batch_size = min(max(_TARGETS_PER_STEP // leads, 16), 192)
     steps = int(step_factor * min(_MAX_STEPS, count // 2))

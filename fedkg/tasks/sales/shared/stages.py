@@ -1,4 +1,4 @@
-"""The shared track: the consortium's mean seasonal profile, then the teacher, on shared columns only."""
+"""The shared track: the consortium's mean seasonal profile, each category's, then the teacher."""
 
 from functools import lru_cache, partial
 
@@ -13,18 +13,20 @@ from fedkg.task.padding import padded
 from fedkg.task.pooling import Estimate, pooled
 from fedkg.task.stage import COORDINATOR_ONLY, Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
+from fedkg.tasks.sales.common.asof_features import AsOfFeatures
 from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.network import layer_shapes
 from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, DesignMatrix, SeasonalProfile
-from fedkg.tasks.sales.common.series import FeatureSchema, Series
+from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.common.tcn import TCN, TRAINING_KEYS, huber_loss
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import build_windows, concatenate
 from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_MEAN, PRIOR_STD_FACTOR, TEACHER, SalesSettings
+from fedkg.tasks.sales.shared import categories
+from fedkg.tasks.sales.shared.sampling import BoundedSchema, sample_series
 
 _PROFILE = "profile"
 _RUNNING_SUM = f"{COORDINATOR_ONLY}profile.pool"
-_MAX_SERIES_PER_UNIT = 4
 _TARGETS_PER_UNIT = 336  # Periods to forecast that a unit holds in memory, over all its windows.
 # The rest are tuned.
 _TARGETS_PER_STEP = 84
@@ -34,16 +36,11 @@ _UNITS_PER_DEVIATION = 20
 _LOSS_SCALE = 25.0  # Lifts nearly every unit's gradient to the clip norm, so that no budget is wasted.
 
 
-class _BoundedSchema(FeatureSchema):
-    """A fit takes cubic time in the regressors that vary, and a job can pick ones that vary in one unit."""
-
-    max_regressors = 400
-
-
 def stages(settings: SalesSettings) -> list[Stage]:
     rounds, steps, refit = settings.rounds, settings.steps, settings.refit_each_round
     return [
         MeanProfile(name=_PROFILE, rounds=1, steps=6, weight=0.3),
+        *categories.stages(settings),
         TeacherTraining(name=TEACHER, rounds=rounds, steps=steps, weight=0.7, personalise=refit),
     ]
 
@@ -51,14 +48,16 @@ def stages(settings: SalesSettings) -> list[Stage]:
 def _profile_scale(settings: SalesSettings) -> Array:
     """Coefficients are divided by this before they are released, which gives them a norm of about 1."""
     schema = FeatureSchema.shared(settings)
-    std = DesignMatrix(schema.blank_series(), schema).prior_std
+    std = DesignMatrix(schema.encode(schema.blank_panel()), schema).prior_std
     return np.asarray(std * np.sqrt(len(std) / 5), np.float32)
 
 
 @lru_cache(maxsize=4)
 def _teacher_shapes(settings: SalesSettings) -> dict[str, tuple[int, int]]:
     schema = FeatureSchema.shared(settings)
-    blank = build_windows(schema.blank_series(), schema, NO_PRIOR, np.ones(1, int), 1)
+    blank = build_windows(
+        AsOfFeatures(schema.encode(schema.blank_panel()), schema, NO_PRIOR, np.ones(1, int), 1)
+    )
     return layer_shapes(blank, channels=4, hidden=12, outputs=1)
 
 
@@ -72,11 +71,13 @@ def initial_state(context: Context, earlier: Earlier | None) -> State:
         PRIOR_STD_FACTOR: torch.ones(1),
         **weights_of(_new_teacher(context), TEACHER),
     }
+    by_category = categories.initial_state(context.settings, earlier)
     if earlier is None:
-        return state
+        return {**state, **by_category}
     estimate = Estimate.stored(earlier.state, _PROFILE) or _estimate_behind_prior(earlier)
     return {
         **{name: earlier.state[name] for name in state},
+        **by_category,
         **(estimate.as_state(_PROFILE) if estimate else {}),
     }
 
@@ -98,26 +99,11 @@ def _estimate(sums: Tensor, deviation: float) -> Estimate:
     return Estimate.of(sums[:-1], deviation, units=float(sums[-1]), units_deviation=deviation)
 
 
-def _sample_series(schema: FeatureSchema, unit: Unit, rng: np.random.Generator) -> list[Series]:
-    """A few of the unit's series, less those with too few sales to learn from."""
-    rows, sample = unit.rows, []
-    for member in rng.permutation(np.unique(rows["series"]))[:_MAX_SERIES_PER_UNIT]:
-        own = rows["series"] == member
-        cells = {
-            column.name: rows[name][own]
-            if (name := f"column.{column.name}") in rows
-            else column.blanks(own.sum())
-            for column in schema.columns
-        }
-        sample.append(schema.series(rows["day"][own], rows["sales"][own], cells))
-    return [series for series in sample if (series.sales > 0).sum() > 1]
-
-
 class MeanProfile(Stage[tuple[FeatureSchema, Array]]):
     """Empirical Bayes: the mean and variance of the series' seasonal profiles become each profile's prior."""
 
     def prepare(self, context: Context, state: State) -> tuple[FeatureSchema, Array]:
-        return _BoundedSchema.shared(context.settings), _profile_scale(context.settings)
+        return BoundedSchema.shared(context.settings), _profile_scale(context.settings)
 
     @staticmethod
     def encode(prepared: tuple[FeatureSchema, Array], unit: Unit, rng: np.random.Generator) -> Inputs | None:
@@ -126,9 +112,10 @@ class MeanProfile(Stage[tuple[FeatureSchema, Array]]):
         Clipping only lowers the weight, so the totals still give a weighted mean and variance.
         """
         schema, scale = prepared
-        if not (members := _sample_series(schema, unit, rng)):
+        if not (members := sample_series(schema, unit, rng)):
             return None
-        fits = [SeasonalProfile(s, schema, NO_PRIOR).fit(np.array([len(s.sales)]))[0][0] for s in members]
+        profiles = (SeasonalProfile(schema.encode(panel), schema, NO_PRIOR) for panel in members)
+        fits = [each.fit(np.array([each.sold.shape[1]]))[0][0, 0] for each in profiles]
         profile = np.mean(fits, axis=0) / scale
         years = max(np.isfinite(s.sales).sum() for s in members) / schema.grid.year
         value = min(years, 1.5) ** 2 * np.r_[profile, _MOMENT_SCALE * profile @ profile, _MOMENT_SCALE]
@@ -174,23 +161,24 @@ class TeacherTraining(Stage[Teacher]):
     """KDPFL's teacher: one TCN on the shared columns, trained by Adam."""
 
     def prepare(self, context: Context, state: State) -> Teacher:
-        return Teacher.from_state(_BoundedSchema.shared(context.settings), state)
+        return Teacher.from_state(BoundedSchema.shared(context.settings), state)
 
     @staticmethod
     def encode(teacher: Teacher, unit: Unit, rng: np.random.Generator) -> Inputs | None:
         schema, year = teacher.schema, teacher.schema.grid.year
-        if not (members := _sample_series(schema, unit, rng)):
+        if not (members := sample_series(schema, unit, rng)):
             return None
         count = -(-min(max(_TARGETS_PER_UNIT // schema.horizon, 4), 48) // len(members))
         parts = []
-        for series in members:
-            end = len(series.sales) - 1
+        for panel in members:
+            end = panel.sales.shape[1] - 1
             # Half the series have their history truncated, so that the teacher also suits a new silo.
             if rng.random() < 0.5:
-                series = series.since(int(rng.integers(max(len(series.sales) - year * 3 // 4, 1))))
-                end = min(len(series.sales) - 1, year)
+                panel = panel.since(int(rng.integers(max(end + 1 - year * 3 // 4, 1))))
+                end = min(panel.sales.shape[1] - 1, year)
             origins = np.sort(1 + np.sqrt(rng.random(count)) * (end - 1)).astype(int)
-            parts.append(build_windows(series, schema, teacher.prior, origins, schema.horizon))
+            asof = AsOfFeatures(schema.encode(panel), schema, teacher.prior, origins, schema.horizon)
+            parts.append(build_windows(asof))
         windows = concatenate(parts)
         labelled = windows["mask"].any(axis=1)
         inputs = {name: padded(windows[name][labelled], count * len(members)) for name in TRAINING_KEYS}

@@ -1,0 +1,84 @@
+"""Gradient-boosted trees that correct a mix of the baseline and the yearly shapes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.windows import Windows
+from fedkg.tasks.sales.personal.blend import best_mix
+
+# All tuned.
+_MAX_ROWS, _MIN_ROWS, _ROUNDS = 60_000, 2000, 100
+_LEARNING_RATE, _MANY_SERIES = 0.15, 200
+_OPTIONS = {
+    "objective": "huber",
+    "alpha": 0.1,
+    "num_leaves": 24,
+    "min_data_in_leaf": 200,
+    "feature_fraction": 0.5,
+    "max_bin": 31,
+    "extra_trees": True,
+    "deterministic": True,
+    "force_col_wise": True,
+    "num_threads": 1,
+    "verbose": -1,
+}
+_MAX_WEIGHT = 0.99  # A quantile: no series may outweigh the rest.
+
+
+def _parts(windows: Windows) -> Array:
+    return np.stack([windows[name] for name in ("baseline", "own_shape", "group_shape")])
+
+
+def _inputs(windows: Windows, rows: Any, *, spare: bool) -> Array:
+    names = ("tree_inputs", "spare_inputs")[: 1 + spare]
+    return np.concatenate([windows[name][rows] for name in names], axis=-1)
+
+
+@dataclass(frozen=True)
+class Trees:
+    text: str
+    """LightGBM's model format."""
+    mix: tuple[float, ...]
+    """The weights of the baseline and the two shapes, from which the trees start."""
+    spare: bool
+    """Whether they read the columns that the baseline left out."""
+
+    @classmethod
+    def fit(cls, windows: Windows, seed: int, *, spare: bool) -> Self | None:
+        """None with too few rows. The loss is Huber's, with more weight on larger series."""
+        parts = _parts(windows)
+        usable = (windows["mask"] > 0) & (parts[0] > 0) & ~windows["intermittent"][:, None]
+        if usable.sum() < _MIN_ROWS:
+            return None
+        import lightgbm
+
+        mix = best_mix(parts, windows, usable & windows["has_last_year"])
+        sample = np.random.default_rng(seed).permutation(np.flatnonzero(usable))[:_MAX_ROWS]
+        rows = np.unravel_index(np.sort(sample), usable.shape)
+        weights = np.sqrt(windows["scale"][rows[0]])
+        weights = weights.clip(max=np.quantile(weights, _MAX_WEIGHT))
+        residuals = windows["target"][rows] - np.array(mix) @ parts[:, rows[0], rows[1]]
+        data = lightgbm.Dataset(
+            _inputs(windows, rows, spare=spare), residuals, weight=weights / weights.mean()
+        )
+        # With few series, trees mostly learn the dates by heart.
+        rate = _LEARNING_RATE * min(len(np.unique(windows["series"])) / _MANY_SERIES, 1) ** 0.5
+        booster = lightgbm.train(_OPTIONS | {"learning_rate": rate, "seed": seed % 2**31}, data, _ROUNDS)
+        return cls(booster.model_to_string(), mix, spare)
+
+    @cached_property
+    def _booster(self) -> Any:
+        import lightgbm
+
+        return lightgbm.Booster(model_str=self.text)
+
+    def predict(self, windows: Windows) -> Array:
+        """In units of each window's scale. [windows, leads]"""
+        forecast = np.tensordot(np.array(self.mix, np.float32), _parts(windows), 1)
+        if (rows := windows["baseline"] > 0).any():
+            forecast[rows] += self._booster.predict(_inputs(windows, rows, spare=self.spare), num_threads=1)
+        return forecast.clip(0)
