@@ -96,7 +96,9 @@ def test_columns_that_vary_in_one_series_alone_cannot_enlarge_its_regression(tmp
     labels = {f"c{n}": [f"label-{each}" for each in rng.integers(999, size=400)] for n in range(8)}
     shared = [{"name": name, "kind": "text", "buckets": 64} for name in labels]
     table = sales_table(tmp_path / "sales.csv", 1, 400, **labels)
-    monkeypatch.setattr(np.linalg, "solve", lambda gram, cross: sizes.append(len(gram)) or solve(gram, cross))
+    monkeypatch.setattr(
+        np.linalg, "solve", lambda gram, cross: sizes.append(gram.shape[-1]) or solve(gram, cross)
+    )
     assert sales_step(table, step, shared=shared, known_ahead=list(labels))().any()
     assert max(sizes) == 400
 

@@ -62,7 +62,7 @@ class Features:
             factor = forward_numpy(teacher.weights, shared)[..., 0]
             windows["soft_label"] = factor ** (1 / _TEMPERATURE) * windows["baseline"]
             windows["teacher_forecast"] = factor * shared["baseline"] * shared["scale"][:, None]
-        return windows | self._member_inputs(panel, asof, self.peers) if self.peers else windows
+        return windows | self._member_inputs(panel, asof) if self.peers else windows
 
     @cached_property
     def _shared_regressors(self) -> tuple[Array, list[int]]:
@@ -83,16 +83,20 @@ class Features:
             mean[:, main] += self.categories.effects[self.categories.rows_of(panel)]
         return replace(prior, mean=mean[:, kept])
 
-    def _member_inputs(self, panel: Panel, asof: AsOfFeatures, peers: Peers) -> Windows:
-        calendar, categories, groups = panel.calendar, self.categories, peers.groups(panel)
-        spare_schema = self.schema.with_columns(self.spare)
-        kept, spare = (
-            _by_column(self.schema, asof.series.known_ahead),
-            _by_column(spare_schema, spare_schema.encode(panel).known_ahead),
-        )
+    def shapes(self, panel: Panel, asof: AsOfFeatures, flagged: Array) -> YearlyShapes:
+        assert self.peers
+        calendar, categories = panel.calendar, self.categories
         released = categories.yearly_shape(categories.rows_of(panel), calendar) if categories else None
-        flagged = _flagged(np.concatenate([kept, spare], axis=-1)) & (calendar.grid.year == 52)
-        shapes = YearlyShapes(asof, flagged, peers.sales(groups, calendar.periods), released)
+        return YearlyShapes(
+            asof, flagged, self.peers.sales(self.peers.groups(panel), calendar.periods), released
+        )
+
+    def _member_inputs(self, panel: Panel, asof: AsOfFeatures) -> Windows:
+        calendar, spare_schema = panel.calendar, self.schema.with_columns(self.spare)
+        kept = _by_column(self.schema, asof.series.known_ahead)
+        spare = _by_column(spare_schema, spare_schema.encode(panel).known_ahead)
+        flagged = _flagged(np.concatenate([kept, spare], axis=-1)) & (calendar.grid.frequency == "weekly")
+        shapes = self.shapes(panel, asof, flagged)
         history = _history_features(asof)
         targets = asof.targets[None]
         inputs = stack_channels(
