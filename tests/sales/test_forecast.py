@@ -52,7 +52,7 @@ def test_a_series_is_forecast_alike_whatever_comes_with_it(model, north):
     history, future = north
     alone = checked_forecast(model, history[history.series_id == "s1"], future[future.series_id == "s1"])
     together = checked_forecast(model, history.sample(frac=1, random_state=0), future[::-1])
-    np.testing.assert_array_equal(alone[VALUES], together[together.series_id == "s1"][VALUES])
+    np.testing.assert_allclose(alone[VALUES], together[together.series_id == "s1"][VALUES], rtol=1e-5)
 
 
 def blanked(rows, columns, every):

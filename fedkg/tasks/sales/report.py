@@ -94,7 +94,7 @@ def silo_sections(context: Context, silos: Mapping[str, tuple[SalesTable, SalesM
 
 
 def _ahead(context: Context) -> str:
-    return f"up to {counted(context.settings.horizon, PERIOD_NAMES[context.settings.frequency])} ahead"
+    return f"up to {counted(context.settings.periods_ahead, PERIOD_NAMES[context.settings.frequency])} ahead"
 
 
 def explain_scores(context: Context) -> list[str]:

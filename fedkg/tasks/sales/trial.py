@@ -24,7 +24,7 @@ def trial(task: Task, table: SalesTable, context: Context, state: State) -> Tria
     table, grid = replace(for_personal_use(table), span=None), TIME_GRIDS[table.frequency]
     period, observed = grid.period(table.day), np.isfinite(table.sales)
     dated = np.unique(period[observed])
-    ahead = max(min(context.settings.horizon, len(dated) // 4), 1)
+    ahead = max(min(context.settings.periods_ahead, len(dated) // 4), 1)
     cutoff = int(dated[-1]) + 1 - ahead if len(dated) else 0
     early, late = period < cutoff, (period >= cutoff) & (period < cutoff + ahead)
     candidates = np.intersect1d(table.owner[early & observed], table.owner[late & observed])
