@@ -5,7 +5,7 @@ the parts of any partition of them, to the last bit, whatever the state, groups,
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Self
@@ -84,14 +84,20 @@ class Trial:
 
     def effect(self, units: Units, cuts: Sequence[int], device: torch.device = CPU) -> Effect:
         """Compare the units with their parts, which begin at 0 and at each of `cuts`."""
-        whole = self._sums(units, 0, device)
-        spans = np.split(np.arange(len(units)), cuts)
-        first, *others = (self._sums(units.take(span.tolist()), 1, device) for span in spans)
-        moved, clip = whole - sum(others), whole_clip(self.steps[0][0].stage.clip)
-        return Effect(*(float(np.linalg.norm(each, axis=1).max()) / clip for each in (moved, moved - first)))
+        # One total for each step, from which the parts are taken in place, since a model may be large.
+        rest, clip = list(self._sums(units, 0, device)), whole_clip(self.steps[0][0].stage.clip)
 
-    def _sums(self, units: Units, side: int, device: torch.device) -> NDArray[np.float64]:
-        """[steps, size]. Crafted states make many units' vectors overflow, which is not worth a log line."""
+        def take_away(spans: Sequence[NDArray[np.intp]]) -> float:
+            for span in spans:
+                for total, part in zip(rest, self._sums(units.take(span.tolist()), 1, device), strict=True):
+                    total -= part
+            return float(np.max([np.linalg.norm(total) for total in rest])) / clip
+
+        first, *others = np.split(np.arange(len(units)), cuts)
+        return Effect(move=take_away(others), coupling=take_away([first]))
+
+    def _sums(self, units: Units, side: int, device: torch.device) -> Iterator[NDArray[np.float64]]:
+        """By step. Crafted states make many units' vectors overflow, which is not worth a log line."""
         job, before = self.job, torch.get_num_threads()
         population = job.population(
             units,
@@ -102,12 +108,8 @@ class Trial:
         )
         torch.set_num_threads(self.threads[side])
         try:
-            return np.array(
-                [
-                    population.clipped_sum(step, state, step.stage.query(job.context, state))
-                    for step, state in self.steps
-                ]
-            )
+            for step, state in self.steps:
+                yield population.clipped_sum(step, state, step.stage.query(job.context, state))
         finally:
             torch.set_num_threads(before)
 
