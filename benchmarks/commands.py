@@ -24,6 +24,7 @@ import fedkg_crypto
 import fedkg_proto
 import fedkg_silo
 from fedkg.task import split as splitter
+from fedkg.task.data_folder import silo_files
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi.personal import synthesis
 from fedkg_cli.federation import COORDINATOR, LocalFederation
@@ -65,9 +66,8 @@ def compare(cases, repeats, clock):
     print_table(["command", "s", "API s", "imports s", "over API + imports", "imports"], rows)
 
 
-def train(task, folder):
+def train(task, folder, settings):
     """A short job on the demo's data. Gives a silo's name, and the run."""
-    settings = get_task(task).write_demo_data(folder / "data")
     run = fedkg.simulate(task, folder / "data", folder, settings=settings | {"rounds": 1, "steps": 1})
     return min(run.models), run
 
@@ -171,40 +171,39 @@ def silo_cases(home, fit, card, jobs):
     ]
 
 
-def admin_cases(home, catalog):
-    def admin(*words):
-        return command("admin", *words, "--home", home)
+def service_cases(federation, silo, catalog):
+    def on(name, line, *more):
+        return f"`{line}`", command(*line.split(), *more, "--home", federation.home(name)), None, NETWORK
 
-    submit_places = admin("submit", "poi", "--catalog", catalog)
     return [
-        ("`--help`", command("--help"), None, NETWORK),
-        ("`admin jobs`", admin("jobs"), None, NETWORK),
-        ("`admin silos`", admin("silos"), None, NETWORK),
-        ("`admin submit sales`", admin("submit", "sales"), None, NETWORK),
-        ("`admin submit poi --catalog`", submit_places, None, NETWORK),
-        (
-            "the same, with the table reader's imports",
-            submit_places,
-            None,
-            f"{NETWORK}, pyarrow.compute",
-        ),
+        *((f"`{line}`", command(*line.split()), None, NETWORK) for line in ("--help", "task list")),
+        *(on(COORDINATOR, f"admin {line}") for line in ("jobs", "silos", "audit", "submit sales")),
+        *(on(silo, f"silo {line}") for line in ("trust", "models", "audit", "budget --jobs", "budget")),
+        on(COORDINATOR, "admin submit poi --catalog", catalog),
+        on(silo, "silo backup", federation.folder / "backup"),
     ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="count the caller's CPU time, not the wall's")
-    clock = cpu_seconds if parser.parse_args().cpu else time.perf_counter
+    parser.add_argument("--no-models", action="store_true", help="only the commands that need no model")
+    given = parser.parse_args()
+    clock = cpu_seconds if given.cpu else time.perf_counter
     # As pip does for an installed package, and did for the libraries.
     for package in fedkg, fedkg_cli, fedkg_coordinator, fedkg_crypto, fedkg_proto, fedkg_silo:
         compileall.compile_dir(package.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        (district, _), (shop, run) = (train(task, folder / task) for task in ("poi", "sales"))
+        settings = {task: get_task(task).write_demo_data(folder / task / "data") for task in ("poi", "sales")}
+        shop = min(silo_files(folder / "sales/data"))
         with LocalFederation(folder) as federation:
             federation.start_coordinator()
             federation.enrol({name: ["--data", folder / f"sales/data/silos/{shop}.csv"] for name in SIZES})
-            compare(admin_cases(federation.home(COORDINATOR), folder / "poi/data/catalog.csv"), 11, clock)
+            compare(service_cases(federation, "small", folder / "poi/data/catalog.csv"), 3, clock)
+        if given.no_models:
+            return
+        (district, _), (_, run) = (train(task, folder / task, settings[task]) for task in ("poi", "sales"))
         cases = [
             [
                 *poi_cases(folder / "poi", district, size),

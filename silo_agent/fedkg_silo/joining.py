@@ -6,7 +6,6 @@ from typing import Any
 
 from fedkg.errors import InputError
 from fedkg.storage.files import write_private
-from fedkg.transport.client import enrol
 from fedkg.transport.credentials import Credentials
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.identity import IdentityKey, parse_fingerprint
@@ -16,6 +15,8 @@ from fedkg_silo.policy import Policy
 
 def join(folder: Path, invitation: Credentials, policy: Mapping[str, Any]) -> Home:
     """Joining again keeps the ledger, the policy, and the identity key unless that was lost."""
+    from fedkg.transport.client import enrol  # Loads gRPC, which `silo trust` does not need.
+
     if not folder.exists() or not any(folder.iterdir()):
         first_policy, key = Policy.parse(policy, "--policy"), IdentityKey.generate()
         folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
