@@ -128,7 +128,7 @@ class Jobs:
         _check_unpruned(job)
         if (job.state, job.task) != (JobState.FINISHED, spec.task):
             raise InputError(f"job {job.number} is not a finished {spec.task} job")
-        if job.spec.task_version != spec.task_version:
+        if job.spec.task_version != spec.task_version and not job.spec.earlier_stages:
             why: str | None = "it ran another version of the task"
         else:
             why = get_task(spec.task).cannot_continue(spec.task_settings(), job.spec.task_settings())

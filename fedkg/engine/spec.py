@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -15,7 +15,7 @@ from fedkg.errors import InputError, RefusedError
 from fedkg.service.names import NAME
 from fedkg.service.settings import Settings
 from fedkg.task.registry import get_task, pinned_digest
-from fedkg.task.stage import Step
+from fedkg.task.stage import Stage, Step
 from fedkg_crypto.hashing import sha256
 from fedkg_proto import PROTOCOL
 
@@ -126,7 +126,9 @@ class JobSpec(_Choices):
         ours = get_task(self.task).version
         # Groups are charged separately, so units must keep their groups from a job's start to its end.
         oldest = 1 if finished or self.groups == 1 else PROTOCOL
-        if not oldest <= self.protocol <= PROTOCOL or self.task_version != ours:
+        if not oldest <= self.protocol <= PROTOCOL or not (
+            self.task_version == ours or (finished and self.earlier_stages)
+        ):
             raise RefusedError(
                 f"the job needs protocol {self.protocol} and {self.task} version {self.task_version}; "
                 f"this fedkg has protocol {PROTOCOL} and {self.task} version {ours}"
@@ -138,9 +140,19 @@ class JobSpec(_Choices):
                 f"process runs {digest!s:.12}; install the same package, and restart"
             )
 
+    @property
+    def earlier_stages(self) -> Sequence[Stage] | None:
+        """If the job has an earlier version of the task, whose results this one can use."""
+        task = get_task(self.task)
+        return (
+            task.earlier_stages(self.task_settings(), self.task_version)
+            if self.task_version < task.version
+            else None
+        )
+
     @cached_property
     def steps(self) -> list[Step]:
-        return lay_out(get_task(self.task).stages(self.task_settings()), self.groups)
+        return lay_out(self.earlier_stages or get_task(self.task).stages(self.task_settings()), self.groups)
 
     def personalises_after(self, step: Step) -> bool:
         return (step.ends_round and step.stage.personalise) or step.index == len(self.steps) - 1

@@ -196,6 +196,10 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     def stages(self, settings: SettingsT) -> Sequence[Stage]:
         """The job's stages, in order."""
 
+    def earlier_stages(self, settings: SettingsT, version: int) -> Sequence[Stage] | None:
+        """An earlier version's stages, if this one can use its finished jobs. They never run."""
+        return None
+
     @abstractmethod
     def initial_state(
         self, context: Context[SettingsT, PublicT], earlier: Earlier[SettingsT, PublicT] | None

@@ -84,6 +84,26 @@ def test_a_next_place_model_recommends(stored, name):
     assert len(set(said["poi_id"])) == 10
 
 
+def test_a_next_place_model_without_discovery_networks_offers_new_places(stored, tmp_path):
+    requests = pd.DataFrame({"user_id": ["a-user-1"], "timestamp": ["2025-03-01T09:00:00Z"]})
+    fedkg.load(stored / "poi-private").save(tmp_path / "again")
+    first, again = (
+        fedkg.load(folder).recommend(stored / "poi-data/silos/a.csv", requests, 5, new_only=True).places[0]
+        for folder in (stored / "poi-private", tmp_path / "again")
+    )
+    assert first == again and [place.new and place.score > 0 for place in first] == [True] * 5
+
+
+def test_a_stored_next_place_job_is_read_by_its_own_plan_and_never_run_again(stored):
+    hub = CoordinatorHome(stored / "coordinator")
+    jobs = Jobs(hub, Blobs(hub.database))
+    spec, history = jobs.get(1).spec, jobs.history(1)
+    assert [step.stage.name for step in spec.steps] == [record.stage for record in history]
+    spec.check_versions(finished=True)
+    with pytest.raises(fedkg.FedkgError, match="poi version 1"):
+        spec.check_versions()
+
+
 def test_a_next_place_model_scores_as_it_did_when_it_was_saved(stored):
     """Saved weights depend on the features' order and scales."""
     requests = pd.DataFrame({"user_id": ["a-user-1"], "timestamp": ["2025-03-01T09:00:00Z"]})

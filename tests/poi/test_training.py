@@ -8,15 +8,17 @@ import torch
 import fedkg
 from fedkg import simulate
 from fedkg.engine.plan import lay_out
-from fedkg.tasks.poi.common import state_keys
+from fedkg.tasks.poi.common import place_hours, state_keys
 from fedkg.tasks.poi.common.candidate_sampling import top_candidates
 from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES
 from fedkg.tasks.poi.common.scorer import SHARED, kl_divergence, prior_logits
 from fedkg.tasks.poi.common.user_features import USER_FEATURES
 from fedkg.tasks.poi.config import PlaceSettings
-from fedkg.tasks.poi.data.tables import read
+from fedkg.tasks.poi.data.tables import read, units
 from fedkg.tasks.poi.personal import data_splits, fitting
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
+from fedkg.tasks.poi.personal.discovery_features import FEATURES, top_discoveries
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 from fedkg.tasks.poi.personal.windows import latest_windows
@@ -86,6 +88,76 @@ def test_a_corrupted_shared_scorer_gets_no_weight(run, plain):
     fit = fitting.fit(run.tables["east"], plain, {**run.state, state_keys.WEIGHTS: corrupted}, None)
     assert fit.metrics["shared_weight"] < 0.01
     assert fit.scores["personal"] > fit.scores["most visited"] + 0.15 > fit.scores["shared"]
+
+
+def test_discovery_finds_the_landmarks_whatever_the_shared_scorer(run, plain):
+    table, scale = run.tables["west"], torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0))
+    landmarks = np.flatnonzero(
+        table.first_visits & np.isin(table.place_ids[table.place], ["000", "001", "002"])
+    )
+    model = fitting.fit(table, plain, {**run.state, state_keys.WEIGHTS: 30 * scale}, None).model
+    assert model.ranker.discovery_blend.tolist() == [1, 0]
+    for each in model, run.models["west"]:
+        assert (each.ranks(table, landmarks, CandidateFilter(new_only=True)) <= 10).mean() > 0.8
+
+
+def test_discovery_features_owe_nothing_to_the_users_own_or_anyones_later_visits(run, frames, catalog):
+    frame = frames["east"]
+    table, now = read(frame), frame.query("user_id == 'east-3'").timestamp.iloc[6]
+    others = frame[frame.user_id != "east-3"]
+    later = others.assign(
+        timestamp=others.timestamp.where(others.timestamp < now, others.timestamp.str.replace("2024", "2025"))
+    )
+    seen = []
+    for silo in map(read, (frame, others, later)):
+        store = FeatureStore.of(silo, catalog, None, 0)
+        user, users = np.flatnonzero(table.users == "east-3"), store.numbers_of(["east-3"])
+        history = latest_windows(table, user).history(table, store.own_places, np.array([0]))
+        pool = store.pool(users, history, history.queries_at(np.array([[6]])), also=np.arange(150)[None])
+        features = store.discoveries(users, pool, top_discoveries(pool, np.array([0]), None)).features()
+        seen.append(dict(zip(FEATURES, features.new[..., features.weight[0] > 0], strict=True)))
+    for name in "log_gravity", "block_popularity", "district_popularity", "popularity_by_usual":
+        assert seen[0][name] == pytest.approx(seen[1][name], abs=0.01), name
+    assert seen[1]["trend_of_days"].std() > 0.1
+    assert seen[1]["trend_of_days"] == pytest.approx(seen[2]["trend_of_days"], abs=1e-4)
+
+
+def test_other_silos_hours_are_what_is_left_of_the_release(run, frames, catalog):
+    """Without noise, a silo that subtracts its own part is left with the others' exactly."""
+    step, tables = (
+        next(each for each in lay_out(stages(PlaceSettings())) if each.stage.name == "hours"),
+        run.tables,
+    )
+    prepared, rng = step.stage.prepare(run.context, run.state), np.random.default_rng(0)
+    sums = {name: np.zeros(place_hours.SIZE) for name in tables}
+    for name, table in tables.items():
+        for inputs in filter(
+            None, (step.stage.encode(prepared, unit, rng) for unit in units(table, run.context))
+        ):
+            assert np.linalg.norm(inputs["value"]) < 1 + 1e-6
+            sums[name][inputs["index"]] += inputs["value"]
+    exact = {
+        state_keys.HOURS: torch.from_numpy(sum(sums.values())),
+        state_keys.HOURS_DEVIATION: torch.tensor(0.0),
+    }
+    found = FeatureStore.of(tables["east"], catalog, {**run.state, **exact}, 0).other_hours
+    assert found.visits.ravel() == pytest.approx(
+        (sums["west"] + sums["north"])[: found.visits.size], abs=1e-3
+    )
+    # Cafes are visited at about 8:30.
+    cafes = found.visits[[catalog.categories[kind] == "cafe" for kind in catalog.category[found.place]]]
+    assert cafes.sum(0).argmax() == 2
+
+
+def test_a_local_stgan_gives_pkd_synthetic_check_ins_to_try(run, monkeypatch):
+    given, train = [], fitting.pkd.train
+    monkeypatch.setattr(
+        fitting.pkd, "train", lambda *some, **more: given.append(some[3]) or train(*some, **more)
+    )
+    fitting.fit(
+        run.tables["west"], replace(run.context, settings=PlaceSettings(local_stgan=True)), run.state, None
+    )
+    assert len(given[0]) > 100
 
 
 def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):

@@ -64,7 +64,7 @@ def test_weights_that_amplify_rounding_find_none_that_depends_on_other_units(exa
     (jobs, units), weights = example("poi"), torch.full([SHARED.size], 0.3)
     honest, step = jobs[1].start().for_silos.state, jobs[1].spec.steps[-1]
     basis = torch.zeros_like(honest[BASIS])
-    outputs = SHARED._layers(torch.arange(SHARED.size))[2][0]
+    outputs = SHARED.layers(torch.arange(SHARED.size))[2][0]
     # Far beyond the state's bounds, so that this holds without them.
     basis[outputs[0], : len(outputs) - 1] = 2.0**40
     basis[outputs[1:], torch.arange(len(outputs) - 1)] = -(2.0**40)

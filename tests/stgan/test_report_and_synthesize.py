@@ -99,6 +99,12 @@ def test_synthesize_prints_readable_check_ins_that_owe_nothing_to_the_silo(
     assert len(table.users) == 4 and (town.find(table.place_ids) >= 0).all()
 
 
+def test_synthesize_keeps_to_the_dates(model_of, regulars, tmp_path):
+    dates = "--start", "2030-02-01", "--end", "2030-02-28"
+    rows = run_synthesize(model_of(regulars), tmp_path / "model", "--users", "5", *dates).stdout.splitlines()
+    assert {row.split(",")[2][:7] for row in rows[1:]} == {"2030-02"}
+
+
 def test_synthesize_warns_of_a_generator_trained_without_privacy(model_of, regulars, tmp_path):
     assert "no privacy" in run_synthesize(model_of(regulars), tmp_path / "model", "--users", "1").stderr
 

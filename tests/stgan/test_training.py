@@ -20,7 +20,7 @@ from fedkg.tasks.poi.stgan.trajectories import Trajectories
 from populations import population_of
 
 STEPS = lay_out(training.stages(rounds=6, weight=1.0))
-HOMES, LIKELIHOOD, DISCRIMINATOR, ADVERSARIAL = dict.fromkeys(step.stage.name for step in STEPS)
+HOMES, FLOWS, LIKELIHOOD, DISCRIMINATOR, ADVERSARIAL = dict.fromkeys(step.stage.name for step in STEPS)
 
 
 def start():
@@ -160,7 +160,7 @@ def test_users_off_the_map_or_with_one_check_in_add_what_they_can(context, units
         if step.stage.encode(step.stage.prepare(context, start()), unit, np.random.default_rng(0))
     }
     moves = {("unlisted", name) for name in (LIKELIHOOD, DISCRIMINATOR, ADVERSARIAL)}
-    assert added == {("once", HOMES)} | moves
+    assert added == {("once", HOMES), ("once", FLOWS)} | moves
 
 
 def test_homes_fall_back_on_popularity_when_the_counts_are_all_noise(town):

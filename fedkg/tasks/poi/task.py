@@ -32,6 +32,7 @@ _SASREC_METHODS = ("fedavg", "published")
 class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
     title = "Next-place recommendation"
     curve_titles: Mapping[str, str] = {"gkd loss": "distillation loss on synthetic users"}
+    version = 2
     unit = "one user with all their check-ins in that silo"
     settings_class = PlaceSettings
     public_file = "catalog.csv"
@@ -104,6 +105,11 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
         from fedkg.tasks.poi.shared.stages import stages
 
         return stages(settings)
+
+    def earlier_stages(self, settings: PlaceSettings, version: int) -> Sequence[Stage] | None:
+        from fedkg.tasks.poi.shared.stages import stages_of_version_1
+
+        return stages_of_version_1(settings) if version == 1 else None
 
     def initial_state(self, context: Context[PlaceSettings, Catalog], earlier: Earlier | None) -> State:
         from fedkg.tasks.poi.shared.stages import initial_state

@@ -9,12 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from fedkg.tasks.poi.common.history import Array, History, Queries, along, compacted
-from fedkg.tasks.poi.common.places import Places, Retriever
+from fedkg.tasks.poi.common.places import NEAREST, Places, Retriever
 from fedkg.tasks.poi.common.statistics import Contributions, PlaceCounts
 from fedkg.tasks.poi.common.user_features import F32, UserFeatures
 
 ALWAYS_RETRIEVED = 24
 """How many of the most popular places are in every pool."""
+WIDE_ALWAYS_RETRIEVED, WIDE_NEAREST = 128, 24  # Tuned.
 ONE_VISITOR = 0.2
 """About what one user adds to a place's popularity."""
 _STEP_BITS = 10
@@ -37,6 +38,11 @@ class PlaceIndex:
         order = np.argsort(self.places.category, kind="stable")
         starts = np.searchsorted(self.places.category[order], range(self.places.categories))
         return np.split(order, starts)[1:]
+
+    @cached_property
+    def cell_popularity(self) -> list[Array]:
+        """The sum in each cell of each of `Places.grids`."""
+        return [np.bincount(cell, self.counts.popularity).astype(F32) for cell in self.places.grids]
 
     @cached_property
     def total_attraction(self) -> float:
@@ -62,11 +68,12 @@ class CandidatePool:
         here: Array | None = None,
         also: Array | None = None,
         excluded: Array | None = None,
+        wide: bool = False,
     ) -> None:
         """`own` is the users' contribution to the counts, which is left out.
 
         `here` is where each user is, or NaN for their last place. `also` are further places for each user's
-        pool, and `excluded` those to keep out of it. Both are padded with -1.
+        pool, and `excluded` those to keep out of it. Both are padded with -1. A `wide` pool is for discovery.
         """
         self.history, self.queries, self.place_index, self.own = history, queries, place_index, own
         self.user = UserFeatures(history, queries)
@@ -74,7 +81,7 @@ class CandidatePool:
         """Where the user is at each query. [users, queries, 3]"""
         if here is not None:
             self.origin = np.where(np.isnan(here[:, None]), self.origin, here[:, None])
-        self.place, eligible = self._retrieve(also, excluded)
+        self.place, eligible = self._retrieve(also, excluded, wide)
         """Each user's pool, in rising order, then padding: a place beyond the last. [users, pool]"""
         listed = np.minimum(self.place, len(place_index.places) - 1)
         self.position = place_index.places.position.take(listed, 0)
@@ -85,16 +92,17 @@ class CandidatePool:
         self.proposal = normalised(self._gravity() * eligible)
         """The proposal distribution over new places. [users, queries, pool]"""
 
-    def _retrieve(self, also: Array | None, excluded: Array | None) -> tuple[Array, Array]:
+    def _retrieve(self, also: Array | None, excluded: Array | None, wide: bool) -> tuple[Array, Array]:
         """The pool, and which of it is eligible at each query: near a place known by then, yet unvisited."""
         history, retriever, beyond = self.history, self.place_index.retriever, len(self.place_index.places)
         (users, known), real = history.place.shape, history.real
-        found = retriever.around_places(history.place[real], history.position[real])
+        nearest, popular = (WIDE_NEAREST, WIDE_ALWAYS_RETRIEVED) if wide else (NEAREST, ALWAYS_RETRIEVED)
+        found = retriever.around_places(history.place[real], history.position[real], nearest)
         # Each entry has a place in its high bits, and in its low ones how many places must be known by then.
         padding = beyond << _STEP_BITS
         around = np.full((users, known, found.shape[1]), padding)
         around[real] = (found.astype(np.int64) << _STEP_BITS) + np.nonzero(real)[1][:, None] + 1
-        always = np.tile(retriever.by_popularity[:ALWAYS_RETRIEVED], (users, 1))
+        always = np.tile(retriever.by_popularity[:popular], (users, 1))
         if also is not None:
             always = np.hstack([always, np.where(also < 0, beyond, also)])
         entries = np.hstack([always << _STEP_BITS, around.reshape(users, -1)])

@@ -85,9 +85,9 @@ class Retriever:
         points = np.column_stack([places.position[entries], np.repeat(_HEIGHTS, sizes)])
         return cls(by_popularity, entries, sliding_midpoint_tree(points), places.position[by_popularity[0]])
 
-    def around_places(self, place: NDArray[Any], position: NDArray[Any]) -> NDArray[Any]:
+    def around_places(self, place: NDArray[Any], position: NDArray[Any], nearest: int) -> NDArray[Any]:
         """As `around`. The personal track overrides this to cache by `place`."""
-        return self.around(position)
+        return self.around(position, nearest)
 
     def around(self, anchors: NDArray[np.float64], nearest: int = NEAREST) -> NDArray[np.intp]:
         """The nearest places to each anchor position at every level, with repeats. [anchors, places]"""

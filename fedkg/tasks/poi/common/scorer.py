@@ -24,7 +24,7 @@ class Scorer:
     def size(self) -> int:
         return self.architecture.size
 
-    def _layers(self, weights: Tensor) -> list[Tensor]:
+    def layers(self, weights: Tensor) -> list[Tensor]:
         shapes = self.architecture.shapes
         parts = weights.split(list(map(math.prod, shapes)), -1)
         return [part.unflatten(-1, shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -32,7 +32,7 @@ class Scorer:
     def start(self, seed: int, output: float = 0.0) -> Tensor:
         """Initial weights: random hidden units, whose output weights are +`output` and -`output` in turn."""
         weights = 0.1 * torch.randn(self.size, generator=torch.Generator().manual_seed(seed))
-        layers = self._layers(weights)
+        layers = self.layers(weights)
         for features, context, to_score in (layers[:3], layers[3:]):
             features[0] = context[0] = 0
             to_score[0, ::2], to_score[0, 1::2] = output, -output
@@ -41,7 +41,9 @@ class Scorer:
     def widened(self, smaller: "Scorer", weights: Tensor, seed: int) -> Tensor:
         """Weights that reproduce the smaller scorer's logits, with further hidden units to train."""
         wide = self.start(seed)
-        for layer, small in zip(self._layers(wide), smaller._layers(weights), strict=True):
+        # A scorer for discovery takes only the network for new places.
+        first = 0 if self.architecture.known else 3
+        for layer, small in zip(self.layers(wide)[first:], smaller.layers(weights)[first:], strict=True):
             layer[: len(small)] = 0
             layer[: len(small), : small.shape[1]] = small
         return wide
@@ -54,9 +56,14 @@ class Scorer:
         if weights.dim() == 1:
             return self(weights[None], examples.map(lambda tensor: tensor[None]))[0]
         context = functional.pad(examples.context, (1, 0), value=1.0)
-        layers = self._layers(weights)
+        layers = self.layers(weights)
         known = _network(examples.known, context, layers[:3])
         return torch.cat([known, _network(examples.new, context, layers[3:])], -1)
+
+    def new_logits(self, weights: Tensor, examples: Examples) -> Tensor:
+        """The residual for new places alone, by several scorers: [scorers, queries, candidates]."""
+        context = functional.pad(examples.context, (1, 0), value=1.0)
+        return _network(examples.new[None], context[None], self.layers(weights)[3:])
 
 
 SHARED = Scorer(network.SHARED_ARCHITECTURE)
@@ -68,7 +75,7 @@ def _network(features: Tensor, context: Tensor, layers: list[Tensor]) -> Tensor:
     units = (from_features @ features.flatten(1, 2).mT).unflatten(2, features.shape[1:3])
     units = units + (from_context @ context.mT)[..., None]
     skip, hidden = units.flatten(2).split([1, to_score.shape[-1]], 1)
-    return torch.baddbmm(skip, to_score, functional.silu(hidden)).view(features.shape[:3])
+    return torch.baddbmm(skip, to_score, functional.silu(hidden)).view(-1, *features.shape[1:3])
 
 
 def prior_logits(examples: Examples) -> Tensor:

@@ -74,6 +74,12 @@ class ByUser(NamedTuple):
             found[present] = self.values[at[present]]
         return found
 
+    def regrouped(self, group: Array) -> "ByUser":
+        """Each user's values summed by their indices' group. There are no more groups than indices."""
+        user, index = np.divmod(self.keys, self.size)
+        keys, which = np.unique(user * self.size + group[index], return_inverse=True)
+        return ByUser(keys, np.bincount(which, self.values), self.size)
+
 
 class Contributions(NamedTuple):
     """What each of some users adds to the places' popularity and to the categories' rows."""
@@ -110,11 +116,10 @@ def contribution(history: History, places: Places) -> tuple[Array, Array]:
     return Contributions.of(np.zeros_like(place), place, visit_patterns(history), places).entries()
 
 
-def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None = None) -> Array:
+def denoise(noisy: Array, deviation: float, places: Places) -> Array:
     """Empirical Bayes: each place's posterior mean popularity, under a prior fitted to similar places.
 
-    Places are similar if they share a grid cell or a category. `hint` is another measure of popularity, such
-    as a silo's own counts: places within a factor of two on it are similar too.
+    Places are similar if they share a grid cell or a category.
     """
     if not deviation:
         return np.maximum(noisy, 0)
@@ -122,8 +127,6 @@ def denoise(noisy: Array, deviation: float, places: Places, hint: Array | None =
     # A few very popular places would otherwise dominate their neighbours' prior.
     capped = np.minimum(noisy, 4 * deviation)
     groups: list[Array] = [*reversed(places.grids), places.category + 1]
-    if hint is not None:
-        groups.insert(1, np.round(np.log2(hint + 0.25) + 2).astype(int))
     for group in groups:
         group = group[: len(noisy)]
         mass, total = np.bincount(group, expected), np.bincount(group, capped)

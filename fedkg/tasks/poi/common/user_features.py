@@ -39,6 +39,8 @@ class UserFeatures:
         visits.reshape(users * rows, -1)[np.arange(users * rows), history.visit.ravel()] = 1
         visits[:, 1:, -2] = (along(history.first, history.visit) == np.arange(rows))[:, 1:]
         visits[..., -1] = 1
+        self.one_hot = visits[..., :places]
+        """The place of each check-in. [users, check-ins, places]"""
         pairs = _Pairs(self)
         self.counts: Array = (pairs.past @ visits)[..., :places]
         sums = self._sums = evaluate(KERNELS, pairs) @ visits

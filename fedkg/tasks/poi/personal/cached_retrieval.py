@@ -6,21 +6,23 @@ import numpy as np
 
 from fedkg.tasks.poi.common.candidate_pool import PlaceIndex
 from fedkg.tasks.poi.common.history import Array
-from fedkg.tasks.poi.common.places import LEVELS, NEAREST, Retriever
+from fedkg.tasks.poi.common.places import Retriever
 
 
 class _CachingRetriever(Retriever):
     @cached_property
-    def _cache(self) -> tuple[Array, Array]:
-        places = len(self.by_popularity)
-        return np.zeros((places, LEVELS * min(NEAREST, places)), np.int32), np.zeros(places, bool)
+    def _caches(self) -> dict[int, tuple[Array, Array]]:
+        return {}
 
-    def around_places(self, place: Array, position: Array) -> Array:
-        neighbours, cached = self._cache
+    def around_places(self, place: Array, position: Array, nearest: int) -> Array:
+        if nearest not in self._caches:
+            places, width = len(self.by_popularity), self.around(position[:1], nearest).shape[1]
+            self._caches[nearest] = np.zeros((places, width), np.int32), np.zeros(places, bool)
+        neighbours, cached = self._caches[nearest]
         found: Array = neighbours[place]
         missing = ~cached[place] | (place < 0)
         if missing.any():
-            found[missing] = self.around(position[missing])
+            found[missing] = self.around(position[missing], nearest)
             fresh = missing & (place >= 0)
             neighbours[place[fresh]] = found[fresh]
             cached[place[fresh]] = True

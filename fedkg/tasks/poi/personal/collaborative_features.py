@@ -6,7 +6,7 @@ They read the whole silo, so only the personal scorer has them. Their tables are
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.sparse import csc_array
@@ -14,14 +14,15 @@ from scipy.sparse import csc_array
 from fedkg.tasks.poi.common.candidate_pool import CandidatePool
 from fedkg.tasks.poi.common.candidate_set import CandidateSet, Choice
 from fedkg.tasks.poi.common.history import Array, History, along
-from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, lifts, summed, visit_patterns
+from fedkg.tasks.poi.common.place_hours import position_in
+from fedkg.tasks.poi.common.statistics import COLUMNS, DAYPARTS, TRIED, lifts, summed, visit_patterns
 from fedkg.tasks.poi.common.user_features import F32, evaluate
 
 # A query reads at most this many visitors of one place, and moves from it.
 MAX_VISITORS = 32
 MAX_MOVES = 256
 _NONE = np.zeros(0, np.int32)
-_NO_ROWS = (_NONE, _NONE, np.zeros((0, COLUMNS), F32), _NONE, _NONE, _NONE, np.zeros(0, F32))
+_NO_ROWS = (_NONE, _NONE, np.zeros((0, COLUMNS), F32), _NONE, _NONE, _NONE, _NONE, np.zeros(0, F32))
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Visits:
     user: Array
     place: Array
     pattern: Array
+    first_hour: Array
+    """The first whole hour since 1970 after the user's first visit."""
     mover: Array
     origin: Array
     destination: Array
@@ -74,18 +77,19 @@ class Visits:
     def of(cls, batches: Iterable[tuple[Array, History]]) -> Self:
         """Each batch has its users' numbers, and their histories."""
         rows = [(*_visits(*batch), *_moves(*batch)) for batch in batches]
-        user, place, pattern, mover, *moves = (
+        user, place, pattern, hour, mover, *moves = (
             np.concatenate(each) for each in zip(_NO_ROWS, *rows, strict=True)
         )
         by_user, by_mover = np.argsort(user, kind="stable"), np.argsort(mover, kind="stable")
         return cls(
-            *(each[by_user] for each in (user, place, pattern)), *(each[by_mover] for each in (mover, *moves))
+            *(each[by_user] for each in (user, place, pattern, hour)),
+            *(each[by_mover] for each in (mover, *moves)),
         )
 
     def of_users(self, kept: Array) -> "Visits":
         """The rows of the users for whom `kept` is true, who are numbered afresh."""
         number, visit, move = _renumbered(kept), kept[self.user], kept[self.mover]
-        visits = number[self.user[visit]], self.place[visit], self.pattern[visit]
+        visits = number[self.user[visit]], self.place[visit], self.pattern[visit], self.first_hour[visit]
         moves = number[self.mover[move]], self.origin[move], self.destination[move], self.move_weight[move]
         return Visits(*visits, *moves)
 
@@ -103,7 +107,8 @@ def _renumbered(kept: Array) -> Array:
 
 def _visits(users: Array, history: History) -> tuple[Array, ...]:
     user, place = users[np.nonzero(history.real)[0]], history.place[history.real]
-    return user.astype(np.int32), place.astype(np.int32), visit_patterns(history)
+    hour = np.floor(along(history.hours, history.first * history.real)[history.real]) + 1
+    return user.astype(np.int32), place.astype(np.int32), visit_patterns(history), hour.astype(np.int32)
 
 
 def _moves(users: Array, history: History) -> tuple[Array, ...]:
@@ -121,22 +126,52 @@ def _moves(users: Array, history: History) -> tuple[Array, ...]:
     return users[user].astype(np.int32), origin, destination, weight
 
 
+class OtherHours(NamedTuple):
+    """Other silos' visits by part of the day, at the places whose hours were released."""
+
+    place: Array
+    visits: Array
+
+    @classmethod
+    def none(cls) -> Self:
+        return cls(_NONE, np.zeros((0, DAYPARTS), F32))
+
+
 class VisitIndex:
     """Visits, indexed by user and by place. The user -1 is someone whom it does not hold."""
 
-    def __init__(self, visits: Visits, places: int) -> None:
+    def __init__(self, visits: Visits, other_hours: OtherHours, places: int) -> None:
         self.visits, self.places = visits, places
         self.by_user = InvertedIndex.of(visits.user, int(visits.user.max(initial=0)) + 1)
         self.places_of = InvertedIndex(self.by_user.starts, visits.place[self.by_user.rows].astype(np.intp))
         self.by_place = InvertedIndex.of(visits.place, places, MAX_VISITORS)
         self.by_origin = InvertedIndex.of(visits.origin, places, MAX_MOVES)
         self.patterns = summed(visits.place, visits.pattern, places + 1).astype(F32)
+        self.hours_row = position_in(other_hours.place, np.append(np.arange(places), -1)).astype(np.int16)
+        self.other_hours = np.pad(other_hours.visits, ((0, 1), (0, COLUMNS - DAYPARTS)))
         self.user_norm = np.bincount(visits.user).astype(F32) ** 0.25
 
     def of_users(self, users: Array) -> tuple[Array, Array, Array]:
         """For each place of each user: the position in `users`, the place, and its `visit_patterns`."""
         which, rows = self.by_user.find(users)
         return which, self.visits.place[rows], self.visits.pattern[rows]
+
+    @cached_property
+    def _by_hour(self) -> tuple[Array, Array]:
+        hours = self.visits.first_hour
+        return np.sort((self.visits.place.astype(np.int64) << 32) + hours), np.sort(hours)
+
+    def first_visits(self, place: Array, hours: Array, spans: Array) -> tuple[Array, Array]:
+        """In each span of hours up to each query, and never after it, as a model in use would know them.
+
+        Gives those to each of its places, [spans, queries, places], and the span's share of all first visits.
+        """
+        keys, all_hours = self._by_hour
+        edges = np.floor(hours).astype(np.int64) - np.append(0, spans)[:, None]
+        before = np.searchsorted(keys, (place.astype(np.int64) << 32)[..., None] + edges.T[:, None], "right")
+        before, all_before = np.moveaxis(before, -1, 0), np.searchsorted(all_hours, edges, "right")
+        shares = (all_before[0] - all_before[1:]) / max(len(all_hours), 1)
+        return (before[0] - before[1:]).astype(F32), shares.astype(F32)
 
 
 class CollaborativeSet(CandidateSet):
@@ -145,7 +180,7 @@ class CollaborativeSet(CandidateSet):
     def __init__(self, pool: CandidatePool, choice: Choice, index: VisitIndex, users: Array) -> None:
         """`users` are the numbers that the pool's users have in the index."""
         super().__init__(pool, choice)
-        self._index, self._users = index, users
+        self.index, self._users = index, users
         # Sums go by cell: one for each user's distinct places, since a known place may be in the pool too.
         # Cell 0 takes all other places. A table over the batch's places keeps the look-up small.
         distinct = np.unique(self.place[self.place >= 0])
@@ -168,6 +203,8 @@ class CollaborativeSet(CandidateSet):
         self.hourly_lift, self.revisit_lift = lifts(
             patterns, self.place_index.counts.average, 2, self.queries.clock
         )
+        elsewhere = index.other_hours.take(index.hours_row[self.place], 0)
+        self.hourly_lift *= lifts(elsewhere, self.place_index.counts.average, 3, self.queries.clock)[0]
 
     def _cells_of(self, user: Array, place: Array) -> Array:
         cells: Array = self._cell_of.take(user * self._cell_of.shape[1] + self._column_of.take(place))
@@ -175,9 +212,9 @@ class CollaborativeSet(CandidateSet):
 
     def moves_from_last_place(self) -> Array:
         """First-order transition counts, in which quick moves weigh more. [queries, candidates]"""
-        visits, slots = self._index.visits, self.place.shape[1]
+        visits, slots = self.index.visits, self.place.shape[1]
         last = self.history.place[self.owner, self.user.last.take(self.choice.rows)]
-        query, rows = self._index.by_origin.find(last)
+        query, rows = self.index.by_origin.find(last)
         user = self.owner[query]
         cell = self._cells_of(user, visits.destination[rows])
         counted = (cell > 0) & (visits.mover[rows] != self._users[user])
@@ -196,7 +233,7 @@ class CollaborativeSet(CandidateSet):
     @cached_property
     def neighbour_visits(self) -> Array:
         """User-based collaborative filtering, on known places and the last 3. [2, queries, candidates]"""
-        index, history, (users, queries) = self._index, self.history, self.user.last.shape
+        index, history, (users, queries) = self.index, self.history, self.user.last.shape
         sizes, rows = index.by_place.runs(history.place.ravel())
         user, other = np.repeat(np.arange(history.place.size) // self.known, sizes), index.visits.user[rows]
         pairs, pair = np.unique(user * len(index.user_norm) + other, return_inverse=True)

@@ -11,6 +11,7 @@ from fedkg.tasks.poi.common.candidate_sampling import MAX_TARGETS, is_target, of
 from fedkg.tasks.poi.common.examples import Examples, joined
 from fedkg.tasks.poi.common.history import Array, along, compacted
 from fedkg.tasks.poi.data.check_ins import CheckIns
+from fedkg.tasks.poi.personal.discovery_features import sampled_discoveries
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.windows import latest_windows
 
@@ -57,11 +58,8 @@ def prepare(
     """Holds out the latest `share` of each user's check-ins."""
     training, held_out = [], []
     cases = [ValidationCases(np.zeros(0, int), np.zeros(0, bool), np.zeros(0))]
-    order = rng.permutation(np.flatnonzero(np.diff(table.starts) > 1))
-    targets_before = np.cumsum(np.minimum(np.diff(table.starts)[order] - 1, MAX_TARGETS))
-    # In ten parts at most, since batches go by size and only a whole part is a fair sample of users.
-    ends = np.searchsorted(targets_before, np.linspace(0, MAX_QUERIES, 11)[1:]) + 1
-    for some in np.split(order, ends)[:-1]:
+    parts = _random_users(table, rng)
+    for some in parts:
         for users, pool, rows, known, new, late, table_row in _targets(table, store, some, share):
             usable = (known >= 0) | (new >= 0)
             if usable.any():
@@ -76,10 +74,42 @@ def prepare(
             )
         if sum(map(len, training)) >= MAX_EXAMPLES:
             break
-    return DataSplits(joined(training), joined(held_out), _of_first_users(cases, table, order))
+    return DataSplits(
+        joined(training), joined(held_out), _of_first_users(cases, table, np.concatenate(parts))
+    )
 
 
-def _targets(table: CheckIns, store: FeatureStore, users: Array, share: float) -> Iterator[_Targets]:
+def for_discovery(
+    table: CheckIns, store: FeatureStore, rng: np.random.Generator
+) -> tuple[Examples | None, Examples | None]:
+    """The same split's first visits, to train on and held out."""
+    training, held_out = [], []
+    for some in _random_users(table, rng):
+        for users, pool, rows, _, new, late, _ in _targets(table, store, some, HELD_OUT, first_visits=True):
+            if not (retrieved := new >= 0).any():
+                continue
+            choice, usable = sampled_discoveries(pool, rows[retrieved], new[retrieved], rng)
+            if usable.any():
+                drawn = Examples.of(
+                    store.discoveries(users, pool, choice).features(), np.zeros_like(choice.rows)
+                )
+                training.append(drawn.where(~late[retrieved][usable]))
+                held_out.append(drawn.where(late[retrieved][usable]))
+        if sum(map(len, training)) >= MAX_EXAMPLES:
+            break
+    return joined(training), joined(held_out)
+
+
+def _random_users(table: CheckIns, rng: np.random.Generator) -> list[Array]:
+    """Users with about `MAX_QUERIES` targets, in ten random parts. Within a part, batches go by size."""
+    order = rng.permutation(np.flatnonzero(np.diff(table.starts) > 1))
+    targets = np.cumsum(np.minimum(np.diff(table.starts)[order] - 1, MAX_TARGETS))
+    return np.split(order, np.searchsorted(targets, np.linspace(0, MAX_QUERIES, 11)[1:]) + 1)[:-1]
+
+
+def _targets(
+    table: CheckIns, store: FeatureStore, users: Array, share: float, *, first_visits: bool = False
+) -> Iterator[_Targets]:
     windows = latest_windows(table, users)
     windows = replace(windows, count=np.minimum(windows.end - windows.begin - 1, MAX_TARGETS))
     # Where all of a window's check-ins share one second, none follows another.
@@ -90,10 +120,15 @@ def _targets(table: CheckIns, store: FeatureStore, users: Array, share: float) -
             windows.history(table, store.own_places, some),
             store.numbers_of(table.users[users[some]]),
         )
-        marked = is_target(history)
-        targets = compacted(np.broadcast_to(np.arange(marked.shape[1]), marked.shape), marked, -1)
-        rows, targets = np.flatnonzero(targets >= 0), np.where(targets < 0, targets[:, :1], targets)
-        pool = store.pool(numbers, history, history.queries_at(targets))
+        marked, check_ins = is_target(history), np.arange(history.visit.shape[1])
+        if first_visits:
+            marked &= along(history.first, history.visit) == check_ins
+        targets = compacted(np.broadcast_to(check_ins, marked.shape), marked, -1)
+        rows, targets = (
+            np.flatnonzero(targets >= 0),
+            np.where(targets < 0, history.length[:, None] - 1, targets),
+        )
+        pool = store.pool(numbers, history, history.queries_at(targets), wide=first_visits)
         late = targets >= history.length[:, None] * (1 - share) - 0.5
         columns = *visited_columns(pool, targets), late, windows.begin[some, None] + targets
         yield _Targets(numbers, pool, rows, *(column.take(rows) for column in columns))

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from fedkg.task.stage import State
-from fedkg.tasks.poi.common import state_keys, statistics
+from fedkg.tasks.poi.common import place_hours, state_keys, statistics
 from fedkg.tasks.poi.common.candidate_pool import CandidatePool, PlaceIndex
 from fedkg.tasks.poi.common.candidate_set import Choice
 from fedkg.tasks.poi.common.catalog import Catalog
@@ -18,7 +18,8 @@ from fedkg.tasks.poi.common.places import Places
 from fedkg.tasks.poi.common.statistics import Contributions, PlaceCounts
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.cached_retrieval import CachingPlaceIndex
-from fedkg.tasks.poi.personal.collaborative_features import CollaborativeSet, VisitIndex, Visits
+from fedkg.tasks.poi.personal.collaborative_features import CollaborativeSet, OtherHours, VisitIndex, Visits
+from fedkg.tasks.poi.personal.discovery_features import DiscoverySet
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 from fedkg.tasks.poi.personal.windows import latest_windows
 
@@ -34,6 +35,7 @@ class FeatureStore:
     visits: Visits
     users: Sequence[str]
     """The ids of the users in `visits`, so that each can be left out of their own features."""
+    other_hours: OtherHours
 
     @classmethod
     def of(cls, table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> Self:
@@ -47,7 +49,13 @@ class FeatureStore:
         counts = _counts(visits, places)
         if state is not None:
             counts += _other_silos(counts, state, places, len(catalog))
-        return cls(own_places, PlaceCounts.of(counts, places), visits, table.users[chosen].tolist())
+        return cls(
+            own_places,
+            PlaceCounts.of(counts, places),
+            visits,
+            table.users[chosen].tolist(),
+            _other_hours(visits, state),
+        )
 
     def without(self, forgotten: Callable[[str], bool]) -> "FeatureStore":
         """A copy without these users' visits and counts, or the silo's places that only they visited."""
@@ -66,6 +74,7 @@ class FeatureStore:
             PlaceCounts.of(left[kept], own_places.places),
             visits.with_places(kept_places),
             list(compress(self.users, ~gone)),
+            self.other_hours,
         )
 
     @cached_property
@@ -74,7 +83,7 @@ class FeatureStore:
 
     @cached_property
     def _visit_index(self) -> VisitIndex:
-        return VisitIndex(self.visits, len(self.own_places.places))
+        return VisitIndex(self.visits, self.other_hours, len(self.own_places.places))
 
     @cached_property
     def _number_of(self) -> dict[str, int]:
@@ -84,13 +93,16 @@ class FeatureStore:
         """Each user's number in `visits`, or -1."""
         return np.array([self._number_of.get(each, -1) for each in user_ids], np.intp)
 
-    def pool(self, users: Array, history: History, queries: Queries, **limits: Array | None) -> CandidatePool:
-        """`users` are from `numbers_of`, and `limits` as in `CandidatePool`."""
+    def pool(self, users: Array, history: History, queries: Queries, **options: Any) -> CandidatePool:
+        """`users` are from `numbers_of`, and `options` as in `CandidatePool`."""
         own = Contributions.of(*self._visit_index.of_users(users), self.own_places.places)
-        return CandidatePool(history, queries, self.place_index, own=own, **limits)
+        return CandidatePool(history, queries, self.place_index, own=own, **options)
 
     def candidates(self, users: Array, pool: CandidatePool, choice: Choice) -> CollaborativeSet:
         return CollaborativeSet(pool, choice, self._visit_index, users)
+
+    def discoveries(self, users: Array, pool: CandidatePool, choice: Choice) -> DiscoverySet:
+        return DiscoverySet(pool, choice, self._visit_index, users)
 
 
 def _counts(visits: Visits, places: Places) -> Array:
@@ -98,14 +110,27 @@ def _counts(visits: Visits, places: Places) -> Array:
     return np.bincount(index, value, statistics.size(places)).astype(np.float64)
 
 
+def _other_hours(visits: Visits, state: State | None) -> OtherHours:
+    """A job of 0.1.0 released none, and neither did one that lost all of that stage's steps."""
+    if state is None or state_keys.HOURS not in state or not state[state_keys.HOURS].any():
+        return OtherHours.none()
+    popularity = state[state_keys.POPULARITY].numpy()
+    popular = place_hours.popular_places(popularity, float(state[state_keys.DEVIATION]))
+    own = statistics.summed(
+        *place_hours.table_of(visits.user, visits.place, visits.pattern, popular), len(popular)
+    )
+    noisy = state[state_keys.HOURS].numpy().reshape(-1, statistics.DAYPARTS)[: len(popular)] - own
+    rows = place_hours.discounted(noisy, float(state[state_keys.HOURS_DEVIATION]), popularity[popular])
+    return OtherHours(popular, rows.astype(np.float32))
+
+
 def _other_silos(own: Array, state: State, places: Places, listed: int) -> Array:
     """A silo knows its own part of the released counts exactly, so only the remainder needs denoising."""
     everyone, deviation = state[state_keys.COUNTS].double().numpy(), float(state[state_keys.DEVIATION])
     popularity, table = slice(listed), slice(len(places), len(places) + len(everyone) - listed)
     others = np.zeros_like(own)
-    others[popularity] = statistics.denoise(
-        everyone[:listed] - own[popularity], deviation, places, own[popularity]
-    )
+    # The silo's own counts are no part of the prior: a user could not then be left out of their own features.
+    others[popularity] = statistics.denoise(everyone[:listed] - own[popularity], deviation, places)
     others[table] = statistics.discounted(
         everyone[listed:] - own[table], deviation, others[popularity], places
     )

@@ -11,7 +11,7 @@ from fedkg.task.stage import State
 from fedkg.tasks.poi.common import state_keys
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import data_splits, evaluation, local_stgan, pkd, synthesis
+from fedkg.tasks.poi.personal import data_splits, discovery_training, evaluation, local_stgan, pkd, synthesis
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
@@ -27,13 +27,21 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
     splits = data_splits.prepare(table, store, rng)
 
     synthetic = None
-    if settings.stgan and settings.pkd and len(splits.held_out or ()) >= MIN_HELD_OUT:
+    if (
+        settings.local_stgan
+        and settings.stgan
+        and settings.pkd
+        and len(splits.held_out or ()) >= MIN_HELD_OUT
+    ):
         check_ins = local_stgan.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, seed)
         synthetic = data_splits.prepare(check_ins, store, rng, share=0).training
 
     shared = None if state is None else state[state_keys.WEIGHTS]
     teacher = previous.ranker if previous and isinstance(previous.ranker, PersonalRanker) else None
     ranker, metrics = pkd.train(splits, shared, teacher, synthetic, distil=settings.pkd, seed=seed)
+
+    discovery, blend = discovery_training.train(*data_splits.for_discovery(table, store, rng), shared, seed)
+    ranker = replace(ranker, discovery=discovery, discovery_blend=blend)
 
     model, cases = PlaceModel(store, ranker), splits.cases
     ranks = {"most visited": cases.most_visited_rank}

@@ -1,6 +1,5 @@
 """Personalised knowledge distillation (PKD). Validation chooses the loss and the ensemble's weights."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 from fedkg.tasks.poi.common.examples import Examples
 from fedkg.tasks.poi.common.scorer import SHARED, Scorer, cross_entropy, distillation_loss, prior_logits
 from fedkg.tasks.poi.personal.data_splits import DataSplits
+from fedkg.tasks.poi.personal.optimising import minimise
 from fedkg.tasks.poi.personal.ranker import PERSONAL_ARCHITECTURE, PersonalRanker
 
 PERSONAL = Scorer(PERSONAL_ARCHITECTURE)
@@ -18,10 +18,7 @@ PERSONAL = Scorer(PERSONAL_ARCHITECTURE)
 LOCAL_EPOCHS = 9
 STUDENT_EPOCHS = 4
 PKD_EPOCHS = 1
-MAX_STEPS_PER_EPOCH = 600
-RATE = 0.05
 DECAY = 0.35
-"""Weight decay: the share of each weight that an epoch at the full rate removes."""
 # With this many examples, a silo is expected to know as much as the shared scorer does.
 SHARED_EQUIVALENT = 3_000
 # The standard deviation of the blend's Gaussian prior, so that a few held-out check-ins cannot decide alone.
@@ -110,28 +107,16 @@ def _optimise(
     choice: LossWeights = LOSSES[0],
     synthetic: DistillationDataset | None = None,
 ) -> tuple[Tensor, float]:
-    """AdamW. Returns the weights and the last epoch's loss. The rate falls linearly over `rates` x `RATE`."""
     rng = torch.Generator().manual_seed(seed)
-    count = len(real.examples)
-    size = min(max(count // 16, 32), 256)
-    per_epoch = min(math.ceil(count / size), MAX_STEPS_PER_EPOCH)
-    batches = [
-        rows for _ in range(epochs) for rows in torch.randperm(count, generator=rng).split(size)[:per_epoch]
-    ]
-    rate = RATE * math.sqrt(size / 256)
-    weights = start.clone().requires_grad_()
-    optimiser = torch.optim.AdamW([weights], weight_decay=DECAY / per_epoch / rate, fused=True)
-    losses = []
-    for rows, part in zip(batches, torch.linspace(*rates, len(batches) + 1).tolist(), strict=False):
-        loss = real.loss(weights, rows, choice.distillation)
-        if choice.synthetic and synthetic is not None:
-            some = torch.randint(len(synthetic.examples), (size // 4,), generator=rng)
-            loss = loss.lerp(synthetic.loss(weights, some, 1.0), choice.synthetic)
-        (weights.grad,) = torch.autograd.grad(loss * len(rows) / size, weights)
-        optimiser.param_groups[0]["lr"] = rate * part
-        optimiser.step()
-        losses.append(loss.item())
-    return weights.detach(), sum(losses[-per_epoch:]) / per_epoch
+
+    def loss(weights: Tensor, rows: Tensor) -> Tensor:
+        on_real = real.loss(weights, rows, choice.distillation)
+        if not choice.synthetic or synthetic is None:
+            return on_real
+        some = torch.randint(len(synthetic.examples), (len(rows) // 4 + 1,), generator=rng)
+        return on_real.lerp(synthetic.loss(weights, some, 1.0), choice.synthetic)
+
+    return minimise(loss, start, len(real.examples), epochs=epochs, rates=rates, decay=DECAY, rng=rng)
 
 
 def _fit_blend(ranker: PersonalRanker, held_out: Examples | None, expected: Tensor) -> tuple[float, Tensor]:

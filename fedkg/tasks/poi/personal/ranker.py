@@ -1,4 +1,4 @@
-"""Ranks a user's candidates with an ensemble of three scorers, and gives a reason for each."""
+"""Ranks a user's candidates with three scorers or, for discovery, two, and gives a reason for each."""
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -9,13 +9,14 @@ import numpy as np
 
 from fedkg.tasks.poi.common.candidate_pool import CandidatePool
 from fedkg.tasks.poi.common.candidate_sampling import best_first, top_candidates
-from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, Features
+from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, CandidateSet, Features
 from fedkg.tasks.poi.common.history import Array, along
 from fedkg.tasks.poi.common.network import (
     SHARED_ARCHITECTURE,
     Architecture,
     Networks,
     log_sum_exp,
+    log_weights,
     prior_logits,
 )
 from fedkg.tasks.poi.common.user_features import F32, USER_FEATURES
@@ -23,9 +24,13 @@ from fedkg.tasks.poi.personal import storage
 from fedkg.tasks.poi.personal.answering import Ranking, RequestBatch
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, search
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
+from fedkg.tasks.poi.personal.discovery_features import DISCOVERY_FEATURES, top_discoveries
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
 PERSONAL_ARCHITECTURE = Architecture(known=32, new=16, extra=len(COLLABORATIVE_FEATURES))
+DISCOVERY_ARCHITECTURE = Architecture(
+    known=0, new=16, extra=len(COLLABORATIVE_FEATURES) + len(DISCOVERY_FEATURES)
+)
 RANKED_NEW = 96
 FILE = "ranker.safetensors"
 _NOT_OFFERED = F32(-1e30)
@@ -62,6 +67,9 @@ class PersonalRanker:
     student: Array = field(default_factory=lambda: np.zeros(PERSONAL_ARCHITECTURE.size, F32))
     """The shared scorer, widened and tuned by PKD."""
     blend: Array = field(default_factory=lambda: np.array([1, 0, 0, 0], F32))
+    discovery: Array = field(default_factory=lambda: np.zeros((0, DISCOVERY_ARCHITECTURE.size), F32))
+    """Networks for requests that want only new places. Without any, the three scorers rank those too."""
+    discovery_blend: Array = field(default_factory=lambda: np.zeros(0, F32))
 
     @cached_property
     def _networks(self) -> tuple[Networks, Networks]:
@@ -70,6 +78,15 @@ class PersonalRanker:
             *map(PERSONAL_ARCHITECTURE.layers, (self.local, self.student)),
         ]
         return Networks.of([each[:3] for each in layers]), Networks.of([each[3:] for each in layers])
+
+    @cached_property
+    def _discovery_networks(self) -> Networks:
+        return Networks.of([DISCOVERY_ARCHITECTURE.layers(each)[3:] for each in self.discovery])
+
+    def discovery_logits(self, features: Features) -> Array:
+        residuals = self._discovery_networks(features.new, features.context)
+        logits: Array = log_weights(features.weight) + np.tensordot(self.discovery_blend, residuals, 1)
+        return logits
 
     def ensemble_logits(self, features: Features, prior: Array) -> Array:
         """[4, queries, candidates]: the three scorers' logits, and a correction among the new places.
@@ -91,16 +108,25 @@ class PersonalRanker:
         return logits
 
     def rank(self, store: FeatureStore, batch: RequestBatch, k: int, filters: CandidateFilter) -> Ranking:
-        pool, history = _pool(store, batch, filters), batch.history
+        discovers = filters.new_only and len(self.discovery) > 0
+        pool, history = _pool(store, batch, filters, wide=discovers), batch.history
         known, new = None if filters.new_only else pool.user.known, None
         if filters.narrows:
             new = filters.allows(batch.here, pool.position, pool.category)[:, None]
             if known is not None:
                 known = known & filters.allows(batch.here, history.position, history.category)[:, None]
-        choice = top_candidates(pool, batch.rows, RANKED_NEW, known=known, new=new)
-        candidates = store.candidates(batch.users, pool, choice)
+        candidates: CandidateSet
+        if discovers:
+            choice, logits_of = top_discoveries(pool, batch.rows, new), self.discovery_logits
+            candidates = store.discoveries(batch.users, pool, choice)
+        else:
+            choice, logits_of = (
+                top_candidates(pool, batch.rows, RANKED_NEW, known=known, new=new),
+                self.__call__,
+            )
+            candidates = store.candidates(batch.users, pool, choice)
         features, offered = candidates.features(), choice.weight > 0
-        logits = np.where(offered, self(features), _NOT_OFFERED)
+        logits = np.where(offered, logits_of(features), _NOT_OFFERED)
         best = best_first(logits, k)
         score = np.where(along(offered, best), np.exp(along(logits, best) - log_sum_exp(logits)), np.nan)
         slot, is_known = along(candidates.columns, best), best < choice.known.shape[1]
@@ -121,10 +147,15 @@ class PersonalRanker:
     def load(cls, folder: Path) -> Self:
         arrays = storage.read_arrays(folder / FILE)
         with storage.reading(folder / FILE):
-            return cls(**{name: arrays[name].reshape(empty.shape) for name, empty in vars(cls()).items()})
+            # Format 1 has no discovery networks.
+            empty, count = cls(), len(arrays.get("discovery", ()))
+            shapes = {name: each.shape for name, each in vars(empty).items() if each.size}
+            if count:
+                shapes |= {"discovery": (count, DISCOVERY_ARCHITECTURE.size), "discovery_blend": (count,)}
+            return cls(**{name: arrays[name].reshape(shape) for name, shape in shapes.items()})
 
 
-def _pool(store: FeatureStore, batch: RequestBatch, filters: CandidateFilter) -> CandidatePool:
+def _pool(store: FeatureStore, batch: RequestBatch, filters: CandidateFilter, *, wide: bool) -> CandidatePool:
     """The best places by a request's position and filters join those around the user's own."""
     also, searched = None, np.flatnonzero(np.isfinite(batch.here[:, 0]) | filters.narrows)
     if len(searched):
@@ -133,7 +164,13 @@ def _pool(store: FeatureStore, batch: RequestBatch, filters: CandidateFilter) ->
             found = search(store.place_index, filters, batch.here[window], also[0, :0], RANKED_NEW)[0]
             also[window, : len(found)] = found
     return store.pool(
-        batch.users, batch.history, batch.queries, here=batch.here, also=also, excluded=batch.excluded
+        batch.users,
+        batch.history,
+        batch.queries,
+        here=batch.here,
+        also=also,
+        excluded=batch.excluded,
+        wide=wide,
     )
 
 

@@ -14,7 +14,7 @@ from fedkg.service.settings import Settings
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.statistics import PlaceCounts
-from fedkg.tasks.poi.personal.collaborative_features import Visits
+from fedkg.tasks.poi.personal.collaborative_features import OtherHours, Visits
 from fedkg.tasks.poi.personal.evaluation import Validation
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
@@ -27,11 +27,11 @@ _TEXTS = "places.json"
 _ARRAYS = "places.safetensors"
 GENERATOR = "generator.safetensors"
 # The stored names of the fields of `Visits`, in order.
-_VISITS = ("user", "place", "manner", "mover", "origin", "destination", "promptness")
+_VISITS = ("user", "place", "manner", "first_hour", "mover", "origin", "destination", "promptness")
 
 
 class _Texts(Settings):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     place_ids: list[str]
     further_categories: list[str]
     users: list[str]
@@ -91,6 +91,8 @@ def write_store(folder: Path, store: FeatureStore, validation: Validation) -> No
         "category": own.category,
         "popularity": counts.popularity,
         "categories": counts.categories,
+        "hours_place": store.other_hours.place,
+        "hours": store.other_hours.visits,
     } | dict(zip(_VISITS, vars(store.visits).values(), strict=True))
     (folder / _CATALOG).write_bytes(own.catalog.pack())
     (folder / _TEXTS).write_text(texts.model_dump_json(), encoding="utf-8")
@@ -105,7 +107,12 @@ def read_store(folder: Path) -> tuple[FeatureStore, Validation]:
         columns = arrays["index"], arrays["position"], arrays["category"]
         own = OwnPlaces(catalog, texts.place_ids, *columns, texts.further_categories)
         counts = PlaceCounts(arrays["popularity"], arrays["categories"])
+        if texts.format == 1:
+            # Only the discovery networks read first visits' hours, and it has none.
+            hours, arrays["first_hour"] = OtherHours.none(), np.zeros_like(arrays["user"])
+        else:
+            hours = OtherHours(arrays["hours_place"], arrays["hours"])
         visits = Visits(*(arrays[name] for name in _VISITS))
     if len(own.ids) != len(own.index) or len(own.places) != len(counts.popularity):
         raise InputError(f"the files in {folder} do not belong to one model")
-    return FeatureStore(own, counts, visits, texts.users), texts.validation
+    return FeatureStore(own, counts, visits, texts.users, hours), texts.validation

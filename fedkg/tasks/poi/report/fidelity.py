@@ -8,6 +8,8 @@ from scipy.spatial.distance import jensenshannon
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
+from fedkg.tasks.poi.stgan import flows
+from fedkg.tasks.poi.stgan.spatial_index import spatial_index_of
 from fedkg.tasks.poi.stgan.trajectories import Trajectories
 
 _KILOMETRES = np.geomspace(0.01, 10_000, 25)
@@ -38,6 +40,20 @@ def distributions(units: list[Unit], catalog: Catalog) -> dict[str, Array]:
     histograms = {name: np.histogram(values[name].clip(e[0], e[-1]), e)[0] for name, e in EDGES.items()}
     place = np.concatenate([unit.rows["place"] for unit in units])
     return histograms | {"popularity": np.bincount(place[place >= 0], minlength=len(catalog))}
+
+
+def structure(units: list[Unit], catalog: Catalog) -> dict[str, Array]:
+    """Moves between different regions, and check-ins by hour and weekday, at the catalogue's places."""
+    index = spatial_index_of(catalog)
+    place, time = (np.concatenate([unit.rows[name] for unit in units]) for name in ("place", "time"))
+    user = np.repeat(np.arange(len(units)), [len(unit.rows["time"]) for unit in units])
+    user, time, place = (column[place >= 0] for column in (user, time, place))
+    region, hour = flows.region_of(index, place), flows.hour_of_week(time, index.longitude[place])
+    moves = (region[:-1] * flows.REGIONS + region[1:])[(np.diff(user) == 0) & (np.diff(region) != 0)]
+    return {
+        "flows": np.bincount(moves, minlength=flows.REGIONS**2),
+        "hours of the week": np.bincount(hour, minlength=flows.WEEK),
+    }
 
 
 def jensen_shannon(one: Array, other: Array) -> float:

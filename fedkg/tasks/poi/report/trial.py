@@ -1,6 +1,5 @@
 """The gain from joining: two fits without some users' latest check-ins, both asked to recommend those."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,9 +48,7 @@ def _held_out(table: CheckIns, seed: int) -> Array:
 
 def _outcomes(task: Task, table: CheckIns, context: Context, state: State, rows: Array) -> list[Outcomes]:
     training = table.select(~np.isin(np.arange(len(table)), rows)).compact()
-    # Local synthetic check-ins take a third of a fit's time, and barely move its accuracy.
-    quick = replace(context, settings=context.settings.model_copy(update={"stgan": False}))
-    models: list[Any] = [task.fit(training, quick, each, None).model for each in (state, None)]
+    models: list[Any] = [task.fit(training, context, each, None).model for each in (state, None)]
     user = table.user[rows]
     earlier = [slice(first, row) for first, row in zip(table.starts[user], rows, strict=True)]
     new = np.array([table.place[row] not in table.place[own] for row, own in zip(rows, earlier, strict=True)])

@@ -5,24 +5,19 @@ import torch
 
 from fedkg.task.earlier import Earlier
 from fedkg.task.pooling import Estimate, pooled
-from fedkg.task.stage import COORDINATOR_ONLY, METER_WEIGHT, State, Total
+from fedkg.task.stage import METER_WEIGHT, State, Total
 from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.common.running_mean import releases_key, running_mean
 from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, UNITS
 from fedkg.tasks.poi.common.statistics import COLUMNS
 
 _NAME = "counts"
-_RELEASES = f"{COORDINATOR_ONLY}counts.heard"
+_RELEASES = releases_key(COUNTS)
 
 
-def running_mean(state: State, total: Total) -> State:
-    count = state.get(_RELEASES, torch.tensor(0.0)) + 1
-    return {
-        **state,
-        _RELEASES: count,
-        COUNTS: state[COUNTS].lerp(total.vector, 1 / count),
-        UNITS: state[UNITS] + (total.units - state[UNITS]) / count,
-        DEVIATION: ((state[DEVIATION] * (count - 1)).square() + total.deviation**2).sqrt() / count,
-    }
+def with_total(state: State, total: Total) -> State:
+    state = running_mean(state, total, COUNTS, DEVIATION)
+    return {**state, UNITS: state[UNITS] + (total.units - state[UNITS]) / state[_RELEASES]}
 
 
 def carried_over(earlier: Earlier, catalog: Catalog) -> State:

@@ -14,7 +14,7 @@ from fedkg.tasks.poi.shared import natural_gradient
 from fedkg.tasks.poi.stgan.rollout import sample_units
 
 # Tuned.
-USERS = 300
+USERS = 150
 TARGETS = 24
 RATE = 0.15
 

@@ -1,7 +1,7 @@
-"""The stages of a next-place job: popularity counts, ST-GAN, then the shared scorer."""
+"""The stages of a next-place job: popularity counts, places' hours, ST-GAN, then the shared scorer."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,24 +14,33 @@ from fedkg.task.earlier import Earlier
 from fedkg.task.padding import bucket_length, padded
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
-from fedkg.tasks.poi.common import candidate_sampling, examples, state_keys, statistics
+from fedkg.tasks.poi.common import candidate_sampling, examples, place_hours, state_keys, statistics
 from fedkg.tasks.poi.common.candidate_pool import PlaceIndex
 from fedkg.tasks.poi.common.candidate_set import CONTEXT_FEATURES
 from fedkg.tasks.poi.common.examples import Examples
-from fedkg.tasks.poi.common.history import History
+from fedkg.tasks.poi.common.history import Array, History
 from fedkg.tasks.poi.common.places import Places, places_of
+from fedkg.tasks.poi.common.running_mean import running_mean
 from fedkg.tasks.poi.common.scorer import SHARED, cross_entropy, prior_logits
-from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY, UNITS, WEIGHTS
+from fedkg.tasks.poi.common.state_keys import (
+    COUNTS,
+    DEVIATION,
+    HOURS,
+    HOURS_DEVIATION,
+    POPULARITY,
+    UNITS,
+    WEIGHTS,
+)
 from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.shared import counts, gkd, natural_gradient
-from fedkg.tasks.poi.stgan import homes, training
+from fedkg.tasks.poi.stgan import flows, homes, training
 
 _AVERAGE = f"{stage.COORDINATOR_ONLY}recommender.average"
 _TEACHER = f"{stage.COORDINATOR_ONLY}recommender.teacher"
 
 # Tuned. More targets per user reduce the sampling variance of a clipped gradient. That matters most, and
 # costs least, when users are few.
-TOTAL_TARGETS = 50_000
+TOTAL_TARGETS = 30_000
 
 _MAX_COUNT = 1e10
 STATE_BOUNDS = {
@@ -39,24 +48,47 @@ STATE_BOUNDS = {
     UNITS: (-_MAX_COUNT, _MAX_COUNT),
     POPULARITY: (0.0, _MAX_COUNT),
     DEVIATION: (0.0, _MAX_COUNT),
+    HOURS: (-_MAX_COUNT, _MAX_COUNT),
+    HOURS_DEVIATION: (0.0, _MAX_COUNT),
+    flows.VALUES: (-_MAX_COUNT, _MAX_COUNT),
+    flows.DEVIATION: (0.0, _MAX_COUNT),
     homes.CELL_SHARES: (0.0, 1.0),
     homes.LENGTH_SHARES: (0.0, 1.0),
 }
 
 
 def stages(settings: PlaceSettings) -> list[Stage]:
-    """The budget's split is tuned: 30% for counts, 10% for ST-GAN and 60% for the scorer."""
+    """The budget's split is tuned: 40% for counts, 20% for hours, 10% for ST-GAN and 30% for the scorer."""
     return [
-        Counts(name="statistics", rounds=1, steps=7, weight=0.3),
+        Counts(name="statistics", rounds=1, steps=9, weight=0.4),
+        Hours(name="hours", rounds=1, steps=5, weight=0.2),
         *(training.stages(settings.rounds, 0.1, last=_AdversarialThenBasis) if settings.stgan else ()),
         Recommender(
             name="recommender",
             rounds=settings.rounds,
             steps=settings.steps,
-            weight=0.6,
+            weight=0.3,
             clip=0.15,
             personalise=settings.refit_each_round,
         ),
+    ]
+
+
+def stages_of_version_1(settings: PlaceSettings) -> list[Stage]:
+    """The plan that stored jobs of 0.1.0 followed, by which their history and their cost are read."""
+    now = {each.name: each for each in stages(settings)}
+    plan = {
+        "statistics": (1, 7, 0.3),
+        "stgan_homes": (1, 2, 0.15 * 0.1),
+        "stgan_likelihood": (settings.rounds, 5, 0.65 * 0.1),
+        "stgan_discriminator": (1, 6, 0.1 * 0.1),
+        "stgan_adversarial": ((settings.rounds + 2) // 3, 2, 0.1 * 0.1),
+        "recommender": (settings.rounds, settings.steps, 0.6),
+    }
+    return [
+        replace(now[name], rounds=rounds, steps=steps, weight=weight)
+        for name, (rounds, steps, weight) in plan.items()
+        if name in now
     ]
 
 
@@ -69,6 +101,8 @@ def initial_state(context: Context, earlier: Earlier | None) -> State:
         COUNTS: torch.zeros(statistics.size(places)),
         DEVIATION: torch.tensor(0.0),
         UNITS: torch.tensor(0.0),
+        HOURS: torch.zeros(place_hours.SIZE),
+        HOURS_DEVIATION: torch.tensor(0.0),
         **(counts.carried_over(earlier, context.public) if earlier else {}),
     }
     return {**state, **training.initial_state(context.public, earlier)} if context.settings.stgan else state
@@ -89,13 +123,33 @@ class Counts(Stage[Places]):
         return Statistic(statistics.size(places_of(context.public)))
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
-        state = state if total is None else counts.running_mean(state, total)
+        state = state if total is None else counts.with_total(state, total)
         if not step.ends_stage:
             return state
         state, places = counts.pooled_with_earlier(state), places_of(context.public)
         noisy = state[COUNTS][: len(places)].double().numpy()
         popularity = statistics.denoise(noisy, float(state[DEVIATION]), places)
         return {**state, POPULARITY: torch.from_numpy(popularity).float()}
+
+
+class Hours(Stage[tuple[Places, Array]]):
+    """The hours of the places that the counts show to be popular. Every step releases the same sum again."""
+
+    def prepare(self, context: Context, state: State) -> tuple[Places, Array]:
+        popular = place_hours.popular_places(state[POPULARITY].numpy(), float(state[DEVIATION]))
+        return places_of(context.public), popular
+
+    @staticmethod
+    def encode(prepared: tuple[Places, Array], unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        places, popular = prepared
+        index, value = place_hours.contribution(History.of_one(unit.rows, places), popular)
+        return {"index": index, "value": value} if len(index) else None
+
+    def query(self, context: Context, state: State) -> Statistic:
+        return Statistic(place_hours.SIZE)
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
+        return state if total is None else running_mean(state, total, HOURS, HOURS_DEVIATION)
 
 
 class _AdversarialThenBasis(training.Adversarial):

@@ -1,5 +1,7 @@
 """Autoregressive sampling from a generator. All users take their n-th step in one batch."""
 
+from typing import NamedTuple, Self
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,12 +11,12 @@ from fedkg.task.stage import State
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
-from fedkg.tasks.poi.stgan import generator, homes, trajectories
+from fedkg.tasks.poi.stgan import flows, generator, homes, trajectories
 from fedkg.tasks.poi.stgan.spatial_index import NeighbourSampler, spatial_index_of
 from fedkg.tasks.poi.stgan.trajectories import DAY, MAX_LENGTH, Trajectories, distance, scaled_distance
 
 FIRST_DAY = 19_723
-"""1 January 2024. The generator knows no calendar, so synthetic histories start in the weeks from here."""
+"""Monday 1 January 2024. The generator knows no dates, so histories start in the four weeks from here."""
 _USERS_AT_ONCE = 2_048
 _CANDIDATES = 30
 _TOLERANCE = 0.12
@@ -23,8 +25,28 @@ _CATEGORY_PENALTY = 4.0
 _VISITED_PENALTY = 1_000.0
 
 
+class Biases(NamedTuple):
+    """What `calibration` adds to the generator's logits."""
+
+    moves: Array
+    """From region to region."""
+    hours: Array
+    """By the hour of the week at which a gap would end."""
+    category_hours: Array
+    """For a new place, by the hour of the day and its category."""
+    first_hours: Array
+    """Not a bias: the distribution of a history's first hour of the week."""
+
+    @classmethod
+    def none(cls, categories: int) -> Self:
+        daytime = np.tile(np.isin(np.arange(24), range(8, 21)), 7)
+        moves, category_hours = np.zeros((flows.REGIONS, flows.REGIONS)), np.zeros((24, categories + 1))
+        return cls(moves, np.zeros(flows.WEEK), category_hours, daytime / daytime.sum())
+
+
 class _Rollout:
-    def __init__(self, state: State, catalog: Catalog, rng: np.random.Generator) -> None:
+    def __init__(self, state: State, catalog: Catalog, biases: Biases, rng: np.random.Generator) -> None:
+        self.biases = biases
         self.model = with_weights(generator.Generator(), state, generator.NAME)
         self.index = spatial_index_of(catalog)
         self.popularity = homes.popularity_in(state, len(catalog))
@@ -41,7 +63,12 @@ class _Rollout:
         context, each = paths.context(rows), np.arange(len(rows))
         candidates = generator.candidate_gaps(len(rows), self.rng)
         clock = torch.from_numpy(generator.clock_features(paths.angle[rows - 1], candidates))
-        gaps = candidates[each, self.categorical(self.model.gap_logits(torch.from_numpy(context), clock))]
+        longitude = self.index.longitude[paths.place[rows - 1]]
+        hours = flows.hour_of_week(paths.time[rows - 1, None] + candidates, longitude[:, None])
+        chosen = self.categorical(
+            self.model.gap_logits(torch.from_numpy(context), clock), self.biases.hours[hours]
+        )
+        gaps, hour = candidates[each, chosen], hours[each, chosen] % 24
         time = paths.time[rows - 1] + gaps.astype(np.int64)
         timed = torch.from_numpy(generator.with_gap(context, gaps))
 
@@ -51,15 +78,23 @@ class _Rollout:
         place = np.empty(len(rows), np.int32)
         options = paths.return_features(rows[returns], earlier[returns], time[returns])
         logits = self.model.earlier_logits(timed[returns], torch.from_numpy(options))
-        place[returns] = visited[each[returns], self.categorical(logits)]
-        place[~returns] = self.explore(timed[~returns], visited[~returns])
+        place[returns] = visited[
+            each[returns], self.categorical(logits, self.move_bias(visited[returns, 0], visited[returns]))
+        ]
+        place[~returns] = self.explore(timed[~returns], visited[~returns], hour[~returns])
 
         self.arrive(paths, rows, place, time)
         paths.visits[rows] = (visited == place[:, None]).sum(1)
         paths.record_moves(rows)
         paths.move_sum[:, rows] = paths.move_sum[:, rows - 1] + paths.move[:, rows]
 
-    def explore(self, timed: Tensor, visited: Array) -> Array:
+    def move_bias(self, last: Array, places: Array) -> Array:
+        bias: Array = self.biases.moves[
+            flows.region_of(self.index, last)[:, None], flows.region_of(self.index, places)
+        ]
+        return bias
+
+    def explore(self, timed: Tensor, visited: Array, hour: Array) -> Array:
         """Emit a displacement and perhaps a category, and snap them to an unvisited place that fits."""
         each, last = np.arange(len(visited)), visited[:, 0]
         anchor = visited[each, self.rng.integers(visited.shape[1], size=len(each))]
@@ -70,8 +105,13 @@ class _Rollout:
         wanted = scaled_distance(generator.draw_within(generator.DISTANCE_EDGES, bins, self.rng))
         penalty += np.abs(step - wanted[:, None]) / _TOLERANCE
         penalty += _VISITED_PENALTY * (places.astype(np.int32)[:, :, None] == visited[:, None, :]).any(2)
-        logits = self.model.direction_logits(timed, torch.from_numpy(away)) - torch.from_numpy(penalty)
-        return places[each, self.categorical(logits)]
+        bias = (
+            self.move_bias(last, places)
+            + self.biases.category_hours[hour[:, None], self.index.category[places]]
+        )
+        return places[
+            each, self.categorical(self.model.direction_logits(timed, torch.from_numpy(away)), bias - penalty)
+        ]
 
     def candidates(self, timed: Tensor, last: Array, anchor: Array) -> tuple[Array, Array]:
         """Places around the last one, and a penalty for lacking the anchor's category if it was emitted."""
@@ -85,8 +125,8 @@ class _Rollout:
         unlike = categories[places] != categories[anchor, None]
         return places, _CATEGORY_PENALTY * (unlike & keeps_category[:, None])
 
-    def categorical(self, logits: Tensor) -> Array:
-        cumulative = logits.softmax(-1).cumsum(-1).numpy()
+    def categorical(self, logits: Tensor, bias: Array | float = 0.0) -> Array:
+        cumulative = (logits + torch.as_tensor(bias, dtype=logits.dtype)).softmax(-1).cumsum(-1).numpy()
         chosen: Array = (cumulative[:, :-1] < self.rng.random((len(cumulative), 1), np.float32)).sum(1)
         return chosen
 
@@ -96,14 +136,20 @@ class _Rollout:
 
 @torch.inference_mode()
 def sample_trajectories(
-    state: State, catalog: Catalog, users: int, rng: np.random.Generator, max_length: int = MAX_LENGTH
+    state: State,
+    catalog: Catalog,
+    users: int,
+    rng: np.random.Generator,
+    max_length: int = MAX_LENGTH,
+    biases: Biases | None = None,
 ) -> Trajectories:
     """The first `max_length` check-ins of synthetic users at the catalogue's places, longest first."""
-    rollout = _Rollout(state, catalog, rng)
+    rollout = _Rollout(state, catalog, biases or Biases.none(len(catalog.categories)), rng)
     home, lengths = homes.draw(state, rollout.index, rollout.popularity, users, rng)
     paths = Trajectories.blank(lengths, max_length)
     first = np.flatnonzero(paths.position == 0)
-    days = FIRST_DAY + rng.integers(28, size=users) + rng.uniform(8, 21, users) / 24
+    hours = rng.choice(flows.WEEK, users, p=rollout.biases.first_hours) + rng.random(users)
+    days = FIRST_DAY + 7 * rng.integers(4, size=users) + hours / 24
     rollout.arrive(paths, first, home, (days * DAY - 240 * catalog.longitude[home]).astype(np.int64))
     for position in range(1, min(lengths.max(initial=0), max_length)):
         rows = first[lengths > position] + position

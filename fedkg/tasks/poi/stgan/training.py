@@ -13,8 +13,9 @@ from fedkg.task.pooling import Estimate, pooled
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.catalog import Catalog
+from fedkg.tasks.poi.common.running_mean import running_mean
 from fedkg.tasks.poi.common.state_keys import sample_rate
-from fedkg.tasks.poi.stgan import adversarial, discriminator, generator, homes
+from fedkg.tasks.poi.stgan import adversarial, discriminator, flows, generator, homes
 from fedkg.tasks.poi.stgan.spatial_index import CELLS, SpatialIndex, spatial_index_of
 from fedkg.tasks.poi.stgan.trajectories import MAX_LENGTH, Trajectories
 
@@ -27,7 +28,8 @@ _HOMES_STEPS = f"{stage.COORDINATOR_ONLY}homes.steps"
 # The sizes, rates and clip are tuned.
 _POOL = 256
 _TARGETS = 16
-_GENERATOR_RATE = 0.12
+_SHORTEST_PAST = 16
+_GENERATOR_RATE = 0.2
 _DISCRIMINATOR_RATE = 0.05
 _BETAS = (0.6, 0.99)
 # A tighter clip would let the discriminator ignore unusual users, and the generator would then drop them.
@@ -45,9 +47,10 @@ def untrained_state() -> dict[str, Tensor]:
 def initial_state(catalog: Catalog, earlier: Earlier | None) -> State:
     """Neither network has weights for single places or categories, so both suit any catalogue."""
     state = untrained_state() | {FAKES: torch.zeros(_POOL, discriminator.MOVES, discriminator.FEATURES)}
+    fresh = {flows.VALUES: torch.zeros(flows.SIZE), flows.DEVIATION: torch.tensor(0.0)}
     if earlier is None:
-        return state
-    state = {name: earlier.state.get(name, tensor) for name, tensor in state.items()}
+        return state | fresh
+    state = {name: earlier.state.get(name, tensor) for name, tensor in state.items()} | fresh
     estimate = Estimate.stored(earlier.state, _HOMES)
     if estimate is None and _HOMES_SUM in earlier.state:  # Release 0.1.0 kept only the sum.
         estimate = _homes_estimate(earlier.state, earlier.deviations[_HOMES])
@@ -75,7 +78,7 @@ def update_discriminator(state: State, model: nn.Module, gradient: Tensor) -> St
 
 
 def _padded_moves(moves: Inputs) -> Inputs:
-    past = bucket_length(moves["earlier"].shape[-1], MAX_LENGTH)
+    past = bucket_length(max(moves["earlier"].shape[-1], _SHORTEST_PAST), MAX_LENGTH)
     widened = {name: padded(moves[name], past, axis=-1) for name in ("options", "earlier", "same_place")}
     return {name: padded(array, _TARGETS) for name, array in {**moves, **widened}.items()}
 
@@ -142,6 +145,26 @@ class Homes(_StGanStage):
         return {**state, **shares, **estimate.as_state(_HOMES)}
 
 
+class Flows(_StGanStage):
+    """Moves between regions, and busy hours and weekdays. `calibration` fits the generator to them."""
+
+    @staticmethod
+    def encode(index: SpatialIndex, unit: Unit, rng: np.random.Generator) -> Inputs | None:
+        rows = np.flatnonzero(unit.rows["place"] >= 0)[-MAX_LENGTH:]
+        if not len(rows):
+            return None
+        entry, value = flows.entries(
+            np.zeros_like(rows), unit.rows["place"][rows], unit.rows["time"][rows], index
+        )
+        return {"index": entry, "value": value}
+
+    def query(self, context: Context, state: State) -> Statistic:
+        return Statistic(flows.SIZE)
+
+    def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
+        return state if total is None else running_mean(state, total, flows.VALUES, flows.DEVIATION)
+
+
 class Likelihood(_StGanStage):
     """The generator, by maximum likelihood."""
 
@@ -186,14 +209,13 @@ class Adversarial(_StGanStage):
 
 
 def stages(rounds: int, weight: float, *, last: type[Adversarial] = Adversarial) -> list[Stage]:
-    """Where histories start, then the three phases. Their weights add up to `weight`."""
+    """Two histograms, then the three phases. Their weights add up to `weight`."""
     return [
         Homes(name=_HOMES, rounds=1, steps=2, weight=0.15 * weight),
-        Likelihood(name="stgan_likelihood", rounds=rounds, steps=5, weight=0.65 * weight),
-        Adversarial(name="stgan_discriminator", rounds=1, steps=6, weight=0.1 * weight, clip=_PAIR_CLIP),
-        last(
-            name="stgan_adversarial", rounds=(rounds + 2) // 3, steps=2, weight=0.1 * weight, clip=_PAIR_CLIP
-        ),
+        Flows(name="stgan_flows", rounds=1, steps=1, weight=0.25 * weight),
+        Likelihood(name="stgan_likelihood", rounds=rounds, steps=2, weight=0.54 * weight),
+        Adversarial(name="stgan_discriminator", rounds=1, steps=2, weight=0.04 * weight, clip=_PAIR_CLIP),
+        last(name="stgan_adversarial", rounds=1, steps=1, weight=0.02 * weight, clip=_PAIR_CLIP),
     ]
 
 
