@@ -27,7 +27,7 @@ from fedkg.tasks.poi.common.state_keys import ENOUGH_USERS, UNITS
 from fedkg_crypto.hashing import keyed_hash
 from stand_ins import StandInCoordinator, set_policy
 
-FIRST_GRADIENT_STEP, TIMED_STEPS = 7, 10
+FIRST_GRADIENT_STEP, TIMED_STEPS = 14, 10
 
 
 def sums(folder, cases):

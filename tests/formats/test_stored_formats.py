@@ -59,7 +59,7 @@ def test_a_coordinator_opens_from_its_folder_and_its_backup(stored, source):
     assert Credentials.read(stored / "d.invitation").authority == hub.authority.certificate.pem
     assert "finished" in {entry.event for entry in verified(hub.journal.entries())}
     assert [schedule.request.task for schedule in Schedules(hub, jobs, None).all()] == ["poi"]
-    assert b"Learning" in views.report_of(jobs, jobs.get(1))
+    assert b"Training" in views.report_of(jobs, jobs.get(1))
     request, public = JobRequest(task="poi", epsilon=1, start_from=1), jobs.public(jobs.get(1))
     assert (
         assemble(hub).service.submissions.preview(request, public).model.epsilon > jobs.get(1).spent.epsilon

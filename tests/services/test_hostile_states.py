@@ -17,7 +17,7 @@ from stand_ins import StandInCoordinator
 
 pytestmark = pytest.mark.promises
 
-FIRST_GRADIENT_STEP = 7
+FIRST_GRADIENT_STEP = 14
 
 
 @pytest.fixture
