@@ -1,6 +1,7 @@
 """Fills the templates. A page is one file, and its policy lets it load nothing else."""
 
 import base64
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -13,8 +14,16 @@ from fedkg.reports.section import Section, cell_text, numeric_columns
 from fedkg_crypto.hashing import sha256
 
 # Widths in characters that `style.css` has a rule for. In less room, a table's rows become cards.
-_WIDTHS = (34, 50, 70, 100)
+_WIDTHS = range(32, 108, 4)
 _PADDING, _MAX_UNBROKEN = 2, 14
+_FIRST_CJK = 0x2E80
+
+
+def _width(word: str) -> int:
+    """In widths of a digit, roughly."""
+    return math.ceil(
+        sum(1.8 if ord(c) >= _FIRST_CJK else 1.3 if c.isupper() or c in "mw%" else 1 for c in word)
+    )
 
 
 def _least_widths(section: Section) -> list[int]:
@@ -25,7 +34,7 @@ def _least_widths(section: Section) -> list[int]:
     ):
         texts = [cell_text(cell) for cell in cells]
         words = [word for text in (title, *texts) for word in text.split()]
-        unbroken = min(max(map(len, words), default=0), _MAX_UNBROKEN)
+        unbroken = min(max(map(_width, words), default=0), _MAX_UNBROKEN)
         # A sentence in a narrow column would be a word to a line.
         widths.append(max(unbroken, *(len(t) if is_numeric else min(len(t) // 3, 24) for t in texts)))
     return widths
@@ -61,6 +70,7 @@ def _environment() -> Environment:
         "legend": _legend,
         "table_layout": _table_layout,
     }
+    environment.globals["table_widths"] = _WIDTHS
     environment.tests["plot"] = lambda chart: isinstance(chart, Plot)
     environment.tests["a_number"] = lambda value: value == value
     return environment

@@ -29,7 +29,7 @@ def docs_page(description: dict[str, Any]) -> str:
             meanings |= {code: each["description"] for code, each in operation["responses"].items()}
     statuses = Section(title="Statuses", columns=["Status", "Meaning"], rows=sorted(meanings.items()))
     schemas = description["components"]["schemas"]
-    # The task's own request first, and then in the order in which the description first mentions them.
+    # In the order in which the description first mentions them.
     text = json.dumps([description["paths"], schemas])
     names = sorted(schemas, key=lambda name: (name in ("Error", "Health"), text.find(f'/{name}"')))
     sections = [*(_fields(name, schemas[name]) for name in names), statuses]

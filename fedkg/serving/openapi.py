@@ -63,7 +63,7 @@ def describe(task: Task, model: Model | None) -> dict[str, Any]:
         meaning = "The version of the model that answered."
         header = {"description": meaning, "required": True, "schema": {"type": "integer"}}
         described = operation(name, summary, body(response) | {"headers": {VERSION_HEADER: header}}, *_ERRORS)
-        return {"post": described | {"requestBody": {"required": True, **body(request, example=example)}}}
+        return {"post": {"requestBody": {"required": True, **body(request, example=example)}} | described}
 
     name, example = endpoint.route.strip("/").replace("/", "_"), endpoint.example(model)
     many = (

@@ -22,6 +22,7 @@
     const contrast = luminance(style.color) / luminance(ground(element));
     if (Math.max(contrast, 1 / contrast) < 4.5) faults.push(`too faint: ${text}`);
     if (element.matches("td.number") && boxes.length > 1) faults.push(`a number is broken: ${text}`);
+    if (element.matches("th") && /^\S{1,12}$/.test(text) && boxes.length > 1) faults.push(`a word is broken: ${text}`);
     const frame = element.closest("td, th, figure, body").getBoundingClientRect();
     for (const box of boxes) {
       if (box.left < Math.max(frame.left, 0) - 1 || box.right > Math.min(frame.right, width) + 1) faults.push(`cut off: ${text}`);
