@@ -6,6 +6,7 @@ from fedkg.reports.page import render
 from fedkg.tasks.sales import report, serving
 from fedkg.tasks.sales.personal import metrics
 from fedkg.tasks.sales.personal.rademacher import Bound
+from fedkg.tasks.sales.personal.splits import naive_forecast
 
 
 def as_json(rows, *own):
@@ -91,3 +92,8 @@ def test_metrics_match_sums_done_by_hand():
     assert metrics.coverage(actual, forecast - 2, forecast + 2) == pytest.approx(2 / 3)
     assert np.flatnonzero(metrics.peaks(np.arange(40.0))).tolist() == [38, 39]
     assert np.isnan(metrics.wape(np.zeros(2), np.ones(2)))
+
+
+def test_the_seasonal_naive_forecast_reaches_back_over_a_gap():
+    sales = np.array([[10, 20, 30, *[np.nan] * 7, 99, 99], [np.nan, 5, *[np.nan] * 8, 99, 99]])
+    assert naive_forecast(sales, np.array([10]), 4, 3)[:, 0].tolist() == [[20, 30, 10, 20], [5, 5, 5, 5]]

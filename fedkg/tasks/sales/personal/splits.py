@@ -107,9 +107,19 @@ def season_of(grid: TimeGrid) -> int:
 
 
 def naive_forecast(sales: Array, origins: Array, leads: int, season: int) -> Array:
-    """The last season again, with the last period where that is unknown. [series, origins, leads]"""
-    lagged = sales[:, (origins[:, None] - season + np.arange(leads) % season).clip(-1)]
-    return np.asarray(np.nan_to_num(np.where(np.isnan(lagged), sales[:, origins - 1, None], lagged)))
+    """The latest known sales at the same point of the season, or else at any. [series, origins, leads]"""
+    lags = origins[:, None] - season + np.arange(leads) % season
+    seasonal = np.where(lags >= 0, _carried_forward(sales, season)[:, lags.clip(0)], np.nan)
+    latest = np.where(origins > 0, _carried_forward(sales, 1)[:, origins - 1], np.nan)
+    return np.asarray(np.nan_to_num(np.where(np.isnan(seasonal), latest[..., None], seasonal)))
+
+
+def _carried_forward(sales: Array, step: int) -> Array:
+    """Each unknown value from the latest known one that lies a multiple of `step` before it."""
+    series, periods = sales.shape
+    cycles = np.pad(sales, ((0, 0), (0, -periods % step)), constant_values=np.nan).reshape(series, -1, step)
+    latest = np.maximum.accumulate(np.isfinite(cycles) * np.arange(cycles.shape[1])[:, None], axis=1)
+    return np.take_along_axis(cycles, latest, 1).reshape(series, -1)[:, :periods]
 
 
 def _draw_origins(periods: Array, count: int, rng: np.random.Generator) -> Array:
