@@ -1,7 +1,8 @@
 """Sales forecasts on real data, beside seasonal naive and a LightGBM in each silo. Prints Markdown.
 
 Training ends some horizons before the last date. Each of those horizons is then forecast from all that came
-before it. FEDKG_DATA names the folder that holds sales/m5.csv.gz, m5_weights.csv and rossmann.csv.gz.
+before it. FEDKG_DATA names the folder that holds the files of CONTRIBUTING.md.
+Both references need daily sales.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import pandas as pd
 import sales_references as references
 
 from fedkg import simulate
+from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.data.tables import read
 from fedkg.tasks.sales.personal import metrics
 
@@ -34,10 +36,11 @@ class Case:
     """Each silo lacks one of these, in turn. Like the shared columns, they are known ahead."""
     horizon: int = 28
     origins: int = 1
-    newcomer_days: int = 0
-    """If set, every third silo keeps only so many days before the test, and only those silos are scored."""
+    newcomer_periods: int = 0
+    """If set, every third silo keeps only so many periods before the test. Only those are scored."""
     totals: bool = False
     weights: str | None = None
+    daily: bool = True
 
 
 M5 = Case("m5.csv.gz", "store", local=("snap", "event", "event_type"), weights="m5_weights.csv")
@@ -48,11 +51,19 @@ ROSSMANN = Case(
     ("state_holiday", "school_holiday", "store_type"),
     origins=6,
 )
+WALMART = Case("walmart.csv.gz", "chain", ("holiday", "dept", "store_type"), horizon=39, daily=False)
+WALMART_NUMBERS = (*(f"markdown{n}" for n in range(1, 6)), "temperature", "fuel_price", "cpi", "unemployment")
 CASES = {
     "m5": M5,
     "m5-totals": replace(M5, horizon=1, origins=168, totals=True, weights=None),
+    "m5-items": Case("m5_items_monthly.csv.gz", "store", ("price", "dept"), horizon=12, daily=False),
     "rossmann": ROSSMANN,
-    "newcomers": replace(ROSSMANN, newcomer_days=120),
+    "rossmann-fev": replace(
+        ROSSMANN, shared=ROSSMANN.shared + ROSSMANN.local, local=(), horizon=48, origins=10
+    ),
+    "newcomers": replace(ROSSMANN, newcomer_periods=120),
+    "walmart": replace(WALMART, shared=WALMART.shared + WALMART_NUMBERS),
+    "walmart-newcomers": replace(WALMART, newcomer_periods=26),
 }
 
 
@@ -63,16 +74,17 @@ def load(case, folder):
         sums = {"sales": "sum"} | dict.fromkeys(case.local, "first")
         rows = rows.groupby([case.silo, "date"], as_index=False).agg(sums)
         rows["series_id"] = rows[case.silo]
-    step = pd.Timedelta(days=case.horizon)
-    origins = [rows.date.max() + pd.Timedelta(days=1) - back * step for back in range(case.origins, 0, -1)]
+    dates = pd.DatetimeIndex(rows.date.unique()).sort_values()
+    start = len(dates) - case.origins * case.horizon
+    origins = list(dates[start :: case.horizon])
     silos, scored = {}, []
     for i, (name, own) in enumerate(
-        rows.groupby(rows[case.silo].str.lower().str.replace("[_,]", "-", regex=True))
+        rows.groupby(rows[case.silo].astype(str).str.lower().str.replace("[_,]", "-", regex=True))
     ):
         local = [column for j, column in enumerate(case.local) if j != i % len(case.local)]
-        if case.newcomer_days and i % 3 == 0:
-            own = own[own.date >= origins[0] - pd.Timedelta(days=case.newcomer_days)]
-        if not case.newcomer_days or i % 3 == 0:
+        if case.newcomer_periods and i % 3 == 0:
+            own = own[own.date >= dates[start - case.newcomer_periods]]
+        if not case.newcomer_periods or i % 3 == 0:
             scored.append(name)
         own = own[["series_id", "date", "sales", *case.shared, *local]]
         silos[name] = own.sort_values(["series_id", "date"], ignore_index=True)
@@ -87,15 +99,25 @@ def federated(method, case, silos, origins, **options):
 
     def forecast(name):
         table, parts = read(silos[name]), []
-        for origin in (np.datetime64(each, "D").astype(int) for each in origins):
-            future = table.select((table.day >= origin) & (table.day < origin + case.horizon))
+        grid = TIME_GRIDS[table.frequency]
+        periods = grid.period(table.day)
+        for origin in grid.period(np.array(origins, "datetime64[D]")):
+            future = table.select((periods >= origin) & (periods < origin + case.horizon))
             future = replace(future, sales=np.full(len(future), np.nan))
             parts.append(
-                pd.DataFrame(models[name].forecast_tables(table.select(table.day < origin), future).columns())
+                pd.DataFrame(models[name].forecast_tables(table.select(periods < origin), future).columns())
             )
         return pd.concat(parts).astype({"date": silos[name].date.dtype})
 
     return forecast
+
+
+def scored_rows(rows, origin):
+    """As in fev-bench: the series with a row on the last date, whose sales changed before the test."""
+    before = rows[(rows.date < origin) & (rows.sales.ne(0).groupby(rows.series_id).cummax())]
+    changed = before.groupby("series_id").sales.nunique() > 1
+    lasting = rows.series_id[rows.date == rows.date.max()]
+    return rows[rows.series_id.isin(changed.index[changed]) & rows.series_id.isin(lasting)]
 
 
 def score(rows, forecasts, weights):
@@ -133,7 +155,8 @@ def run(name, methods, folder, **options):
     silos, scored, origins = load(case, folder)
     weights = pd.read_csv(folder / case.weights, index_col="series_id").weight if case.weights else None
     overall, by_silo = [], {}
-    for method in methods:
+    rows = scored_rows(pd.concat((silos[silo] for silo in scored), ignore_index=True), origins[0])
+    for method in (method for method in methods if case.daily or method not in REFERENCES):
         start = time.process_time()
         if method in REFERENCES:
             forecasts = {silo: REFERENCES[method](silos[silo], origins, case.horizon) for silo in scored}
@@ -142,13 +165,8 @@ def run(name, methods, folder, **options):
                 zip(scored, map(federated(method, case, silos, origins, **options), scored), strict=True)
             )
         print(f"{name}, {method}: {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
-        overall.append(
-            (
-                method,
-                *score(pd.concat(silos[silo] for silo in scored), pd.concat(forecasts.values()), weights),
-            )
-        )
-        tests = {silo: silos[silo].merge(forecasts[silo], on=["series_id", "date"]) for silo in scored}
+        overall.append((method, *score(rows, pd.concat(forecasts.values()), weights)))
+        tests = {silo: rows.merge(forecasts[silo], on=["series_id", "date"]) for silo in scored}
         by_silo[method] = [metrics.wape(test.sales, test.forecast) for test in tests.values()]
     print_table([name, *METRICS], overall)
     print_table(["WAPE by silo", *by_silo], zip(scored, *by_silo.values(), strict=True))

@@ -9,7 +9,7 @@ from fedkg.tables.names import key
 
 # Names in the shared state.
 TEACHER, PRIOR_MEAN, PRIOR_STD_FACTOR = "teacher", "profile.mean", "profile.spread"
-CATEGORY_SUMS, CATEGORY_PRECISION = "category.sums", "category.precision"
+CATEGORY_SUMS, CATEGORY_PRECISION, CATEGORY_UNITS = "category.sums", "category.precision", "category.units"
 MIN_STD_FACTOR = 0.25  # Tuned.
 
 Frequency = Literal["daily", "weekly", "monthly", "four-weekly", "quarterly"]

@@ -12,6 +12,7 @@ from fedkg.task.options import Option
 from fedkg.tasks.sales.config import (
     CATEGORY_PRECISION,
     CATEGORY_SUMS,
+    CATEGORY_UNITS,
     MIN_STD_FACTOR,
     PRIOR_STD_FACTOR,
     Frequency,
@@ -143,6 +144,7 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
             PRIOR_STD_FACTOR: (MIN_STD_FACTOR, 1.0),
             CATEGORY_SUMS: (-1e9, 1e9),
             CATEGORY_PRECISION: (0.0, 1e9),
+            CATEGORY_UNITS: (0.0, 1e9),
         }
 
     def fit(

@@ -16,15 +16,19 @@ _OTHER_HALF_LIVES = np.array([1 / 28, 1 / 8, 1 / 4, 1, 2, 5, 50])  # Tuned; mult
 _TINY = 1e-30
 
 
-def without_spikes(values: Array, valid: Array, count: int) -> Array:
-    """Winsorise at a Hampel bound on the logs of the first `count` values of the last axis.
+def without_spikes(values: Array, valid: Array) -> Array:
+    """A Hampel filter on the logs, along the last axis. One bulk order would otherwise lift a mean for weeks.
 
-    One bulk order would otherwise lift a mean for weeks. Up to twice the median is never a spike.
+    A lone spike becomes the median. A run of them may be a new level, and is only capped. Up to twice the
+    median is never a spike.
     """
-    logs, valid = np.log(values[..., :count] + _TINY), (valid & (values > 0))[..., :count]
+    logs, valid = np.log(values + _TINY), valid & (values > 0)
     median = masked_median(logs, valid)
     bound = median + np.maximum(5 * masked_median(np.abs(logs - median), valid), np.log(2))
-    return np.where(valid.any(axis=-1, keepdims=True), np.minimum(values, np.exp(bound.clip(max=99))), values)
+    spike = valid & (logs > bound)
+    padded = np.pad(spike, [(0, 0)] * (spike.ndim - 1) + [(1, 1)])
+    in_run = padded[..., :-2] | padded[..., 2:]
+    return np.where(spike, np.exp(np.where(in_run, bound, median).clip(max=99)), values)
 
 
 class AsOfFeatures:
@@ -66,7 +70,7 @@ class AsOfFeatures:
         adjusted = self._sales[own, periods] / np.exp(self._effect[own, self._fit, periods]) * valid
         if self.schema.version > 1:
             recent = 2 * grid.month
-            adjusted[..., :recent] = without_spikes(adjusted[..., :recent], valid[..., :recent], recent)
+            adjusted[..., :recent] = without_spikes(adjusted[..., :recent], valid[..., :recent])
         levels = adjusted @ weights / (valid @ weights + _TINY)
         self._level = levels[..., :1]
         self.level_ratios = np.log((levels[..., 1:] + _TINY) / (self._level + _TINY)).clip(-1, 1)

@@ -88,13 +88,9 @@ class StudentDataset:
         origins, cutoff, year = self.windows["origin"], self.split.cutoff, features.schema.grid.year
         self._is_young = bool(cutoff - origins.min(initial=cutoff) < year)
         # Once a silo has a year behind it, its first year's errors say little of those to come.
-        targets = origins[:, None] + np.arange(self.split.horizon)
-        later = targets >= origins.min(initial=cutoff) + year
-        enough = (
-            np.unique(targets[later & np.isfinite(self.windows["sales"])]).size
-            >= features.schema.grid.month / 2
-        )
-        self.windows["comparable"] = later | (not enough)
+        later = origins >= origins.min(initial=cutoff) + year
+        enough = later.any() and np.ptp(origins[later]) >= features.schema.grid.month / 2
+        self.windows["comparable"] = (later | (not enough))[:, None]
         self._held_out = select(self.windows, origins >= cutoff)
 
     def training(self, *, final: bool) -> Windows:

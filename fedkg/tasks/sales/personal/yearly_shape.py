@@ -104,7 +104,7 @@ class YearlyShapes:
     def _forecast(self, shape: Array) -> Array:
         """The level is an exponentially weighted ratio of recent sales to their shape."""
         then, ahead, known = shape[..., : self._count] + 0.01, shape[self._ahead], np.isfinite(self._recent)
-        ratios = without_spikes(np.where(known, self._recent, 0) / then, known, self._count)
+        ratios = without_spikes(np.where(known, self._recent, 0) / then, known)
         decay = 0.5 ** (np.arange(self._count) / (_HALF_LIFE * self._grid.month))
         weights = decay * known * np.minimum(then, 1 / then)
         # Out of season, or with no recent rows, the year's mean is all that is known.

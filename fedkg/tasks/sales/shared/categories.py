@@ -15,7 +15,7 @@ from fedkg.task.units import Unit
 from fedkg.tasks.sales.common.category_profiles import category_row, row_width
 from fedkg.tasks.sales.common.series import FeatureSchema, bucket_of
 from fedkg.tasks.sales.common.teacher import Teacher
-from fedkg.tasks.sales.config import CATEGORY_PRECISION, CATEGORY_SUMS, SalesSettings
+from fedkg.tasks.sales.config import CATEGORY_PRECISION, CATEGORY_SUMS, CATEGORY_UNITS, SalesSettings
 from fedkg.tasks.sales.shared.sampling import BoundedSchema, sample_series
 
 # Tuned, beside 1 for the other stages together. By day, weekdays and promotions outweigh the season.
@@ -36,9 +36,13 @@ def initial_state(settings: SalesSettings, earlier: Earlier | None) -> State:
         return {}
     before = earlier.context.settings if earlier else None
     if earlier and before and _buckets(before) == _buckets(settings):
-        return {name: earlier.state[name] for name in (CATEGORY_SUMS, CATEGORY_PRECISION)}
+        return {name: earlier.state[name] for name in (CATEGORY_SUMS, CATEGORY_PRECISION, CATEGORY_UNITS)}
     shape = settings.category_buckets, row_width(FeatureSchema.shared(settings))
-    return {CATEGORY_SUMS: torch.zeros(shape), CATEGORY_PRECISION: torch.zeros(1)}
+    return {
+        CATEGORY_SUMS: torch.zeros(shape),
+        CATEGORY_PRECISION: torch.zeros(1),
+        CATEGORY_UNITS: torch.zeros(1),
+    }
 
 
 def _buckets(settings: SalesSettings) -> tuple[str | None, int]:
@@ -81,4 +85,5 @@ class CategoryProfiles(Stage[_Prepared]):
         sums, added = state[CATEGORY_SUMS], max(total.deviation, _MIN_DEVIATION) ** -2
         precision = state[CATEGORY_PRECISION] + added
         sums = sums.lerp(total.vector.float().reshape(sums.shape), added / precision)
-        return {**state, CATEGORY_SUMS: sums, CATEGORY_PRECISION: precision}
+        units = torch.tensor([max(total.units, 0.0)], dtype=torch.float32)
+        return {**state, CATEGORY_SUMS: sums, CATEGORY_PRECISION: precision, CATEGORY_UNITS: units}

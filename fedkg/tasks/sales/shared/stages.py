@@ -21,7 +21,14 @@ from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.common.tcn import TCN, TRAINING_KEYS, huber_loss
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import build_windows, concatenate
-from fedkg.tasks.sales.config import MIN_STD_FACTOR, PRIOR_MEAN, PRIOR_STD_FACTOR, TEACHER, SalesSettings
+from fedkg.tasks.sales.config import (
+    CATEGORY_UNITS,
+    MIN_STD_FACTOR,
+    PRIOR_MEAN,
+    PRIOR_STD_FACTOR,
+    TEACHER,
+    SalesSettings,
+)
 from fedkg.tasks.sales.shared import categories
 from fedkg.tasks.sales.shared.sampling import BoundedSchema, sample_series
 
@@ -33,6 +40,7 @@ _TARGETS_PER_STEP = 84
 _MOMENT_SCALE = 0.4  # Of the weight and the squared norm, which share the clip norm with the profile.
 _LEARNING_RATE = 0.025
 _UNITS_PER_DEVIATION = 20
+_ENOUGH_UNITS = 2000
 _LOSS_SCALE = 25.0  # Lifts nearly every unit's gradient to the clip norm, so that no budget is wasted.
 
 
@@ -162,6 +170,10 @@ class TeacherTraining(Stage[Teacher]):
 
     def prepare(self, context: Context, state: State) -> Teacher:
         return Teacher.from_state(BoundedSchema.shared(context.settings), state)
+
+    def sample_rate(self, context: Context, state: State) -> float:
+        """So small a network gains little from more units. Only a job with a category has counted them."""
+        return _ENOUGH_UNITS / max(float(state.get(CATEGORY_UNITS, 0)), _ENOUGH_UNITS)
 
     @staticmethod
     def encode(teacher: Teacher, unit: Unit, rng: np.random.Generator) -> Inputs | None:
