@@ -1,7 +1,7 @@
 """Checks the gain that a silo reports. Prints Markdown.
 
     python benchmarks/gain.py noise poi|sales|tabular [--runs 100]
-    python benchmarks/gain.py places|newcomers|readmission|adult
+    python benchmarks/gain.py places|readmission|adult
 
 `noise` gives a small synthetic silo a shared model of noise, and counts the runs that report any gain.
 The others train on real data in FEDKG_DATA, and set each silo's reported gain beside its gain on test rows
@@ -29,7 +29,6 @@ from fedkg.task.registry import get_task
 from fedkg.task.tabular.personal.metrics import auc
 from fedkg.task.trial import Joined, measure_gain
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
-from fedkg.tasks.sales.personal.metrics import wape
 
 SILOS = 20
 # The share of the smallest synthetic silo's units that each run draws.
@@ -102,36 +101,6 @@ def places(folder):
     return task, tables, catalog.drop_duplicates("poi_id", keep="last"), {}, scorers, "new places"
 
 
-def newcomers(folder):
-    """Rossmann's states, of which every third has 120 days of history. The test is the next 28 days."""
-    import sales
-
-    task, case = get_task("sales"), replace(sales.CASES["newcomers"], origins=1)
-    frames, scored, [origin] = sales.load(case, folder / "sales")
-    tables, scorers = [], {}
-    for at, (name, rows) in enumerate(frames.items()):
-        past, future = rows[rows.date < origin], rows[rows.date >= origin]
-        tables.append(task.read(past))
-
-        def score(model, past=past, future=future):
-            result = model.forecast(past, future.drop(columns="sales")).to_pandas()
-            both = result.astype({"series_id": future.series_id.dtype}).merge(
-                future, on=["series_id", "date"]
-            )
-            return -wape(both.sales.to_numpy(float), both.forecast.to_numpy(float))
-
-        if name in scored:
-            scorers[at] = score
-    return (
-        task,
-        tables,
-        None,
-        {"horizon": 28, "known_ahead": [*case.shared, *case.local]},
-        scorers,
-        "all series",
-    )
-
-
 def table_of(name):
     def case(folder):
         frames, test, settings = tabular.dealt(folder / f"tabular/{name}.csv.gz", SILOS, validation=True)
@@ -162,9 +131,7 @@ def against_test_rows(task, tables, public, settings, scorers, part_name):
     print(f"CPU seconds: {fitting:.1f} to fit, and {measuring:.1f} to measure.")
 
 
-CASES = {"places": places, "newcomers": newcomers} | {
-    name: table_of(name) for name in ("readmission", "adult")
-}
+CASES = {"places": places} | {name: table_of(name) for name in ("readmission", "adult")}
 
 
 def main():

@@ -15,6 +15,8 @@ from fedkg.task.tabular.common.additive import WEIGHTS
 from fedkg.task.tabular.data.declared import shared_rows, targets
 from fedkg.task.tabular.personal.metrics import auc
 from fedkg.task.trial import Joined, Outcomes, Trial, gain_in, measure_gain
+from fedkg.tasks.poi.common.state_keys import COUNTS
+from fedkg.tasks.poi.personal.feature_store import own_part
 from fedkg_silo import personal
 from fedkg_silo.gains import gain_metrics, measured
 from lone_silo import Operator, after_a_job
@@ -154,3 +156,17 @@ def test_without_its_own_influence_a_row_scores_like_one_that_the_shared_model_n
     fresh = auc_of(task.read(rows(30_000)), corrected=False)
     assert auc_of(run.tables["a"], corrected=False) > fresh + 0.04
     assert auc_of(run.tables["a"], corrected=True) == pytest.approx(fresh, abs=0.035)
+
+
+def test_the_held_out_check_ins_are_taken_out_of_the_released_counts(jobs, monkeypatch):
+    run, task, given = jobs("poi")[0], get_task("poi"), []
+    table, model, context = run.tables["north"], run.models["north"], run.context
+    monkeypatch.setattr(
+        type(task), "fit", lambda _, rows, __, state, ___: given.append((rows, state)) or run.fits["north"]
+    )
+    task.trial(table, Joined(context, run.state, model))
+    (training, state), _ = given
+    whole, kept = (own_part(each, context.public, run.state, context.seed) for each in (table, training))
+    assert np.abs(whole[COUNTS] - kept[COUNTS]).sum() > 1
+    for key in whole:  # What is left for the other silos is the same as in the real fit.
+        assert state[key].numpy() - kept[key] == pytest.approx(run.state[key].numpy() - whole[key], abs=1e-3)

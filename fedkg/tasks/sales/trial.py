@@ -44,7 +44,8 @@ def trial(task: Task, table: SalesTable, context: Context, state: State) -> Tria
     explanation = (
         f"They are the latest {counted(ahead, PERIOD_NAMES[table.frequency])} of sales, all forecast from "
         "just before the first. WAPE is the sum of absolute errors over the sum of sales, so lower is "
-        "better. A young series has under a year of history."
+        "better. A young series has under a year of history. If the job read these periods too, the gain on "
+        "later ones may be smaller."
     )
     return Trial(
         metric="WAPE",

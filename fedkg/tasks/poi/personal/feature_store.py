@@ -110,15 +110,32 @@ def _counts(visits: Visits, places: Places) -> Array:
     return np.bincount(index, value, statistics.size(places)).astype(np.float64)
 
 
+def own_part(table: CheckIns, catalog: Catalog, state: State, seed: int) -> dict[str, Array]:
+    """What these check-ins add to each of the state's released sums, by its key."""
+    store = FeatureStore.of(table, catalog, None, seed)
+    places, listed = store.own_places.places, len(catalog)
+    counts, size = _counts(store.visits, places), len(state[state_keys.COUNTS])
+    parts = {state_keys.COUNTS: np.r_[counts[:listed], counts[len(places) :][: size - listed]]}
+    if state_keys.HOURS in state and state[state_keys.HOURS].any():
+        hours = _own_hours(store.visits, state)[1].ravel()
+        parts[state_keys.HOURS] = np.pad(hours, (0, len(state[state_keys.HOURS]) - len(hours)))
+    return parts
+
+
+def _own_hours(visits: Visits, state: State) -> tuple[Array, Array]:
+    """The popular places, and the visits' part of their released hours."""
+    popularity, deviation = state[state_keys.POPULARITY].numpy(), float(state[state_keys.DEVIATION])
+    popular = place_hours.popular_places(popularity, deviation)
+    table = place_hours.table_of(visits.user, visits.place, visits.pattern, popular)
+    return popular, statistics.summed(*table, len(popular))
+
+
 def _other_hours(visits: Visits, state: State | None) -> OtherHours:
     """A job of 0.1.0 released none, and neither did one that lost all of that stage's steps."""
     if state is None or state_keys.HOURS not in state or not state[state_keys.HOURS].any():
         return OtherHours.none()
     popularity = state[state_keys.POPULARITY].numpy()
-    popular = place_hours.popular_places(popularity, float(state[state_keys.DEVIATION]))
-    own = statistics.summed(
-        *place_hours.table_of(visits.user, visits.place, visits.pattern, popular), len(popular)
-    )
+    popular, own = _own_hours(visits, state)
     noisy = state[state_keys.HOURS].numpy().reshape(-1, statistics.DAYPARTS)[: len(popular)] - own
     rows = place_hours.discounted(noisy, float(state[state_keys.HOURS_DEVIATION]), popularity[popular])
     return OtherHours(popular, rows.astype(np.float32))

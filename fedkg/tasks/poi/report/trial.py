@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from fedkg.task.base import Task
-from fedkg.task.context import Context
 from fedkg.task.stage import State
-from fedkg.task.trial import Outcomes, Trial
+from fedkg.task.trial import Joined, Outcomes, Trial
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.places import position_km
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
+from fedkg.tasks.poi.personal.feature_store import own_part
 
 _K = 10
 _MAX_ROWS, _MAX_ROWS_A_USER, _MIN_ROWS = 2_000, 10, 30
@@ -24,8 +24,8 @@ _EXPLANATION = (
 )
 
 
-def trial(task: Task, table: CheckIns, context: Context, state: State) -> Trial:
-    rows = _held_out(table, context.seed)
+def trial(task: Task, table: CheckIns, joined: Joined) -> Trial:
+    rows = _held_out(table, joined.context.seed)
     return Trial(
         metric=f"Acc@{_K}",
         meaning=f"the share of visits foreseen in a list of {_K}",
@@ -33,7 +33,7 @@ def trial(task: Task, table: CheckIns, context: Context, state: State) -> Trial:
         is_share=True,
         explanation=_EXPLANATION,
         score=lambda _, hits: float(hits.mean()),
-        parts=_outcomes(task, table, context, state, rows) if len(rows) >= _MIN_ROWS else (),
+        parts=_outcomes(task, table, joined, rows) if len(rows) >= _MIN_ROWS else (),
     )
 
 
@@ -46,8 +46,10 @@ def _held_out(table: CheckIns, seed: int) -> Array:
     return np.flatnonzero(np.arange(len(table)) >= (table.starts[1:] - counts)[table.user])
 
 
-def _outcomes(task: Task, table: CheckIns, context: Context, state: State, rows: Array) -> list[Outcomes]:
+def _outcomes(task: Task, table: CheckIns, joined: Joined, rows: Array) -> list[Outcomes]:
+    context = joined.context
     training = table.select(~np.isin(np.arange(len(table)), rows)).compact()
+    state = _without_held_out(joined, table, training) if joined.took_part else joined.state
     models: list[Any] = [task.fit(training, context, each, None).model for each in (state, None)]
     user = table.user[rows]
     earlier = [slice(first, row) for first, row in zip(table.starts[user], rows, strict=True)]
@@ -57,8 +59,8 @@ def _outcomes(task: Task, table: CheckIns, context: Context, state: State, rows:
 
     def outcomes(name: str, chosen: Array, *, new_only: bool) -> Outcomes:
         filters = CandidateFilter(new_only=new_only)
-        joined, alone = (model.ranks(table, rows[chosen], filters) <= _K for model in models)
-        return Outcomes(name=name, unit=user[chosen], truth=rows[chosen], joined=joined, alone=alone)
+        ours, alone = (model.ranks(table, rows[chosen], filters) <= _K for model in models)
+        return Outcomes(name=name, unit=user[chosen], truth=rows[chosen], joined=ours, alone=alone)
 
     whole = outcomes("all check-ins", np.ones(len(rows), bool), new_only=False)
     slices = [
@@ -67,6 +69,13 @@ def _outcomes(task: Task, table: CheckIns, context: Context, state: State, rows:
         whole.where("travellers", away),
     ]
     return [whole, *(each for each in slices if len(each.unit) >= _MIN_ROWS)]
+
+
+def _without_held_out(joined: Joined, table: CheckIns, training: CheckIns) -> State:
+    """The released sums include the held-out check-ins. The silo knows that part exactly, and removes it."""
+    context, state = joined.context, joined.state
+    whole, kept = (own_part(each, context.public, state, context.seed) for each in (table, training))
+    return {**state, **{key: state[key] - state[key].new_tensor(whole[key] - kept[key]) for key in whole}}
 
 
 def _km_from_home(table: CheckIns, rows: slice) -> float:
