@@ -1,5 +1,6 @@
 """Registering a silo's data, and reading it afterwards with the column types and formats fixed then."""
 
+import threading
 from typing import Any
 
 from fedkg.errors import InputError
@@ -11,6 +12,8 @@ from fedkg.task.installed import is_built_in, task_names
 from fedkg.task.registry import get_task, usable_tasks
 from fedkg_silo.home import Home
 from fedkg_silo.registry import Dataset, Decisions
+
+_reading: dict[str, threading.Lock] = {}
 
 
 def _recognising(built_in: bool) -> list[Task]:
@@ -66,8 +69,13 @@ def register(home: Home, dataset: Dataset) -> None:
 
 def read(home: Home, dataset: Dataset, *, strict: bool) -> Any:
     """For a job, never `strict`: one unit's bad row must not decide whether the silo answers."""
-    options = ReadOptions.parse(dataset.options)
-    return without_forgotten(home, dataset, get_task(dataset.task).read(dataset.path, options, strict=strict))
+    return without_forgotten(home, dataset, read_whole(dataset, strict=strict))
+
+
+def read_whole(dataset: Dataset, *, strict: bool) -> Any:
+    """Reading takes several times the table's memory, so a job and the personal track take turns."""
+    with _reading.setdefault(str(dataset.path), threading.Lock()):
+        return get_task(dataset.task).read(dataset.path, ReadOptions.parse(dataset.options), strict=strict)
 
 
 def without_forgotten(home: Home, dataset: Dataset, table: Any) -> Any:

@@ -13,7 +13,6 @@ from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.storage.files import locked, write_private
 from fedkg.tables.location import find_parts
-from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task
 from fedkg_crypto.hashing import sha256
 from fedkg_silo import datasets
@@ -93,7 +92,7 @@ class Intake:
         dataset = self._home.registry.now().dataset(self._name)
         task, stamp = get_task(dataset.task), stamp_of(dataset)
         try:
-            whole = task.read(dataset.path, ReadOptions.parse(dataset.options), strict=strict)
+            whole = datasets.read_whole(dataset, strict=strict)
         except InputError as error:
             raise DataFault(str(error)) from None
         table = datasets.without_forgotten(self._home, dataset, whole)

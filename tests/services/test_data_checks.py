@@ -2,6 +2,8 @@
 
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +16,7 @@ from prometheus_client import generate_latest
 from federations import QUICK, wait_for
 from fedkg.task.registry import get_task
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg_silo import doctor, erasure, personal
+from fedkg_silo import datasets, doctor, erasure, personal
 from fedkg_silo.data_summary import DataSummary
 from fedkg_silo.intake import DataFault, Intake
 from fedkg_silo.metrics import SiloMetrics
@@ -203,3 +205,19 @@ def test_running_out_of_memory_in_a_read_or_a_fit_is_reported_as_that(hub, monke
     wait_for(lambda: "memory ran out" in caplog.text)
     worker.stop()
     assert worker.failures == 1
+
+
+def test_a_job_and_the_data_check_never_read_one_file_at_once(hub, monkeypatch):
+    task, dataset = get_task("poi"), hub.home.registry.now().dataset("poi")
+    read, meeting = task.read, threading.Barrier(2, timeout=0.5)
+
+    def reading(*given, **named):
+        with pytest.raises(threading.BrokenBarrierError):
+            meeting.wait()
+        return read(*given, **named)
+
+    monkeypatch.setattr(task, "read", reading)
+    with ThreadPoolExecutor() as pool:
+        check = pool.submit(Intake(hub.home, "poi").check)
+        assert len(datasets.read(hub.home, dataset, strict=False))
+        check.result()
