@@ -1,6 +1,6 @@
 """A sales model's files. Format 1 is a model whose only member is the student."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from fedkg.tasks.sales.personal.calibration import Calibration
 from fedkg.tasks.sales.personal.categories import CategoryProfiles
 from fedkg.tasks.sales.personal.features import Features
 from fedkg.tasks.sales.personal.forecaster import Forecaster
+from fedkg.tasks.sales.personal.forest import Forest
 from fedkg.tasks.sales.personal.peers import Peers
 from fedkg.tasks.sales.personal.trees import Trees
 from fedkg.tasks.sales.personal.uncertainty import Uncertainty
@@ -74,7 +75,7 @@ def write(folder: Path, final: Forecaster, trial: Forecaster, **fields: Any) -> 
     for name, forecaster in {_FINAL: final, _TRIAL: trial}.items():
         tensors |= add_prefix(name, forecaster.weights)
         if forecaster.trees:
-            tensors[f"trees.{name}"] = np.frombuffer(forecaster.trees.text.encode(), np.uint8)
+            tensors |= add_prefix(f"trees.{name}", asdict(forecaster.trees.forest))
             trees[name] = _Trees(mix=forecaster.trees.mix, spare=forecaster.trees.spare)
     tensors |= teacher.to_state() if teacher else {}
     tensors |= {f"categories.{name}": getattr(categories, name) for name in _CATEGORY_ARRAYS if categories}
@@ -113,7 +114,7 @@ def read(folder: Path) -> dict[str, Any]:
 
     def forecaster(name: str) -> Forecaster:
         own = stored.trees.get(name)
-        trees = Trees(tensors[f"trees.{name}"].tobytes().decode(), own.mix, own.spare) if own else None
+        trees = Trees(Forest(**strip_prefix(f"trees.{name}", tensors)), own.mix, own.spare) if own else None
         return Forecaster(
             features, strip_prefix(name, tensors), stored.choices, trees, stored.blend, stored.uncertainty
         )

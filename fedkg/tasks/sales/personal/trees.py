@@ -1,7 +1,6 @@
 """Gradient-boosted trees that correct a mix of the baseline and the yearly shapes."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.windows import Windows
 from fedkg.tasks.sales.personal.blend import best_mix
+from fedkg.tasks.sales.personal.forest import Forest
 
 # All tuned.
 _MAX_ROWS, _MIN_ROWS, _ROUNDS = 60_000, 2000, 100
@@ -40,8 +40,7 @@ def _inputs(windows: Windows, rows: Any, *, spare: bool) -> Array:
 
 @dataclass(frozen=True)
 class Trees:
-    text: str
-    """LightGBM's model format."""
+    forest: Forest
     mix: tuple[float, ...]
     """The weights of the baseline and the two shapes, from which the trees start."""
     spare: bool
@@ -68,17 +67,11 @@ class Trees:
         # With few series, trees mostly learn the dates by heart.
         rate = _LEARNING_RATE * min(len(np.unique(windows["series"])) / _MANY_SERIES, 1) ** 0.5
         booster = lightgbm.train(_OPTIONS | {"learning_rate": rate, "seed": seed % 2**31}, data, _ROUNDS)
-        return cls(booster.model_to_string(), mix, spare)
-
-    @cached_property
-    def _booster(self) -> Any:
-        import lightgbm
-
-        return lightgbm.Booster(model_str=self.text)
+        return cls(Forest.of(booster.dump_model()), mix, spare)
 
     def predict(self, windows: Windows) -> Array:
         """In units of each window's scale. [windows, leads]"""
         forecast = np.tensordot(np.array(self.mix, np.float32), _parts(windows), 1)
         if (rows := windows["baseline"] > 0).any():
-            forecast[rows] += self._booster.predict(_inputs(windows, rows, spare=self.spare), num_threads=1)
+            forecast[rows] += self.forest.predict(_inputs(windows, rows, spare=self.spare))
         return forecast.clip(0)
