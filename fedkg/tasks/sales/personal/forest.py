@@ -52,7 +52,7 @@ class Forest:
             visit(info["tree_structure"], tree, 0)
         columns = np.array(splits, float).reshape(-1, 5).T
         types = np.int32, np.int32, np.float64, np.bool_, np.uint32
-        typed = [column.astype(kind) for column, kind in zip(columns, types, strict=True)]
+        typed: list[Array] = [column.astype(kind) for column, kind in zip(columns, types, strict=True)]
         return cls(typed[0], typed[1], typed[2], typed[3], typed[4], leaves)
 
     @cached_property
