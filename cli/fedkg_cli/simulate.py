@@ -30,7 +30,7 @@ def simulate(
     method: Annotated[str, typer.Option(help="private, alone, pooled, fedavg or published.")] = "private",
     epsilon: job.Epsilon = 4.0,
     seed: job.Seed = 0,
-    gain: Annotated[bool, typer.Option(help="Measure each silo's gain over fitting alone.")] = False,
+    gain: Annotated[bool, typer.Option(help="Measure each silo's gain over fitting alone.")] = True,
     *,
     settings: dict[str, Any],
     options: "ReadOptions",

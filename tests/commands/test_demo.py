@@ -35,6 +35,7 @@ def test_the_demo_trains_over_the_network_and_its_models_recommend(start_demo, t
     printed, progress = demo.communicate()
     assert demo.returncode == 0, progress
     assert "most visited  shared model  personal model  epsilon" in printed and "9.000" in printed
+    assert "Did joining help?" in printed
     assert "synthetic" not in printed + progress and "Sample recommendations" in printed
     assert "Privacy" in (tmp_path / "out/report.html").read_text()
 

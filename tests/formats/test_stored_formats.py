@@ -21,7 +21,7 @@ from fedkg_coordinator.jobs import Jobs
 from fedkg_coordinator.roster import Roster
 from fedkg_coordinator.schedules import Schedules
 from fedkg_coordinator.server import assemble
-from fedkg_silo import datasets, personal
+from fedkg_silo import datasets, personal, report
 from fedkg_silo.budget import job_costs
 from fedkg_silo.home import Home
 from fedkg_silo.versions import Versions
@@ -42,6 +42,8 @@ def test_a_silo_opens_with_its_keys_ledger_and_models(stored):
     assert dataset.forgotten == {silo.unit_hash("a-user-0")} and len(silo.registry.now().trusted) == 2
     [cost] = job_costs(silo)
     assert cost.releases > 2 and 1 < cost.epsilon_spent < 4 and not cost.open
+    page = report.render(silo)
+    assert "not recorded" in page and f"epsilon {cost.epsilon_spent:.3g}" in page
     assert fedkg.load(Versions(silo, "poi").in_use())
     table = get_task("poi").read(stored / "poi-data/silos/a.csv", fedkg.ReadOptions.parse(dataset.options))
     assert len(datasets.without_forgotten(silo, dataset, table).users) == 5

@@ -89,8 +89,9 @@ def crowded(jobs):
     return run_of
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browser():
+    """For one module, since Playwright keeps an event loop running in this thread."""
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium")

@@ -21,7 +21,8 @@ from fedkg.serving.batching import Batcher
 from fedkg.serving.latency import Latency
 from fedkg.serving.source import FixedModel, Loaded, Unavailable
 from fedkg.task.registry import get_task
-from lone_silo import Operator, model_server, request_to, sample
+from fedkg_silo import erasure, personal
+from lone_silo import Operator, Server, after_a_job, model_server, request_to, sample
 
 TOKEN = "a-token-of-some-length"
 TASKS = ["poi", "sales", "tabular", "statistics"]
@@ -149,6 +150,16 @@ def workers_of(process):
     return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
 
 
+@contextmanager
+def paused(pid):
+    """So that the other worker must answer."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 def has_ended(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
@@ -163,13 +174,10 @@ def test_each_worker_answers_and_the_metrics_count_them_all(jobs, tmp_path):
         call = Client(*model_server(operator, folder / "models/north", *options))
         first = operator.services["serve"]
         [second] = workers_of(first)
-        for count, paused in enumerate([first.pid, second], 1):
-            os.kill(paused, signal.SIGSTOP)
-            try:
+        for count, other in enumerate([first.pid, second], 1):
+            with paused(other):
                 assert call("/recommend", {"user_id": "north-user-0"})[1]["history_rows"] == 14
                 assert sample(call("/metrics")[1], "fedkg_serve_request_duration_seconds_count") == count
-            finally:
-                os.kill(paused, signal.SIGCONT)
         first.terminate()
         assert first.wait() == 0 and has_ended(second)
         assert [json.loads(line)["event"] for line in operator.log("").read_text().splitlines()] == [
@@ -209,3 +217,20 @@ def test_concurrent_requests_go_together_and_a_bad_one_fails_alone():
     assert asyncio.run(ask(range(1, 71))) == [1 / number for number in range(1, 71)] and sizes == [64, 6]
     one, failure, half = asyncio.run(ask([1, 0, 2]))
     assert (one, half) == (1, 0.5) and isinstance(failure, ZeroDivisionError)
+
+
+def test_a_silos_workers_each_load_its_model_and_leave_a_forgotten_user_out(tmp_path):
+    hub = after_a_job(tmp_path)
+    personal.catch_up(hub.home, "poi")
+    with Operator(tmp_path) as operator:
+        server = Server(operator, "--workers", 2)
+
+        def history_rows():
+            return {server.answer("/recommend", user_id="silo-user-0")["history_rows"] for _ in range(20)}
+
+        wait_for(lambda: operator.log("").read_text().count('"event": "serving",') == 2)
+        assert history_rows() == {14}
+        with erasure.taking_up_refits(hub.home):  # As an agent would, so that the server starts no refit.
+            erasure.forget(hub.home, None, ["silo-user-0"])
+            assert history_rows() == {0}
+            server.process.kill()

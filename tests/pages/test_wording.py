@@ -3,6 +3,8 @@
 import html
 import math
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -98,3 +100,11 @@ def test_a_silos_report_states_what_its_log_holds(tmp_path):
     home.database.run("UPDATE journal SET body = replace(body, 'c-partner', 'x')")
     with pytest.raises(StateError, match="damaged"):
         report.render(Home(home.folder))
+
+
+def test_simulate_without_data_runs_the_synthetic_example_and_prints_the_gain(tmp_path):
+    command = [sys.executable, "-m", "fedkg_cli", "simulate", "tabular"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert re.search("alone +joined +gain +95% interval", printed) and "\nall silos " in printed
+    assert printed.endswith("All of this data is synthetic.\n")
+    assert words((tmp_path / "fedkg-simulation/report.html").read_text()).startswith("Nothing confidential")
