@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from opacus import GradSampleModule
 from torch import Tensor, nn
 from torch.func import functional_call, grad_and_value, vmap
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -230,6 +229,9 @@ class _Hooked:
     """A copy of the query's module with Opacus's hooks."""
 
     def __init__(self, query: Gradient, device: torch.device, cleanup: ExitStack) -> None:
+        # Opacus takes longer to import than torch, and most tasks and the coordinator never need it.
+        from opacus import GradSampleModule
+
         if any(isinstance(m, _BatchNorm | nn.modules.dropout._DropoutNd) for m in query.module.modules()):
             raise RefusedError("with hooks=True a model may hold no BatchNorm or Dropout; leave hooks out")
         self._loss, self._device = query.loss, device
