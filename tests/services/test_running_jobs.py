@@ -151,10 +151,10 @@ def test_a_misbehaving_silo_is_named_and_the_others_finish(
 def test_a_fault_that_repeats_pauses_the_job_before_it_wastes_the_plan(hub_process, owner, silos, submit):
     garbage = replaced(lambda data: bytes(len(data)))
     silos["c"].tamper = lambda instruction, report: (
-        garbage(instruction, report) if instruction.step.params.step > 9 else report
+        garbage(instruction, report) if instruction.step.params.step > 16 else report
     )
     job = hub_process.wait_for_job(submit(least_cohort=4, steps=50), lambda job: job.state == "paused")
-    assert "did not cancel" in job.why and (job.steps_done, job.steps_lost) == (16, 6)
+    assert "did not cancel" in job.why and (job.steps_done, job.steps_lost) == (23, 6)
     steer(owner, job.number, "cancel")
 
 

@@ -128,12 +128,22 @@ def _batches(
         requests = served[runs(starts[some], count)]
         rows, first = np.flatnonzero(np.arange(count.max()) < count[:, None]), requests[:, 0]
         queries = history.queries(asked.time[requests], asked.utc_offset[requests])
-        older = windows.begin[some] - asked.begin[first]
-        excluded = None
-        if filters.new_only and older.any():
-            places = store.own_places.rows_at(table, runs(asked.begin[first], np.maximum(older, 1)))["place"]
-            excluded = np.where(older[:, None] > 0, places, -1)
+        excluded = (
+            _places_in(store, table, asked.begin[first], windows.begin[some]) if filters.new_only else None
+        )
         yield requests.take(rows), RequestBatch(users[first], history, queries, rows, here[first], excluded)
+
+
+def _places_in(store: FeatureStore, table: CheckIns, begin: Array, end: Array) -> Array:
+    """The distinct places in each run of rows, padded with -1."""
+    found = {
+        run: np.unique(store.own_places.rows_at(table, np.arange(begin[run], end[run]))["place"])
+        for run in np.flatnonzero(end > begin)
+    }
+    places = np.full((len(begin), max(map(len, found.values()), default=0)), -1)
+    for run, each in found.items():
+        places[run, : len(each)] = each
+    return places
 
 
 def _pad(
