@@ -149,3 +149,11 @@ def test_no_member_reads_sales_from_its_origin_on(priced):
     before, after = model.forecaster.windows(split), other.windows(replace(split, table=task.read(changed)))
     for name in ("tree_inputs", "own_shape", "group_shape", "peak", "intermittent"):
         np.testing.assert_allclose(before[name], after[name], rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_a_column_that_means_closed_is_kept_even_if_it_only_repeats_the_weekday():
+    days = pd.date_range("2024-01-01", periods=140)
+    is_open = (days.day_of_week < 6) * 1
+    history = table(days, np.random.default_rng(0).poisson(100 * is_open * np.ones((2, 1))), open=is_open)
+    monday = pd.DataFrame({"series_id": "s000", "date": ["2024-05-20"], "open": [0]})
+    assert fitted(history, known_ahead=["open"]).forecast(history, monday).upper[0] == 0

@@ -100,12 +100,15 @@ def select_columns(features: Features, split: ValidationSplit, seed: int) -> Fea
     ahead = {column.name: column for column in schema.columns if column.ahead}
     needed = {name: gain for name in ahead if (gain := _needed_gain(ahead[name], panels)) is not None}
     # A column that has not changed yet cannot be judged, and the consortium may know its effect.
-    unseen = {name for name in ahead.keys() - needed.keys() if not _is_attribute(ahead[name], split.table)}
-    best, kept = error(unseen) if needed else 0.0, unseen
-    alone = {name: error(unseen | {name}) for name in needed}
+    given = {name for name in ahead.keys() - needed.keys() if not _is_attribute(ahead[name], split.table)}
+    # One that means "closed" may say little that the weekday does not, until the day that it does.
+    given |= {name for name in needed if having({name}).schema.closures}
+    needed = {name: gain for name, gain in needed.items() if name not in given}
+    best, kept = error(given) if needed else 0.0, given
+    alone = {name: error(given | {name}) for name in needed}
     hopeless = best * (1 + _MIN_GAIN)
     for name in sorted((name for name in needed if alone[name] <= hopeless), key=alone.__getitem__):
-        tried = alone[name] if kept == unseen else error(kept | {name})
+        tried = alone[name] if kept == given else error(kept | {name})
         if tried <= best * (1 - needed[name]):
             best, kept = tried, kept | {name}
     return replace(having(kept), spare=tuple(ahead[name] for name in needed if name not in kept))

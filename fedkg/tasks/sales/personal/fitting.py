@@ -152,6 +152,8 @@ class StudentDataset:
         forecaster = Forecaster(self.features, weights, calibration, self._trial_trees())
         members, grid = forecaster.members(held_out, factors), self.features.schema.grid
         blend = Blend.fit(members, held_out, grid, has_trees=bool(forecaster.trees), is_young=self._is_young)
+        if grid.week > 1:  # A day's peak may follow its date or its weekday, and the student has both.
+            return replace(forecaster, blend=blend)
         peaked = select(self.windows, np.flatnonzero(self.windows["peak"].any(axis=1)))
         return replace(
             forecaster,
