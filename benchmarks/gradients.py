@@ -38,7 +38,7 @@ def plain_scorer_step(weights, batches):
     for batch in batches:
         targets = Examples(**{field.name: batch[field.name].flatten(0, 1) for field in fields(Examples)})
         logits = batch["prior"].flatten(0, 1) + scorer.SHARED(weights, targets)
-        (scorer.surprise(logits, targets.label) * batch["sample_weight"].flatten()).sum().backward()
+        (scorer.cross_entropy(logits, targets.label) * batch["sample_weight"].flatten()).sum().backward()
 
 
 def stock_opacus(query, batches, clip):

@@ -94,7 +94,7 @@ class Target:
         model = fedkg.load(folder, "poi")
         assert len(poi.answer(model, self.check_ins, poi.Request.parse(POI_REQUEST)).places) == 10
         synthesis.check_generator(model.generator, model.catalog, folder)
-        synthesis.sample(model.generator, model.catalog, 1, seed=0, longest=3)
+        synthesis.sample(model.generator, model.catalog, 1, seed=0, max_length=3)
 
     def _forecast(self, folder):
         answers = sales.answer(fedkg.load(folder, "sales"), None, self.sales_request).forecasts
