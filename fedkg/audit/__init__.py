@@ -19,7 +19,7 @@ from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task
 
 # How many units each hostile trial of a stage has, by the job's number of groups.
-_TRIAL_SIZES = {1: (12, 12, 200), 3: (12, 12, 12, 12)}
+_TRIAL_SIZES = {1: (*[12] * 8, 200), 3: (12, 12, 12, 12)}
 
 
 @dataclass(frozen=True)
