@@ -19,7 +19,7 @@ from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.registry import get_task
 
 # How many units each hostile trial of a stage has, by the job's number of groups.
-_TRIAL_SIZES = {1: (*[12] * 8, 200), 3: (12, 12, 12, 12)}
+_TRIAL_SIZES = {1: (12, 12, 12, 12, 200), 3: (12, 12, 12, 12)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Audit:
     """The most that one unit moved a sum under a crafted state, as a part of the clip."""
     coupling: float
     """The most that some units moved the other units' sum, as a part of the clip."""
+    rows_shift: bool
+    """Whether a unit's place in its batch depended on other units."""
     cells_spread: bool
     """Whether one unit's cells changed how another's were read."""
 
@@ -38,7 +40,7 @@ class Audit:
     def faults(self) -> list[str]:
         found = {name: not bound <= self.claimed.epsilon for name, bound in self.lower_bounds.items()} | {
             "a unit moves a sum by more than the clip": not self.move <= 1,
-            "units depend on each other": self.coupling != 0,
+            "units depend on each other": self.coupling != 0 or self.rows_shift,
             "one unit's cells change how another's are read": self.cells_spread,
         }
         return [name for name, is_fault in found.items() if is_fault]
@@ -85,5 +87,6 @@ def audit(
         lower_bounds={name: epsilon_of(cost, claimed.delta) for name, cost in costs.items()},
         move=max(effect.move for effect in effects),
         coupling=max(coupling, *(effect.coupling for effect in effects)),
+        rows_shift=neighbours.rows_shift(job, units),
         cells_spread=cells_spread,
     )

@@ -11,6 +11,8 @@ from fedkg.audit.canaries import MEMBERS
 from fedkg.engine.job import Job
 from fedkg.privacy.population import Population
 from fedkg.simulation import private_steps
+from fedkg.task.stage import Statistic, Step
+from fedkg.task.units import Units
 
 _UNITS = 60
 
@@ -46,3 +48,21 @@ def compare(job: Job, table: Any) -> tuple[float, float]:
 
 def _only(job: Job, table: Any, ids: set[str]) -> Any:
     return job.task.without(table, lambda unit: unit not in ids)
+
+
+def rows_shift(job: Job, units: Units) -> bool:
+    """Whether a unit's row or batch size changes when others leave.
+
+    Kernels round by both, but crafted weights expose that only by chance.
+    """
+    state, count = job.start().for_silos.state, min(len(units), _UNITS)
+
+    def slots(step: Step, chosen: range) -> set[tuple[int, int, int]]:
+        batches = job.population(units.take(chosen), secret=b"audit").batches(step, state)
+        return {(int(each.keys[row]), row, len(each)) for each in batches for row in each.used.tolist()}
+
+    return any(
+        not slots(step, range(1, count, 2)) <= slots(step, range(count))
+        for step in job.spec.steps
+        if step.in_stage == 0 and not isinstance(step.stage.query(job.context, state), Statistic)
+    )
