@@ -47,7 +47,11 @@ def test_a_horizon_keeps_the_day_that_stands_for_a_period_and_the_recent_price(s
 
 
 def test_quantiles_rise_with_their_level_and_hold_their_share_of_sales(model, shop, hold_out):
-    history, future = hold_out(shop(5, series=10), 14)
+    # Of the sizes that the model was calibrated on: larger series have less noise for their size.
+    shops = [
+        shop(seed).assign(series_id=lambda rows, n=seed: str(n) + rows.series_id) for seed in range(10, 30)
+    ]
+    history, future = hold_out(pd.concat(shops), 14)
     result = model.forecast(history, future, quantiles=[0.95, 0.001, 0.1, 0.5, 0.9, 0.9999])
     assert list(result.columns())[5:] == ["q0.001", "q0.1", "q0.5", "q0.9", "q0.95", "q0.9999"]
     assert (np.diff(list(result.quantiles.values()), axis=0) >= 0).all()
