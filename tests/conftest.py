@@ -1,10 +1,12 @@
 import os
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 # Before torch loads. The tests' tensors are small, and many processes share few cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -16,6 +18,29 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 # A command gets its flags at import, and `main` would limit them to what its own command line needs.
 make_app()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def repeatable_simulations():
+    """What `simulate` learns in a test must not vary between runs, and the product's noise takes no seed.
+
+    So it is drawn from NumPy there. Agents, commands in other processes and the audit keep the real noise.
+    """
+    from fedkg import simulation
+
+    private = simulation._private
+
+    def seeded(*given):
+        rng = np.random.default_rng(0)
+
+        def noise(count, deviation):
+            return rng.normal(0, deviation, count).round().astype(np.int64)
+
+        with patch("fedkg.privacy.release.rounded_gaussian", noise):
+            return private(*given)
+
+    with patch.object(simulation, "_private", seeded):
+        yield
 
 
 @pytest.fixture
