@@ -64,7 +64,7 @@ def _changed_tensors(data, changes):
         if "fill" in change:
             tensor.view(-1)[:: change.get("every", 1)] = change["fill"]
         if "rows" in change:
-            tensor = tensor[: change["rows"]]
+            tensor = torch.atleast_1d(tensor)[: change["rows"]]
         if "shape" in change:
             tensor = tensor.reshape(change["shape"])
         if "dtype" in change:

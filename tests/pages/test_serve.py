@@ -90,6 +90,8 @@ def test_every_described_response_occurs_and_none_other(jobs, task):
     with serving(task, source) as call:
         status, single = call(route, example := call.example(route))
         assert status == 200
+        # Matrix products in float32 round by the size of the batch.
+        single = json.loads(json.dumps(single), parse_float=lambda text: pytest.approx(float(text), rel=1e-5))
         assert call(f"{route}/batch", call.example(f"{route}/batch")) == (200, {"responses": [single] * 2})
         assert call("/health", Authorization="") == (200, {"version": 1}) and call("/metrics")[0] == 200
         assert call("/metrics", Authorization="")[0] == 401
