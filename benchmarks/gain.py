@@ -25,9 +25,10 @@ from fedkg.engine.planning import plan_job
 from fedkg.simulation import private_steps
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.gain import over_silos
+from fedkg.task.jackknife import measure_gain
 from fedkg.task.registry import get_task
 from fedkg.task.tabular.personal.metrics import auc
-from fedkg.task.trial import Joined, measure_gain
+from fedkg.task.trial import Joined
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 
 SILOS = 20

@@ -29,11 +29,12 @@ from fedkg.task.baselines import DEFAULT_BASELINES, fit_each
 from fedkg.task.data_folder import public_file, silo_files
 from fedkg.task.earlier import Earlier
 from fedkg.task.gain import Gain
+from fedkg.task.jackknife import measure_gain
 from fedkg.task.model import Fit
 from fedkg.task.parallel import parallel_map
 from fedkg.task.registry import get_task
 from fedkg.task.stage import State, Step
-from fedkg.task.trial import Joined, measure_gain
+from fedkg.task.trial import Joined
 from fedkg_crypto.cohort import Handshake
 from fedkg_crypto.identity import IdentityKey
 from fedkg_crypto.masks import Masks

@@ -8,9 +8,10 @@ from fedkg.errors import is_out_of_memory
 from fedkg.privacy.accounting import lineage_guarantee
 from fedkg.privacy.lineage import Lineage
 from fedkg.service import logs
+from fedkg.task.jackknife import measure_gain
 from fedkg.task.model import Comparison, Model
 from fedkg.task.registry import read_model
-from fedkg.task.trial import Joined, measure_gain
+from fedkg.task.trial import Joined
 from fedkg_silo.home import Home
 from fedkg_silo.intake import Intake
 from fedkg_silo.lineage import known_jobs, own_units_guarantee

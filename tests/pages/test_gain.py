@@ -10,11 +10,12 @@ from scipy import stats
 
 import fedkg
 from fedkg.task.gain import over_silos
+from fedkg.task.jackknife import gain_in, measure_gain
 from fedkg.task.registry import get_task
 from fedkg.task.tabular.common.additive import WEIGHTS
 from fedkg.task.tabular.data.declared import shared_rows, targets
 from fedkg.task.tabular.personal.metrics import auc
-from fedkg.task.trial import Joined, Outcomes, Trial, gain_in, measure_gain
+from fedkg.task.trial import Joined, Outcomes, Trial
 from fedkg.tasks.poi.common.state_keys import COUNTS
 from fedkg.tasks.poi.personal.feature_store import own_part
 from fedkg_silo import personal

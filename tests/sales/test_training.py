@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fedkg import simulate
+from fedkg.engine.plan import lay_out
 from fedkg.engine.planning import plan_job
 from fedkg.errors import InputError
 from fedkg.simulation import train_without_privacy
@@ -175,3 +176,11 @@ def test_data_of_another_frequency_than_the_jobs_is_refused(job, tables):
 def test_bad_settings_are_refused(values, cause):
     with pytest.raises(InputError, match=cause):
         SalesSettings.parse(values)
+
+
+@pytest.mark.parametrize("category", [None, "aisle"])
+@pytest.mark.parametrize("frequency", ["daily", "weekly", "monthly"])
+def test_a_default_plan_spends_its_whole_budget(frequency, category):
+    task, shared = get_task("sales"), [{"name": "aisle", "kind": "text"}]
+    settings = SalesSettings.parse({"frequency": frequency, "shared": shared, "category": category})
+    assert sum(step.share for step in lay_out(task.stages(settings))) == pytest.approx(1)

@@ -216,10 +216,9 @@ def test_a_silo_joins_a_running_job_once_it_is_trusted(hub_process, silos, submi
     silos["c"].tamper = trust_half_way
     job = hub_process.finish(submit())
     late = attendance(job)["d"]
-    assert (job.steps_lost, late.absence) == (
-        0,
-        "it is not trusted by a, b, whose releases are in the model",
-    ) and 0 < late.steps < job.steps - 8
+    assert job.steps_lost == 0 and 0 < late.steps < job.steps - 8
+    # If the cohort is reconsidered once a and b have released, the reason goes on to say so.
+    assert late.absence.removesuffix(", whose releases are in the model") == "it is not trusted by a, b"
 
 
 def test_pause_resume_and_cancel_act_at_a_steps_boundary(hub_process, owner, silos, submit):

@@ -56,7 +56,7 @@ def test_statistics_need_consent_spend_the_same_budget_and_leave_the_models_alon
     assert federation.finish(number).epsilon_spent == pytest.approx(4, abs=1e-3)
     federation.admin("report", number, "--out", tmp_path / "job.html", "--csv", tmp_path / "job.csv")
     released = list(csv.DictReader(io.StringIO((tmp_path / "job.csv").read_text())))
-    assert len(released) == 14 and "own" not in released[0] and "<img" in (tmp_path / "job.html").read_text()
+    assert len(released) == 14 and "own" not in released[0] and "<svg" in (tmp_path / "job.html").read_text()
     assert f"±{float(released[0]['high']) - float(released[0]['estimate']):.3g} users" in expected
 
     wait_for(lambda: answers.stored(silo))

@@ -48,6 +48,21 @@ class SharedColumn(Settings):
         return 2 if self.kind == "number" else self.buckets
 
 
+def _check_country(country: str) -> None:
+    import holidays
+
+    code, _, region = country.upper().partition("-")
+    try:
+        # The package would take any of its own names for a country.
+        if code not in holidays.registry.EntityLoader.get_country_codes():
+            raise NotImplementedError
+        holidays.country_holidays(code, subdiv=region or None)
+    except NotImplementedError:
+        raise ValueError(
+            f"no holidays are known for {country!r}; give an ISO code, as in DE or DE-BY"
+        ) from None
+
+
 class SalesSettings(Settings):
     frequency: Frequency = "daily"
     horizon: int | None = Field(default=None, ge=1, le=366)
@@ -78,11 +93,8 @@ class SalesSettings(Settings):
             raise ValueError("the shared columns need more than 512 inputs; use fewer columns or buckets")
         if self.category and self.category_column is None:
             raise ValueError(f"the category {self.category!r} must be a shared text column")
-        if self.holidays:
-            from fedkg.tasks.sales.common.public_holidays import check_country
-
-            for country in self.holidays:
-                check_country(country)
+        for country in self.holidays:
+            _check_country(country)
         return self
 
     @property

@@ -16,19 +16,6 @@ def _holidays(country: str, year: int) -> dict[int, str]:
     return {int(np.datetime64(date, "D").astype(int)): name for date, name in found.items()}
 
 
-def check_country(country: str) -> None:
-    code, _, region = country.upper().partition("-")
-    try:
-        # The package would take any of its own names for a country.
-        if code not in holidays.registry.EntityLoader.get_country_codes():
-            raise NotImplementedError
-        holidays.country_holidays(code, subdiv=region or None)
-    except NotImplementedError:
-        raise ValueError(
-            f"no holidays are known for {country!r}; give an ISO code, as in DE or DE-BY"
-        ) from None
-
-
 def holiday_names(country: str, calendar: Calendar) -> Array:
     """The first holiday in each period, or "". [periods]"""
     names, years = np.full(len(calendar.periods), "", object), calendar.years.astype(int) + 1970

@@ -110,7 +110,8 @@ def suggest_settings(tables: Iterable[SalesTable], given: Mapping[str, Any]) -> 
     settings = {"frequency": frequencies[0], "shared": _common_columns(silos), **given}
     if "shared" not in given:
         texts = [column["name"] for column in settings["shared"] if column["kind"] == "text"]
-        settings.setdefault("category", finest_attribute(silos, texts, min_series=_SERIES_PER_CATEGORY))
+        if category := finest_attribute(silos, texts, min_series=_SERIES_PER_CATEGORY):
+            settings.setdefault("category", category)
     if "known_ahead" in given:
         settings["known_ahead"] = [_spelling(name, silos) for name in given["known_ahead"]]
     return settings

@@ -3,11 +3,13 @@
 The state keeps the noised sums. Each silo denoises them itself, as it knows which buckets are in use.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from fedkg.engine.plan import MAX_SHARE
 from fedkg.task.context import Context
 from fedkg.task.earlier import Earlier
 from fedkg.task.stage import Inputs, Stage, State, Statistic, Step, Total
@@ -25,9 +27,10 @@ _MIN_DEVIATION = 0.1  # Keeps the precision finite in the baselines that have no
 
 def stages(settings: SalesSettings) -> list[Stage]:
     weight = _DAILY_WEIGHT if settings.frequency == "daily" else _WEIGHT
-    return (
-        [CategoryProfiles(name="categories", rounds=1, steps=3, weight=weight)] if settings.category else []
-    )
+    # A step's share of the budget is capped, so fewer steps would leave some of this stage's unspent.
+    steps = math.ceil(weight / (1 + weight) / MAX_SHARE)
+    stage = CategoryProfiles(name="categories", rounds=1, steps=steps, weight=weight)
+    return [stage] if settings.category else []
 
 
 def initial_state(settings: SalesSettings, earlier: Earlier | None) -> State:
