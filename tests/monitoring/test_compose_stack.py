@@ -85,7 +85,9 @@ def story(tmp_path_factory):
         exposed.append(fetch(stack.serving, "/metrics", headers=signed))
 
         catalog = stack.home(COORDINATOR) / "catalog.csv"
-        stack.admin("submit", "poi", "--catalog", catalog, "--epsilon=0.05", "--deadline=30", *QUICK)
+        # Enough rounds that the kill falls within the last stage. Between stages it would cost no step.
+        choices = "--epsilon=0.05", "--deadline=30", "--rounds=30", *QUICK
+        stack.admin("submit", "poi", "--catalog", catalog, *choices)
         stack.wait_for_job(2, lambda job: job.steps_done > 0.4 * job.steps)
         stack.stop(KILLED, signal.SIGKILL)
         prometheus.until('ALERTS{alertname="FedkgSiloDown", alertstate="firing"}')

@@ -129,8 +129,16 @@ def by_helm(tmp_path_factory):
         run, request = cluster.train(), {"user_id": "north-user-0"}
         signed = {"Authorization": f"Bearer {TOKEN}"}
         run.answer = cluster.until(lambda: fetch(cluster.serving, "/recommend", request, signed), "an answer")
+
+        def counted():
+            metrics = fetch(cluster.serving, "/metrics", headers=signed)
+            return float(re.search(r"fedkg_serve_request_duration_seconds_count (\S+)", metrics)[1])
+
+        # Requests that came while the model was loading have been counted too.
+        before = counted()
+        fetch(cluster.serving, "/recommend", request, signed)
         run.answer_without_token = fetch(cluster.serving, "/recommend", request)
-        run.serving_metrics = fetch(cluster.serving, "/metrics", headers=signed)
+        run.requests_counted = counted() - before
     return run
 
 
@@ -150,7 +158,7 @@ def test_the_charts_finish_a_job_and_serve_its_model(by_helm):
     assert by_helm.metrics["fedkg_job_state dataset=poi state=finished"] == 1
     assert "place-" in by_helm.answer
     assert by_helm.answer_without_token is None
-    assert "fedkg_serve_request_duration_seconds_count 1.0" in by_helm.serving_metrics
+    assert by_helm.requests_counted == 1
 
 
 def test_the_units_finish_a_job_refresh_its_model_and_stop_cleanly(by_systemd):
