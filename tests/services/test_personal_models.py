@@ -26,7 +26,7 @@ def hub(tmp_path):
     hub = after_a_job(tmp_path)
     # As after a crash between receiving the model and fitting.
     hub.workers["silo"].start()
-    wait_for(lambda: hub.versions.dataset.fitted_job)
+    wait_for(lambda: hub.versions.dataset.measured_job)
     hub.workers["silo"].stop()
     return hub
 

@@ -29,7 +29,7 @@ def test_statistics_need_consent_spend_the_same_budget_and_leave_the_models_alon
     federation.set_up("abc")
     trained = federation.finish(federation.submit(*QUICK, "--rounds", 1))
     silo = federation.silo("a")
-    wait_for(lambda: silo.registry.now().dataset("poi").fitted_job)
+    wait_for(lambda: silo.registry.now().dataset("poi").measured_job)
     before = silo.registry.now().dataset("poi"), stored_job(silo, "poi")
 
     def submit(column, *options):
