@@ -85,7 +85,7 @@ def test_a_series_adds_only_to_its_own_bucket_and_at_most_the_clip(job, mature):
 def test_a_later_job_adds_to_the_sums_only_if_its_buckets_are_the_same(job, state, mature):
     earlier = job.as_earlier(state, [])
     assert torch.equal(job.task.initial_state(job.context, earlier)[CATEGORY_SUMS], state[CATEGORY_SUMS])
-    assert float(state[CATEGORY_PRECISION]) == pytest.approx(3 / 9)
+    assert float(state[CATEGORY_PRECISION]) == pytest.approx(14 / 9), "14 releases of deviation 3"
     other = plan_job(TASK, [mature] * 3, None, settings={"known_ahead": ["promo"], "category_buckets": 64})
     assert not other.task.initial_state(other.context, earlier)[CATEGORY_SUMS].any()
 
