@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import time
+from collections import deque
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
@@ -114,6 +115,7 @@ class _ServerCertificate:
 
     def __init__(self, home: Home, expiry: Gauge, authority_expiry: Gauge) -> None:
         self._home, self._expiry, self._authority_expiry = home, expiry, authority_expiry
+        self._renewed: deque[grpc.ServerCertificateConfiguration] = deque(maxlen=1)
         self._renew()
 
     def _renew(self) -> None:
@@ -123,9 +125,8 @@ class _ServerCertificate:
         self._certificate = authority.issue_server(
             key, settings.certificate_names, settings.certificate_lifetime
         )
-        self._configuration = grpc.ssl_server_certificate_configuration(
-            [(key.to_pem().encode(), self._certificate.pem.encode())], self._authorities.pem.encode()
-        )
+        pairs = [(key.to_pem().encode(), self._certificate.pem.encode())]
+        self._renewed.append(grpc.ssl_server_certificate_configuration(pairs, self._authorities.pem.encode()))
         self._expiry.set(self._certificate.expires.timestamp())
         self._authority_expiry.set(authority.certificate.expires.timestamp())
 
@@ -136,5 +137,14 @@ class _ServerCertificate:
 
     def credentials(self) -> grpc.ServerCredentials:
         return grpc.dynamic_ssl_server_credentials(
-            self._configuration, lambda: self._configuration, require_client_authentication=True
+            self._renewed.pop(),
+            self._take_renewed,  # type: ignore[arg-type]  # The stubs leave out gRPC's documented None.
+            require_client_authentication=True,
         )
+
+    def _take_renewed(self) -> grpc.ServerCertificateConfiguration | None:
+        """None keeps gRPC's TLS context. Replacing it at every handshake crashes those under way."""
+        try:
+            return self._renewed.pop()
+        except IndexError:
+            return None
