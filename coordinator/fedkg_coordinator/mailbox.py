@@ -70,6 +70,8 @@ class Mailbox:
     told: set[bytes] = field(default_factory=set)
     """The ended jobs whose news this session has answered."""
     gone: bool = False
+    stopped_session: bytes | None = None
+    """Its last word may have overtaken a call that it had given up."""
     second_copy: bytes = b""
     """The session of an agent that was started while another with the same name was running."""
     _turns: deque[bytes] = field(default_factory=lambda: deque(maxlen=_TURNS))
@@ -123,6 +125,8 @@ class Mailbox:
 
     async def ask(self, instruction: wire.Instruction, expected: str, deadline_s: float) -> wire.Report:
         """Raises `Absence` unless the `expected` kind of answer comes within both limits."""
+        if self.gone:
+            raise Absence("it is not connected", at_fault=False)
         answer: asyncio.Future[wire.Report] = asyncio.get_running_loop().create_future()
         ticket = self.post(instruction, answer, deadline_s)
         pending = self._pending[ticket]
@@ -241,6 +245,8 @@ class Mailboxes:
 
     async def exchange(self, name: str, report: wire.Report) -> wire.Instruction:
         mailbox = self[name]
+        if report.session == mailbox.stopped_session:
+            return wire.Instruction()
         if mailbox.is_second_copy(report.session):
             logs.warning("refused a second copy of a silo", silo=name)
             raise RefusedError(
@@ -248,6 +254,7 @@ class Mailboxes:
             )
         mailbox.take(report)
         if report.leaving:
+            mailbox.stopped_session = report.session
             mailbox.leave("it was stopped")
             return wire.Instruction()
         if report.session != mailbox.session or report.status != mailbox.status:

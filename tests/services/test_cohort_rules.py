@@ -144,3 +144,16 @@ def test_a_coordinator_cannot_time_a_silo_over_and_over_for_free(hub, made):
         hub.step("a", 0)
         prepare(hub, "a", index)
     assert made == [1, 2, 3, 0, 1, 2, 3]
+
+
+def test_a_silo_that_has_stopped_is_not_waited_for_even_if_an_earlier_call_arrives_late():
+    async def run():
+        boxes = mailbox.Mailboxes(lambda *_: [], wait_s=0)
+        await boxes.exchange("a", wire.Report(session=b"first", leaving=True))
+        await boxes.exchange("a", wire.Report(session=b"first"))
+        with pytest.raises(mailbox.Absence, match="not connected"):
+            await asyncio.wait_for(boxes["a"].ask(wire.Instruction(), "accepted", 3600), 10)
+        await boxes.exchange("a", wire.Report(session=b"second"))
+        assert boxes["a"].connected
+
+    asyncio.run(run())
