@@ -48,7 +48,8 @@ def test_ranks_on_two_machines_show_the_network_nothing_and_admit_no_other_key(t
     assert equal_sums(tmp_path / "0") > 1
     assert "RefusedError" in (tmp_path / "stranger").read_text()
     traffic = (tmp_path / "traffic").read_bytes()
-    assert len(traffic) > sum(sharded.nbytes for _, sharded in np.load(tmp_path / "0/sums.npz").values())
+    sums = sum(sharded.nbytes for _, sharded in np.load(tmp_path / "0/sums.npz").values())
+    assert int((tmp_path / "received").read_text()) > sums and len(traffic) > sums / 20
     # In the clear it would hold the job, the file's path and the names in the state.
     assert not any(known in traffic for known in (b"epsilon", b".csv", b"data_offsets", b"fedkg ranks"))
 

@@ -3,6 +3,7 @@
 The first holds rank 0 of `ranks_sum.py`. The second tries a wrong key, and then holds rank 1.
 """
 
+import json
 import shutil
 import socket
 import subprocess
@@ -41,6 +42,7 @@ def main(out):
         setup = f"ip address add {address}/24 dev {device} && ip link set {device} up && ip link set lo up"
         subprocess.run([*prefix, "sh", "-c", setup], check=True)
     tap, frames = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(EVERY_PROTOCOL)), []
+    tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 24)
     tap.bind(("first", 0))
     threading.Thread(target=record, args=(tap, frames), daemon=True).start()
 
@@ -57,6 +59,9 @@ def main(out):
     finally:
         first.terminate()
     (out / "traffic").write_bytes(b"".join(frames))
+    # The kernel drops frames from a tap that falls behind, so the volume comes from the device's counter.
+    [device] = json.loads(subprocess.check_output(["ip", "-json", "-stats", "link", "show", "first"]))
+    (out / "received").write_text(str(device["stats64"]["rx"]["bytes"]))
 
 
 if __name__ == "__main__":
