@@ -71,7 +71,7 @@ class Mailbox:
     """The ended jobs whose news this session has answered."""
     gone: bool = False
     stopped_session: bytes | None = None
-    """Its last word may have overtaken a call that it had given up."""
+    """The session that last reported `leaving`. An earlier call of its own may still arrive."""
     second_copy: bytes = b""
     """The session of an agent that was started while another with the same name was running."""
     _turns: deque[bytes] = field(default_factory=lambda: deque(maxlen=_TURNS))

@@ -140,7 +140,7 @@ class _Loop:
                 yield
         except Exception as error:
             if self.interrupted:
-                # DuckDB turns what a signal handler raises into an error of its own.
+                # A library may turn what a signal handler raises into an error of its own.
                 raise _Stop from None
             if is_out_of_memory(error):
                 raise MemoryError from error
