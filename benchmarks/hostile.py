@@ -1,19 +1,23 @@
 """Plays a hostile coordinator, on synthetic data. Prints Markdown.
 
-`sums` takes one unit out under generated states, groups, memory limits and threads. `timing` tries to tell
-from a real silo's answer times whether one user is present.
+`sums` takes one unit out under generated states, groups, memory limits and threads, in every task's stages.
+`factors` does so for large models. `timing` tries to tell from a real silo's answer times whether one user is
+present.
 """
 
 import argparse
+import copy
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import numpy as np
 import torch
+from large_models import CLASSES, MODELS, Classify
 from scipy.stats import mannwhitneyu
 from timing import print_table
 
@@ -22,11 +26,15 @@ from fedkg.engine.planning import plan_job
 from fedkg.privacy import population
 from fedkg.privacy.batching import draws
 from fedkg.task.data_folder import public_file, silo_files
+from fedkg.task.optimisers import weights_of, with_weights
 from fedkg.task.registry import get_task, task_names
+from fedkg.task.units import Units
 from fedkg.tasks.poi.common.state_keys import ENOUGH_USERS, UNITS
 from fedkg_crypto.hashing import keyed_hash
+from populations import job_of
 from stand_ins import StandInCoordinator, set_policy
 
+COLUMNS = ["stage", "cases", "that moved", "largest move, clips", "others' largest move"]
 FIRST_GRADIENT_STEP, TIMED_STEPS = 14, 10
 
 
@@ -47,12 +55,37 @@ def sums(folder, cases):
             job, size = jobs[rng.integers(len(jobs))], 200 if rng.random() < 0.02 else rng.integers(2, 10)
             some = units.take(rng.permutation(len(units))[:size].tolist())
             effects.append(Trial.draw(job, stage, job.start().for_silos.state, rng).effect(some, [1]))
-        moves = [effect.move for effect in effects]
-        coupling = max(effect.coupling for effect in effects)
-        rows.append(
-            [stage.name, len(moves), int(np.count_nonzero(moves)), f"{max(moves):.8f}", f"{coupling:g}"]
-        )
-    print_table(["stage", "cases", "that moved", "largest move, clips", "others' largest move"], rows)
+        rows.append(summary(stage.name, effects))
+    print_table(COLUMNS, rows)
+
+
+def summary(name, effects):
+    moves, coupling = [effect.move for effect in effects], max(effect.coupling for effect in effects)
+    return [name, len(moves), int(np.count_nonzero(moves)), f"{max(moves):.8f}", f"{coupling:g}"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crafted(Classify):
+    def query(self, context, state):
+        module = with_weights(copy.deepcopy(self.module), state, "model")
+        return replace(super().query(context, state), module=module)
+
+
+def factors(folder, cases):
+    rng, rows = np.random.default_rng(0), []
+    for name, build in MODELS.items():
+        torch.manual_seed(0)
+        (module, draw), effects = build(0.1), []
+        stage = Crafted(name=name, rounds=1, steps=2, weight=1, module=module)
+        for _ in range(-(-cases // len(MODELS))):
+            size = 600 if rng.random() < 0.02 and "attention" not in name else rng.integers(2, 10)
+            drawn = [{"x": draw(rng), "y": rng.integers(CLASSES, size=1)} for _ in range(size)]
+            units = Units([str(n) for n in range(size)], drawn.__getitem__)
+            effects.append(
+                Trial.draw(job_of(stage), stage, weights_of(module, "model"), rng).effect(units, [1])
+            )
+        rows.append(summary(name, effects))
+    print_table(COLUMNS, rows)
 
 
 def aimed_at(user, tries=200_000):
@@ -96,8 +129,8 @@ def timing(folder, jobs, users=400, target="a-user-7"):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("attack", choices=["sums", "timing"])
+    parser.add_argument("attack", choices=["sums", "factors", "timing"])
     parser.add_argument("count", type=int, help="cases, or jobs")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"sums": sums, "timing": timing}[given.attack](Path(scratch), given.count)
+        {"sums": sums, "factors": factors, "timing": timing}[given.attack](Path(scratch), given.count)

@@ -50,25 +50,31 @@ class Block(nn.Module):
         return x + self.mlp(self.second(x))
 
 
-def dense(scale):
-    width = round(660 * scale**0.5)
-    hidden = [layer for inputs in (200, width, width) for layer in (nn.Linear(inputs, width), nn.ReLU())]
-    return nn.Sequential(*hidden, nn.Linear(width, CLASSES)), lambda rng: rng.normal(size=200).astype("f")
+def dense(scale, *, inputs=200, width=660, depth=3):
+    width = round(width * scale**0.5)
+    sizes = [inputs, *[width] * (depth - 1)]
+    hidden = [layer for size in sizes for layer in (nn.Linear(size, width), nn.ReLU())]
+    return nn.Sequential(*hidden, nn.Linear(width, CLASSES)), lambda rng: rng.normal(size=inputs).astype("f")
 
 
-def embedding(scale):
-    words = round(15_500 * scale)
-    layers = nn.Embedding(words, 64), Mean(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, CLASSES)
-    return nn.Sequential(*layers), lambda rng: rng.integers(words, size=32)
+def embedding(scale, *, words=15_500, width=64, tokens=32):
+    words = round(words * scale)
+    layers = nn.Embedding(words, width), Mean(), nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, CLASSES)
+    return nn.Sequential(*layers), lambda rng: rng.integers(words, size=tokens)
 
 
-def attention(scale):
-    width = 4 * round(48 * scale**0.5)
-    layers = nn.Embedding(600, width), Block(width), Block(width), Mean(), nn.Linear(width, CLASSES)
-    return nn.Sequential(*layers), lambda rng: rng.integers(600, size=16)
+def attention(scale, *, head=48, depth=2, tokens=16):
+    width = 4 * round(head * scale**0.5)
+    blocks = [Block(width) for _ in range(depth)]
+    layers = nn.Embedding(600, width), *blocks, Mean(), nn.Linear(width, CLASSES)
+    return nn.Sequential(*layers), lambda rng: rng.integers(600, size=tokens)
 
 
 MODELS = {each.__name__: each for each in (dense, embedding, attention)}
+# The engine's constants were tuned on the first three alone.
+MODELS["deep"] = partial(dense, inputs=50, width=400, depth=7)
+MODELS["long-embedding"] = partial(embedding, words=8000, width=128, tokens=100)
+MODELS["deep-attention"] = partial(attention, head=40, depth=3, tokens=24)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,19 +151,23 @@ def compare(name, scale, count, alone):
     # Hooks take the same time for each batch, and long.
     [hooks] = side_by_side(opacus_step(copy.deepcopy(module), batches(8, 32), ghost=False), repeats=2)
     hooks *= count / 32
-    return [*row, *(round(1000 * each) for each in (plain, ours, ghost, hooks)), min(ghost, hooks) / ours]
+    ratios = min(ghost, hooks) / ours, ours / plain
+    return [*row, *(round(1000 * each) for each in (plain, ours, ghost, hooks)), *ratios]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("models", nargs="*", default=list(MODELS)[:3], help=", ".join(MODELS))
     parser.add_argument("--millions", type=float, default=1, help="of weights")
     parser.add_argument("--units", type=int, nargs="+", default=[512, 4096])
     parser.add_argument("--memory", action="store_true", help="run fedkg alone, and show the process's peak")
+    parser.add_argument("--no-onednn", action="store_true", help="leave fedkg only the others' kernels")
     given = parser.parse_args()
     torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = not given.no_onednn
     rows = [compare(name, given.millions, n, given.memory) for name in given.models for n in given.units]
-    times = ["no privacy, ms", "fedkg, ms", "Opacus ghost, ms", "Opacus hooks, ms", "Opacus's best / fedkg"]
+    times = ["no privacy, ms", "fedkg, ms", "Opacus ghost, ms", "Opacus hooks, ms"]
+    times += ["Opacus's best / fedkg", "fedkg / no privacy"]
     print_table(["model", "weights", "units", *(["fedkg, ms", "peak, GB"] if given.memory else times)], rows)
 
 

@@ -1,7 +1,12 @@
 """Populations of units that a test lists itself."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import numpy as np
 
+from fedkg.engine.bounds import Bounds
+from fedkg.engine.plan import lay_out
 from fedkg.privacy import bookkeeping
 from fedkg.privacy.population import Population
 from fedkg.task.stage import Stage, Statistic
@@ -14,6 +19,16 @@ def listed(units):
 
 def population_of(context, units, secret=bytes(8), **options):
     return Population(context, listed(units), secret=secret, **options)
+
+
+def job_of(stage):
+    """As much of a job as a hostile `Trial` needs."""
+    return SimpleNamespace(
+        spec=SimpleNamespace(steps=lay_out([stage]), groups=1),
+        context=None,
+        bounds=Bounds({}),
+        population=partial(Population, None),
+    )
 
 
 def factor_every_matrix(monkeypatch):

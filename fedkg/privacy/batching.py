@@ -6,7 +6,7 @@ follows from that shape and the model, and a unit's row follows from its own key
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -27,12 +27,11 @@ class Encoded:
     key: int
     """64 bits from the unit's id and the silo's secret for this job."""
     inputs: Inputs
-    max_rows: int | None = None
 
     @property
     def batch_size(self) -> int:
         size = sum(array.nbytes for array in self.inputs.values())
-        return min(max(_BATCH_BYTES >> size.bit_length(), _MIN_ROWS), self.max_rows or _MAX_ROWS)
+        return min(max(_BATCH_BYTES >> size.bit_length(), _MIN_ROWS), _MAX_ROWS)
 
     @property
     def row(self) -> int:
@@ -94,6 +93,10 @@ class UnitBatch:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    @property
+    def unit_shape(self) -> Hashable:
+        return tuple((name, tensor.shape[1:], tensor.dtype) for name, tensor in self.tensors.items())
+
     def uniform(self, count: int) -> Tensor:
         fresh = draws(self.keys, (self.step << 40) + self.drawn, count)
         self.drawn += count
@@ -104,7 +107,10 @@ class UnitBatch:
 
     def to(self, device: torch.device) -> Self:
         """A copy, so that a loss which changes its inputs in place cannot change those that are kept."""
-        tensors = {name: tensor.to(device, copy=True) for name, tensor in self.tensors.items()}
+        tensors = {
+            name: tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in self.tensors.items()
+        }
         return replace(self, tensors=tensors)
 
     def halves(self) -> list["UnitBatch"]:
@@ -114,8 +120,12 @@ class UnitBatch:
     def _only(self, used: NDArray[np.intp]) -> "UnitBatch":
         source = np.full(len(self), used[0])
         source[used] = used
-        tensors = {name: tensor[source] for name, tensor in self.tensors.items()}
-        return UnitBatch(self.keys[source], tensors, used, self.step)
+        return self.take(source, used)
+
+    def take(self, rows: NDArray[np.intp], used: NDArray[np.intp]) -> "UnitBatch":
+        index = torch.from_numpy(rows)
+        tensors = {name: tensor.index_select(0, index) for name, tensor in self.tensors.items()}
+        return UnitBatch(self.keys[rows], tensors, used, self.step)
 
 
 class _Queues:
@@ -126,7 +136,9 @@ class _Queues:
 
     def fill(self, units: Iterable[Encoded]) -> Iterator[UnitBatch]:
         for unit in units:
-            queues = self._waiting[shape_of(unit.inputs)]
+            queues = self._waiting[
+                tuple((name, each.shape, each.dtype) for name, each in unit.inputs.items())
+            ]
             queues.setdefault(unit.row, []).append(unit)
             if len(queues) == unit.batch_size:
                 yield self._take(queues)
@@ -146,10 +158,6 @@ class _Queues:
         return UnitBatch.of(rows)
 
 
-def shape_of(inputs: Inputs | Mapping[str, Tensor]) -> Hashable:
-    return tuple((name, array.shape, array.dtype) for name, array in inputs.items())
-
-
 def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
     queues = _Queues()
     yield from queues.fill(units)
@@ -157,16 +165,33 @@ def batched(units: Iterable[Encoded]) -> Iterator[UnitBatch]:
 
 
 def narrowed(batches: Iterable[UnitBatch], max_rows: Callable[[UnitBatch], int]) -> Iterator[UnitBatch]:
-    """One step's batches, stacked again where they have too many rows. `max_rows` may read only shapes."""
-    queues, step = _Queues(), 0
+    """One step's batches, stacked again where they have too many rows. `max_rows` may read only shapes.
+
+    A unit's new row is its old one modulo the new size. A full batch is simply cut up.
+    """
+    leftovers: dict[tuple[Hashable, int], list[tuple[UnitBatch, NDArray[np.intp]]]] = defaultdict(list)
     for batch in batches:
-        if len(batch) <= (limit := max_rows(batch)):
+        if len(batch) <= (size := max_rows(batch)):
             yield batch
-            continue
-        step, arrays = batch.step, {name: tensor.numpy() for name, tensor in batch.tensors.items()}
-        units = (
-            Encoded(int(batch.keys[row]), {name: np.array(each[row]) for name, each in arrays.items()}, limit)
-            for row in batch.used
+        elif len(batch.used) == len(batch) and not len(batch) % size:
+            yield from (batch.take(rows, np.arange(size)) for rows in batch.used.reshape(-1, size))
+        else:
+            units = batch.take(batch.used, np.arange(len(batch.used)))
+            leftovers[batch.unit_shape, size].append((units, batch.used % size))
+    for (_, size), parts in leftovers.items():
+        yield from _restacked(
+            [units for units, _ in parts], np.concatenate([rows for _, rows in parts]), size
         )
-        yield from (each.at(step) for each in queues.fill(units))
-    yield from (each.at(step) for each in queues.drain())
+
+
+def _restacked(parts: Sequence[UnitBatch], rows: NDArray[np.intp], size: int) -> Iterator[UnitBatch]:
+    """Batch n holds the nth unit of each row."""
+    tensors = {name: torch.cat([part[name] for part in parts]) for name in parts[0].tensors}
+    units = UnitBatch(
+        np.concatenate([part.keys for part in parts]), tensors, np.arange(len(rows)), parts[0].step
+    )
+    by_row, counts = np.argsort(rows, kind="stable"), np.bincount(rows, minlength=size)
+    firsts = counts.cumsum() - counts
+    for number in range(counts.max()):
+        used = np.flatnonzero(counts > number)
+        yield units.take(by_row[np.where(counts > number, firsts, firsts[used[0]]) + number], used)

@@ -2,13 +2,14 @@
 
 It works on calls of `linear` and `embedding`, not on layers, so it also reaches attention's projections
 and tied weights. One factor is a call's input. The other is the gradient of a zero probe that is added
-to its output.
+to its output. A bias that follows its matrix among the parameters is one more column of it, whose input is 1.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from fedkg.privacy.factors import Factors
 
 # Tuned: below this many weights, the extra calls cost more than writing the gradient out.
 _MIN_WEIGHTS = 1 << 12
+# Tuned: past this many rows, a bias's gradient is small beside the factors, and is written out.
+_MAX_ROWS_WITH_BIAS = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Call:
     dtype: torch.dtype
     is_lookup: bool
     padding_index: int | None = None
+    bias: str | None = None
 
     @property
     def rows(self) -> int:
@@ -47,6 +51,7 @@ class Recorder(KeyedDropout):
     ) -> None:
         super().__init__(uniform)
         self._names = {id(weight): name for name, weight in weights.items()}
+        self._following = dict(pairwise(weights))
         self._probes = None if probes is None else iter(probes)
         self._replacements |= {functional.linear: self._linear, functional.embedding: self._embedding}
         self.calls: list[Call] = []
@@ -55,7 +60,15 @@ class Recorder(KeyedDropout):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if id(weight) not in self._names or weight.dim() != 2:
             return functional.linear(input, weight, bias)
-        return self._recorded(input, weight, functional.linear(input, weight.detach(), bias), False)
+        name, output = self._names[id(weight)], functional.linear(input, weight.detach())
+        call, following = Call(name, output.shape, output.dtype, False), self._following.get(name)
+        if bias is None:
+            return output + self._probe(call, input, output)
+        if following and self._names.get(id(bias)) == following and bias.shape == weight.shape[:1]:
+            call, bias = replace(call, bias=following), bias.detach()
+            input = functional.pad(input, (0, 1), value=1.0)
+        # Bias and probe are alike for all units, so together they take one pass over the batch.
+        return output + (self._probe(call, input, output) + bias.to(output.dtype))
 
     def _embedding(
         self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
@@ -64,19 +77,18 @@ class Recorder(KeyedDropout):
         if id(weight) not in self._names or not plain:
             return functional.embedding(input, weight, padding_idx, **options)
         padding = None if padding_idx is None else padding_idx % len(weight)
-        return self._recorded(input, weight, functional.embedding(input, weight.detach()), True, padding)
+        output = functional.embedding(input, weight.detach())
+        call = Call(self._names[id(weight)], output.shape, output.dtype, True, padding)
+        return output + self._probe(call, input, output)
 
-    def _recorded(
-        self, input: Tensor, weight: Tensor, output: Tensor, is_lookup: bool, padding: int | None = None
-    ) -> Tensor:
-        call = Call(self._names[id(weight)], output.shape, output.dtype, is_lookup, padding)
+    def _probe(self, call: Call, input: Tensor, output: Tensor) -> Tensor:
         self.calls.append(call)
         self.inputs.append(input)
         if self._probes is None:
-            return output
+            return torch.zeros((), dtype=output.dtype, device=output.device)
         expected, probe = next(self._probes, (None, output))
         check_same_calls(call == expected)
-        return output + probe
+        return probe
 
 
 def check_same_calls(same: bool) -> None:
@@ -92,7 +104,7 @@ def worth_factoring(
     calls: Sequence[Call], weights: Mapping[str, Tensor], excluded: Collection[str]
 ) -> list[Call]:
     """The calls of each matrix whose factors and Gram matrices are smaller than its gradient."""
-    chosen = set()
+    takes_bias = {}
     for name, own in _by_weight(calls).items():
         rows = sum(call.rows for call in own)
         if (
@@ -100,14 +112,22 @@ def worth_factoring(
             and rows
             and weights[name].numel() >= max(_MIN_WEIGHTS, _values(own, weights[name]))
         ):
-            chosen.add(name)
-    return [call for call in calls if call.weight in chosen]
+            always = all(call.bias and call.bias not in excluded for call in own)
+            takes_bias[name] = always and rows <= _MAX_ROWS_WITH_BIAS
+    chosen = (call for call in calls if call.weight in takes_bias)
+    return [call if takes_bias[call.weight] else replace(call, bias=None) for call in chosen]
+
+
+def names_in(calls: Sequence[Call]) -> set[str]:
+    """The parameters whose gradients come from these calls."""
+    return {name for call in calls for name in (call.weight, call.bias) if name}
 
 
 def values_kept(calls: Sequence[Call], weights: Mapping[str, Tensor]) -> int:
     """How many values one unit's gradient takes, with the matrices of these calls as factors."""
-    own = _by_weight(calls)
-    return sum(_values(own[name], each) if name in own else each.numel() for name, each in weights.items())
+    factored = names_in(calls)
+    written_out = sum(each.numel() for name, each in weights.items() if name not in factored)
+    return written_out + sum(_values(own, weights[name]) for name, own in _by_weight(calls).items())
 
 
 def _by_weight(calls: Sequence[Call]) -> dict[str, list[Call]]:
@@ -119,21 +139,22 @@ def _by_weight(calls: Sequence[Call]) -> dict[str, list[Call]]:
 
 def _values(calls: Sequence[Call], weight: Tensor) -> int:
     rows, (height, width) = sum(call.rows for call in calls), weight.shape
-    return rows * (rows + width + (1 if all(call.is_lookup for call in calls) else height))
+    return rows * (width + (1 if all(call.is_lookup for call in calls) else rows + height))
 
 
 def factors_of(
-    recorded: Sequence[tuple[Call, Tensor, Tensor]], weights: Mapping[str, Tensor], used: Tensor
+    recorded: Sequence[tuple[Call, Tensor, Tensor]], weights: Mapping[str, Tensor], used: Tensor | None
 ) -> list[Factors]:
     """From each call's inputs and output gradients, with the unit on axis 0. In the order of `weights`."""
     factors, start = [], 0
     for name, weight in weights.items():
         if own := [each for each in recorded if each[0].weight == name]:
-            height, width = weight.shape
+            has_bias = own[0][0].bias is not None
+            shape = len(weight), weight.shape[1] + has_bias
             one_hot = not all(call.is_lookup for call, _, _ in own)
-            lefts, rights = zip(*(_pair(*each, height, width, one_hot) for each in own), strict=True)
+            lefts, rights = zip(*(_pair(*each, *shape, one_hot) for each in own), strict=True)
             left, right = (each[0] if len(own) == 1 else torch.cat(each, 1) for each in (lefts, rights))
-            factors.append(Factors.of(start, (height, width), left, right, used))
+            factors.append(Factors.of(start, shape, left, right, used, has_bias=has_bias))
         start += weight.numel()
     return factors
 

@@ -5,7 +5,7 @@ dashboard: a count of 1, its loss, and whether it was clipped. Each has a fixed 
 
 Every value is rounded towards zero, to a multiple of a power of two. Sums of such values are exact in
 float64, so the order of addition does not matter, and one unit moves the sum by exactly its own vector.
-Gradients that are kept as factors are rounded to a finer power of two, as `factors.py` describes.
+Gradients that are kept as factors are rounded to a finer power of two, as `products.py` describes.
 """
 
 import math
@@ -18,9 +18,10 @@ import torch
 from numpy.typing import NDArray
 
 from fedkg.privacy.batching import Encoded
-from fedkg.privacy.factors import Floats, Gradients, ProductSum, norm_bounds
+from fedkg.privacy.factors import Floats, Gradients, squared_rows
 from fedkg.privacy.faults import OnFault
 from fedkg.privacy.gradients import trainable
+from fedkg.privacy.products import Encoding, ProductSum, norm_bounds
 from fedkg.task.stage import METER_WEIGHT, Gradient, Inputs, Query, Statistic, Total
 
 Flags = NDArray[np.bool_] | bool
@@ -29,10 +30,10 @@ _METERS = 3
 _STATISTICS_AT_ONCE = 1024
 # Of float64's 53 bits, this leaves 28 for the number of units: more than a table may have rows.
 _PRECISION_BITS = 25
-# Covers the rounding error in a norm of up to 2**29 values.
-_NORM_MARGIN = 1 - 2.0**-24
+# Covers the rounding error in a norm of up to 2**29 values, and the two of scaling in float32.
+_NORM_MARGIN = 1 - 2.0**-22
 # Products of factors have these bits. The 18 that are left hold the units since the last carry, and the
-# terms of one matrix product: under 2**10 units, of at most 4 MAX_MASS clips each once rounded.
+# terms of one matrix product: 512 rows of at most 8 clips each.
 _FINE_BITS, _UNITS_PER_CARRY = 35, 1 << 16
 # Past 2**18 clips, joining the carried bits and the ranks' sums rounds, each time by 2**-53 of the sum.
 # This covers that too, for 2**28 units on 250 ranks.
@@ -60,7 +61,7 @@ class ClippedSum:
         self._fine_quantum = self._quantum * 2.0 ** (_PRECISION_BITS - _FINE_BITS)
         may_factor = isinstance(query, Gradient) and not query.hooks
         self._limit = clip * (_FINE_MARGIN if may_factor else _NORM_MARGIN)
-        self._products: dict[int, ProductSum] = {}
+        self._products: dict[object, ProductSum] = {}
         self._carried: Floats | None = None
         self._units_since_carry = 0
 
@@ -74,24 +75,27 @@ class ClippedSum:
         self, gradients: Gradients, losses: NDArray[np.floating], counted: Flags = True
     ) -> None:
         """Gradients, which it overwrites, [units] losses as parts of the largest, and which units count."""
-        vectors = gradients.dense.numpy(force=True).astype(np.float64)
-        norms = np.sqrt(squares := np.square(vectors).sum(1))
+        dense = gradients.dense.detach().to("cpu", torch.float32)
+        norms = np.sqrt(squares := squared_rows(dense))
         if gradients.factors:
             norms = norm_bounds(squares, gradients.factors, self._limit, self._fine_quantum)
         scales = self._weigh(norms, losses.astype(np.float64), counted)
+        vectors = dense.numpy()
         vectors[scales == 0] = 0
         scales *= counted
-        vectors *= (scales / self._quantum)[:, None]
-        summed = (np.trunc(vectors, out=vectors) if self._clipping else vectors).sum(0) * self._quantum
+        if self._clipping:
+            dense *= torch.from_numpy(scales / self._quantum).float()[:, None]
+            summed = np.trunc(vectors, out=vectors).sum(0, np.float64) * self._quantum
+        else:
+            summed = (vectors * scales[:, None]).sum(0)
         for columns, span in gradients.dense_spans():
             self._sum[span] += summed[columns]
         for each in gradients.factors:
-            if each.start not in self._products:
-                matrix = self._sum[each.span].reshape(each.shape)
-                self._products[each.start] = ProductSum(
-                    matrix, self._fine_quantum if self._clipping else None
-                )
-            self._products[each.start].add(each, scales)
+            encoding = Encoding.of(each, self._limit, self._fine_quantum) if self._clipping else None
+            key = each.start, each.shape, encoding
+            if key not in self._products:
+                self._products[key] = ProductSum(self._sum, each, encoding)
+            self._products[key].add(each, scales)
         self._units_since_carry += len(gradients)
         if self._units_since_carry >= _UNITS_PER_CARRY:
             self._carry()

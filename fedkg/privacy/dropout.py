@@ -67,9 +67,10 @@ class KeyedDropout(TorchFunctionMode):
         scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
         if is_causal:
             attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        if attn_mask is not None:
-            boolean = attn_mask.dtype == torch.bool
-            scores = scores.masked_fill(~attn_mask, -math.inf) if boolean else scores + attn_mask
+        if attn_mask is None:
+            return self._dropout(0, scores.softmax(-1), dropout_p) @ value
+        boolean = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -math.inf) if boolean else scores + attn_mask
         # As in torch, a query that may attend to nothing gives zeros. Padding rows are such queries.
         empty = scores.isneginf().all(-1, keepdim=True)
         weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)

@@ -21,6 +21,7 @@ from fedkg.privacy import faults
 from fedkg.privacy.batching import Encoded, UnitBatch, batched, draws, stackable
 from fedkg.privacy.clipping import ClippedSum, sparse_vector
 from fedkg.privacy.device import CPU, reproducible_kernels
+from fedkg.privacy.factors import gathered
 from fedkg.privacy.gradients import unit_gradients
 from fedkg.privacy.immutable import frozen
 from fedkg.privacy.sparse_gradients import sparse_gradients
@@ -132,8 +133,8 @@ class Population:
                     summed.add_sparse_gradients(index, values, loss / query.max_loss, self._counts(keys))
                 return summed.total
             if not isinstance(query, Statistic):
-                batches = self.batches(step, state)
-                for gradients, losses, keys in unit_gradients(query, batches, self._device, self._fault):
+                computed = unit_gradients(query, self.batches(step, state), self._device, self._fault)
+                for gradients, losses, keys in gathered(computed):
                     summed.add_gradients(
                         gradients,
                         losses.numpy(force=True) / query.max_loss,

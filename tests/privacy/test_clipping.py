@@ -11,7 +11,7 @@ from torch import nn
 from fedkg.engine.plan import lay_out
 from fedkg.errors import RefusedError
 from fedkg.privacy import batching
-from fedkg.privacy.batching import Encoded, batched
+from fedkg.privacy.batching import Encoded, batched, narrowed
 from fedkg.privacy.clipping import ClippedSum, read_total, whole_clip
 from fedkg.privacy.device import CPU
 from fedkg.privacy.faults import count_as_zero
@@ -149,6 +149,18 @@ def test_keeping_encoded_units_changes_nothing(monkeypatch, room, encoded):
     monkeypatch.setattr(batching, "_MAX_ROWS", 16)
     assert np.array_equal(counts(steps, range(200), BINS_AS_GRADIENT, cache_bytes=room), expected)
     assert len(calls) == encoded
+
+
+@pytest.mark.parametrize("count", [1, 40, 2000])
+@pytest.mark.parametrize("size", [1, 16])
+def test_narrower_batches_hold_each_unit_once_in_a_row_that_follows_from_its_key(count, size):
+    keys = np.random.default_rng(count).integers(1 << 63, size=count).tolist()
+    units = (Encoded(key, {"key": np.full(1 + key % 2, key)}) for key in keys)
+    seen = []
+    for batch in narrowed((each.at(7) for each in batched(units)), lambda _: size):
+        assert (len(batch), batch.step, batch["key"][:, 0].tolist()) == (size, 7, batch.keys.tolist())
+        seen += [(int(batch.keys[row]), row) for row in batch.used]
+    assert sorted(seen) == sorted((key, (key >> 32) % size) for key in keys)
 
 
 @given(st.integers(1, 1000), st.integers(0, 1000))

@@ -1,18 +1,18 @@
 """Book-keeping clipping: on crafted factors, and on models that are large enough to choose it."""
 
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
-from fedkg.engine.bounds import Bounds
 from fedkg.engine.independence import Trial
 from fedkg.engine.plan import lay_out
 from fedkg.errors import RefusedError
-from fedkg.privacy import clipping, faults, gradients
+from fedkg.privacy import clipping, factors, faults, products, tape, vectorised
 from fedkg.privacy.batching import UnitBatch
 from fedkg.privacy.clipping import ClippedSum
 from fedkg.privacy.device import CPU
@@ -22,11 +22,19 @@ from fedkg.privacy.population import Population
 from fedkg.task.optimisers import weights_of, with_weights
 from fedkg.task.stage import Gradient, Stage
 from fedkg.task.units import Units
+from populations import job_of
 
 pytestmark = [pytest.mark.promises, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 HEIGHT, WIDTH = 5, 7
 LAYER = Gradient(nn.Linear(WIDTH, HEIGHT), None, 1.0)
+
+
+@pytest.fixture(params=["bytes", "float64"])
+def either_kernel(request, monkeypatch):
+    """torch multiplies bytes on any processor, however slowly."""
+    if request.param == "float64" or not torch.cpu.get_capabilities().get("avx512_vnni"):
+        monkeypatch.setattr(products, "has_byte_kernel", lambda _: request.param == "bytes")
 
 
 def crafted(rng, rows, lookup):
@@ -49,16 +57,19 @@ def summed(units, clip=1.0, counted=True, together=1, **options):
     for first in range(0, len(units), together):
         parts = zip(*units[first : first + together], strict=True)
         left, right, bias = (torch.tensor(np.array(each)) for each in parts)
-        factors = Factors.of(0, (HEIGHT, WIDTH), left, right, torch.arange(len(left)))
-        total.add_gradients(Gradients(bias, [factors]), np.zeros(len(left)), counted)
+        total.add_gradients(
+            Gradients(bias, [Factors.of(0, (HEIGHT, WIDTH), left, right, None)]), np.zeros(len(left)), counted
+        )
     return total.total[:-3]
 
 
 @pytest.mark.parametrize("lookup", [False, True])
-@pytest.mark.parametrize("bits", [clipping._FINE_BITS, 8])
-def test_no_factors_exceed_the_clip_however_they_cancel_or_round(monkeypatch, lookup, bits):
+@pytest.mark.parametrize("coarse", [False, True])
+def test_no_factors_exceed_the_clip_however_they_cancel_or_round(monkeypatch, lookup, coarse):
     """With few bits, rounding is large enough to show if the bound left it out."""
-    monkeypatch.setattr(clipping, "_FINE_BITS", bits)
+    if coarse:
+        monkeypatch.setattr(clipping, "_FINE_BITS", 8 if lookup else 13)
+        monkeypatch.setattr(products, "_NARROW", 20)
     rng, parts = np.random.default_rng(0), []
     for _ in range(400):
         clip, unit = 10 ** rng.uniform(-2, 2), crafted(rng, rng.choice([1, 2, 9]), lookup)
@@ -67,16 +78,74 @@ def test_no_factors_exceed_the_clip_however_they_cancel_or_round(monkeypatch, lo
 
 
 @pytest.mark.parametrize("lookup", [False, True])
-@pytest.mark.parametrize("units_per_carry", [clipping._UNITS_PER_CARRY, 50])
-def test_sums_of_factors_are_exact_in_any_order_and_any_company(monkeypatch, lookup, units_per_carry):
+@pytest.mark.parametrize(("rows", "units_per_carry"), [(1, clipping._UNITS_PER_CARRY), (4, 50)])
+def test_sums_of_factors_are_exact_in_any_order_and_any_company(
+    monkeypatch, lookup, rows, units_per_carry, either_kernel
+):
     monkeypatch.setattr(clipping, "_UNITS_PER_CARRY", units_per_carry)
     rng = np.random.default_rng(1)
-    units = [crafted(rng, 4, lookup) for _ in range(300)]
+    units = [crafted(rng, rows, lookup) for _ in range(300)]
     alone = sum(summed([unit]) for unit in units)
     assert np.linalg.norm(alone) > 5
     assert np.array_equal(summed(units, together=128), alone)
     assert np.array_equal(summed(units[::-1], together=7), alone)
     assert not summed(units, together=128, counted=False).any()
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("shape", [(70, 300), (300, 70), (1, 4096), (4096, 1)])
+def test_bytes_and_float64_give_the_same_sum_up_to_the_largest_integers(monkeypatch, rows, shape):
+    """Half of the units put their whole norm into one value, and their two rows nearly cancel."""
+    generator, sums = torch.Generator().manual_seed(0), []
+    left, right = (torch.randn(700, rows, size, generator=generator) for size in shape)
+    left[:350, :, 0], right[:350, :, 0] = 1e6, torch.tensor([1e6, -0.9e6])[:rows]
+    for kernel in products.has_byte_kernel, lambda _: False:
+        monkeypatch.setattr(products, "has_byte_kernel", kernel)
+        total = ClippedSum(Gradient(nn.Linear(*shape[::-1], bias=False), None, 1.0), 1.0, faults.stop)
+        total.add_gradients(
+            Gradients(torch.zeros(700, 0), [Factors.of(0, shape, left, right, None)]), np.zeros(700)
+        )
+        sums.append(total.total)
+    assert np.array_equal(*sums) and sums[0][0] == pytest.approx(350 * [1, 0.775][rows - 1], rel=0.1)
+
+
+@pytest.mark.parametrize("width", [300, 40_000], ids=["float32", "float64"])
+def test_no_norm_is_below_the_exact_one(width):
+    """Values just over half a step of float32, after a 1, are the worst for a running sum."""
+    rng = np.random.default_rng(0)
+    for case in range(20):
+        left, right = rng.normal(size=(2, 1, 1 + case % 3, width)) * 10.0 ** rng.uniform(
+            -30, 12, (2, 1, 1, 1)
+        )
+        if case % 2:
+            right[..., 1:] = right[..., :1] * 2**-12.01
+        if left.shape[1] > 1:
+            left[:, 1], right[:, 1] = left[:, 0], -right[:, 0] * (1 + 1e-6)
+        some = Factors.of(0, (3, width), torch.tensor(left[..., :3]), torch.tensor(right), None)
+        assert some.squared_norms[0] >= some.gradient(0).square().sum()
+        assert (some.row_norms[1] >= some.right.double().norm(dim=2).numpy()).all()
+
+
+def test_gram_matrices_stay_in_float64_where_float32_might_mean_less():
+    right = torch.ones(1, 2, 64)
+    with torch.autocast("cpu"):
+        assert factors._precision((64, 64), right) == torch.float64
+    assert factors._precision((64, 64), right.to("meta")) == torch.float64
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        assert factors._precision((64, 64), right) == torch.float64
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+def test_a_kernel_that_is_off_by_one_is_not_used(monkeypatch):
+    def nearly(left, right):
+        product = left.int() @ right.int()
+        product[3, 4] += len(right) == 384
+        return product
+
+    monkeypatch.setattr(torch, "_int_mm", nearly)
+    assert not products.has_byte_kernel.__wrapped__((HEIGHT, WIDTH))
 
 
 def test_a_sum_past_what_float64_holds_is_rounded_only_once():
@@ -88,8 +157,9 @@ def test_a_sum_past_what_float64_holds_is_rounded_only_once():
     total, count = ClippedSum(LAYER, 1.0, faults.stop), 1000 * 511
     for _ in range(1000):
         left, right, bias = (torch.tensor(each).expand(511, *each.shape) for each in unit)
-        factors = Factors.of(0, (HEIGHT, WIDTH), left, right, torch.arange(511))
-        total.add_gradients(Gradients(bias, [factors]), np.zeros(511))
+        total.add_gradients(
+            Gradients(bias, [Factors.of(0, (HEIGHT, WIDTH), left, right, None)]), np.zeros(511)
+        )
     assert np.array_equal(total.total[:-3], count * summed([unit]))
 
 
@@ -142,9 +212,9 @@ class Learn(Stage):
 
 @pytest.fixture(params=MODELS)
 def case(request, monkeypatch):
-    """Batches are narrowed, as those of a model with millions of weights are."""
-    monkeypatch.setattr(gradients, "_ENOUGH_WORK", 0)
-    monkeypatch.setattr(gradients, "_ENOUGH_MATRIX_ROWS", 16)
+    """Batches are narrowed and matrices packed, as those of a model with millions of weights are."""
+    monkeypatch.setattr(vectorised, "_ENOUGH_WORK", 0)
+    monkeypatch.setattr(tape, "_MIN_PACKED", 0)
     torch.manual_seed(0)
     stage = Learn(name=request.param, rounds=1, steps=2, weight=1)
     units = Units([str(n) for n in range(24)], lambda _: {})
@@ -172,12 +242,7 @@ def test_a_large_models_clipped_sum_equals_a_loop_and_its_matrices_are_never_wri
 @pytest.mark.parametrize("seed", range(3))
 def test_under_hostile_weights_a_factored_unit_moves_only_its_own_vector_and_at_most_the_clip(case, seed):
     stage, units, honest = case
-    job = SimpleNamespace(
-        spec=SimpleNamespace(steps=lay_out([stage]), groups=1),
-        context=None,
-        bounds=Bounds({}),
-        population=lambda units, **options: Population(None, units, **options),
-    )
+    job = job_of(stage)
     trial = Trial.draw(job, stage, honest, np.random.default_rng(seed))
     effect = replace(trial, steps=[*trial.steps, (job.spec.steps[0], honest)]).effect(units, [1, 9])
     assert effect.coupling == 0 and 0 < effect.move <= 1
@@ -194,6 +259,24 @@ def test_a_matrix_that_is_also_used_directly_or_for_many_rows_is_written_out():
     for each, rows in (lambda m, b: loss(m, b) + m.weight.square().sum(), 1), (loss, 64):
         [some] = computed(layer, each, torch.randn(2, rows, 64))
         assert not some.factors and some.dense.shape == (2, 65 * 64)
+
+
+def test_a_bias_joins_its_matrix_only_if_nothing_else_uses_it():
+    layers, x = nn.ModuleList([nn.Linear(64, 64), nn.Linear(64, 64)]), torch.randn(2, 1, 64)
+    for forward, joined in [
+        (lambda a, b, x: b(a(x)), [True, True]),
+        (lambda a, b, x: b(a(x)) + a.bias, [False, True]),
+        (lambda a, b, x: b(functional.linear(a(x), a.weight)), [False, True]),
+        (lambda a, b, x: b(functional.linear(a(x), b.weight, a.bias)), [False, False]),
+    ]:
+
+        def each(module, batch, forward=forward):
+            return loss(partial(forward, *module), batch)
+
+        [some] = computed(layers, each, x)
+        assert [matrix.has_bias for matrix in some.factors] == joined
+        expected = torch.autograd.grad(each(layers, {"x": x[:1]}), trainable(layers))
+        torch.testing.assert_close(next(iter(some)), torch.cat([piece.flatten() for piece in expected]))
 
 
 def test_the_method_is_chosen_without_reading_any_unit():
@@ -218,6 +301,6 @@ def test_a_model_whose_calls_change_from_run_to_run_is_refused():
 
 
 def test_gradients_that_are_written_out_come_a_few_units_at_a_time(monkeypatch):
-    monkeypatch.setattr(gradients, "_MAX_VALUES", 100)
+    monkeypatch.setattr(vectorised, "_MAX_VALUES", 100)
     parts = computed(nn.Conv1d(4, 4, 2), loss, torch.randn(16, 4, 3))
     assert [len(some) for some in parts] == [2] * 8

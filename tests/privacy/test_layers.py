@@ -1,7 +1,6 @@
 """Ordinary layers under the default per-unit gradients, against a loop and against a hostile coordinator."""
 
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +9,7 @@ from opacus.layers import DPGRU
 from torch import nn
 from torch.nn import functional
 
-from fedkg.engine.bounds import Bounds
 from fedkg.engine.independence import Trial
-from fedkg.engine.plan import lay_out
 from fedkg.errors import RefusedError
 from fedkg.privacy import faults
 from fedkg.privacy.batching import Encoded, UnitBatch
@@ -20,11 +17,10 @@ from fedkg.privacy.clipping import vector_size
 from fedkg.privacy.device import CPU
 from fedkg.privacy.dropout import KeyedDropout
 from fedkg.privacy.gradients import trainable, unit_gradients
-from fedkg.privacy.population import Population
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
 from fedkg.task.stage import Gradient, Stage
 from fedkg.task.units import Units
-from populations import factor_every_matrix
+from populations import factor_every_matrix, job_of
 
 pytestmark = pytest.mark.promises
 
@@ -164,17 +160,25 @@ class Learn(Stage):
 @pytest.mark.parametrize("name", MODELS)
 def test_no_layer_lets_one_unit_affect_another_by_a_single_bit(name, either_method):
     stage = Learn(name=name, rounds=1, steps=2, weight=1)
-    job = SimpleNamespace(
-        spec=SimpleNamespace(steps=lay_out([stage]), groups=1),
-        context=None,
-        bounds=Bounds({}),
-        population=lambda units, **options: Population(None, units, **options),
-    )
+    job = job_of(stage)
     units, honest = Units([str(n) for n in range(16)], lambda _: {}), weights_of(MODELS[name](), "model")
     trial = Trial.draw(job, stage, honest, np.random.default_rng(0))
     # Crafted weights may make every vector overflow, so honest ones are tried too.
     effect = replace(trial, steps=[*trial.steps, (job.spec.steps[0], honest)]).effect(units, [1])
     assert effect.coupling == 0 and 0 < effect.move <= 1
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_loss_is_run_once_and_then_only_its_kernels(name):
+    runs = []
+
+    def counted(module, batch):
+        runs.append(1)
+        return loss(module, batch)
+
+    query = Gradient(MODELS[name](), counted, 1.0)
+    assert len(list(unit_gradients(query, [batch_of([1, 2])] * 3, CPU, faults.stop))) == 3
+    assert len(runs) == 1
 
 
 @pytest.mark.parametrize("name", WITH_DROPOUT)
