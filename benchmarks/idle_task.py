@@ -1,5 +1,6 @@
 """A task that learns nothing, so that a step takes only the engine's own time."""
 
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,7 +41,7 @@ class IdleTask(fedkg.Task):
         return [Idle(name="idle", rounds=1000, steps=10, weight=1)]
 
     def initial_state(self, context, earlier):
-        return {"model": torch.zeros(16)}
+        return {"model": torch.zeros(int(os.environ.get("IDLE_VALUES", 16)))}
 
     def fit(self, table, context, state, previous):
         raise fedkg.FedkgError("the idle task has no personal model")

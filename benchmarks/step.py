@@ -11,12 +11,15 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 from fedkg.transport.client import open_channel  # isort: skip  # before gRPC reads the environment
 
 import grpc
+from jobs import Link
 from timing import print_table
 
 from fedkg.transport.credentials import Credentials
@@ -25,19 +28,22 @@ from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_coordinator.home import Home
 from fedkg_crypto.certificates import TlsKey
 from fedkg_proto import fedkg_pb2 as wire
+from fedkg_silo.home import Home as SiloHome
 
 SPELL_S, SPELLS = 2.0, 3
 
 
 class IdleFederation(LocalFederation):
-    def begin(self, names):
+    def begin(self, names, round_trip_ms=0):
         # All that installing a package does to register its task.
         (installed := self.folder / "idle-1.dist-info").mkdir()
         (installed / "METADATA").write_text("Name: idle\nVersion: 1\n")
         (installed / "entry_points.txt").write_text("[fedkg.tasks]\nidle = idle_task:IdleTask\n")
         paths = self.folder, Path(__file__).parent, *sys.path
         self.environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
-        self.start_coordinator()
+        if round_trip_ms:
+            Link(self.address, listen := self.free_address(), round_trip_ms / 1000).start()
+        self.start_coordinator(*(["--listen", listen] if round_trip_ms else []))
         self.enrol({name: ["--task=idle", "--data", __file__] for name in names})
         for name in names:
             self.start(name)
@@ -45,7 +51,7 @@ class IdleFederation(LocalFederation):
         self.warm_up()
 
     def warm_up(self):
-        enough = self.job().steps_done + 20
+        enough = self.job().steps_done + 10
         while self.job().steps_done < enough:
             self.check()
             time.sleep(0.5)
@@ -122,11 +128,27 @@ async def measure(silos):
     return [silos, f"{1000 * ours:.2f}", f"{1000 * floor:.2f}", f"{ours / floor:.1f}"]
 
 
+def over_a_link(values, round_trip_ms):
+    """By three silos' ledgers."""
+    with tempfile.TemporaryDirectory() as folder, IdleFederation(Path(folder)) as federation:
+        federation.environment["IDLE_VALUES"] = str(values)
+        federation.begin(["a", "b", "c"], round_trip_ms)
+        entries = SiloHome(federation.home("a") / "silo").journal.entries()
+        times = [datetime.fromisoformat(each.fields["time"]) for each in entries if each.event == "release"]
+    seconds = median((later - earlier).total_seconds() for earlier, later in pairwise(times))
+    return [f"{values:,}", round_trip_ms, f"{1000 * seconds:.0f}"]
+
+
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("silos", type=int, nargs="*", default=[3, 30])
-    rows = [await measure(silos) for silos in parser.parse_args().silos]
-    print_table(["silos", "a step, ms", "floor, ms", "ratio"], rows)
+    parser.add_argument("--values", type=int, help="time a model and a release of this size instead")
+    parser.add_argument("--round-trip", type=int, default=50, metavar="MS", help="for --values")
+    given = parser.parse_args()
+    if given.values:
+        print_table(["values", "round trip, ms", "a step, ms"], [over_a_link(given.values, given.round_trip)])
+    else:
+        print_table(["silos", "a step, ms", "floor, ms", "ratio"], [await measure(n) for n in given.silos])
 
 
 if __name__ == "__main__":

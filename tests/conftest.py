@@ -33,8 +33,8 @@ def repeatable_simulations():
     def seeded(*given):
         rng = np.random.default_rng(0)
 
-        def noise(count, deviation):
-            return rng.normal(0, deviation, count).round().astype(np.int64)
+        def noise(centres, deviation):
+            return rng.normal(centres, deviation).round().astype(np.int64)
 
         with patch("fedkg.privacy.release.rounded_gaussian", noise):
             return private(*given)

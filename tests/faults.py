@@ -4,11 +4,15 @@ import os
 import signal
 import sys
 import time
+from unittest.mock import patch
 
 import torch
 
 from fedkg.privacy.population import Population
-from fedkg_coordinator import cohort, mailbox, runner
+from fedkg.transport import client, pieces
+from fedkg.transport.client import Client
+from fedkg_coordinator import blobs, cohort, mailbox, runner, training
+from fedkg_crypto.secure_sum import RunningSum
 from fedkg_silo.responder import Responder
 from fedkg_silo.worker import Worker
 
@@ -72,3 +76,42 @@ def impatient(work_limit_deadlines):
 def import_first_from(folder):
     """The service gets that folder's copy of a package, in place of the one that the others have."""
     sys.path.insert(0, str(folder))
+
+
+def small_pieces():
+    """A piece that was added twice or never leaves its masks on, which fails the job here."""
+    for module in pieces, blobs, cohort, training:
+        module.PIECE_BYTES = 4096
+    total = RunningSum.total
+
+    def checked(self, *, grid):
+        summed = total(self, grid=grid)
+        assert abs(summed).max() < 2**20 * grid
+        return summed
+
+    RunningSum.total = checked
+    skip_refits()
+
+
+def deliver_twice_and_backwards():
+    small_pieces()
+    deliver = Client.deliver
+
+    def twice(self, ticket, release):
+        with patch.object(client, "later_offsets", lambda length: [*pieces.later_offsets(length)[::-1]] * 2):
+            deliver(self, ticket, release)
+
+    Client.deliver = twice
+
+
+def deliver_some():
+    """Every other piece, and then the rest under a wrong ticket."""
+    small_pieces()
+    deliver = Client.deliver
+
+    def partly(self, ticket, release):
+        with patch.object(client, "later_offsets", lambda length: pieces.later_offsets(length)[::2]):
+            deliver(self, ticket, release)
+        deliver(self, ticket ^ 1, release)
+
+    Client.deliver = partly

@@ -105,7 +105,7 @@ class RollCallCoordinator(StandInCoordinator):
         """Takes a step, and gives the people in its total."""
         total = self.total(index, [self.step(name, index) for name in self.cohort])[:PEOPLE]
         people = set(np.flatnonzero(total).tolist())
-        assert np.allclose(total[sorted(people)], 1, atol=0.01)
+        assert np.allclose(total[sorted(people)], 1, atol=self.params(index).grid)
         for person in people:
             self.sent[person] += self.params(index).cost
         return people

@@ -27,7 +27,7 @@ ALLOWED = {HEALTH_CHECK: _MEMBERS} | {
     for roles, methods in [
         ({Role.INVITATION}, "Enrol"),
         (_MEMBERS, "Renew CheckIn Describe Fetch"),
-        ({Role.SILO}, "Exchange Heartbeat"),
+        ({Role.SILO}, "Exchange Heartbeat Deliver"),
         ({Role.VIEWER, Role.ADMIN}, "ListMembers ListJobs ListSchedules MakeReport ReadAudit"),
         ({Role.ADMIN}, "Invite SetStanding Upload Submit Steer Unschedule"),
     ]

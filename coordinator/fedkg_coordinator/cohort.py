@@ -12,6 +12,7 @@ from typing import TypeVar
 from fedkg.errors import InputError
 from fedkg.task.stage import Step
 from fedkg.transport.messages import offer_from_wire, offer_to_wire
+from fedkg.transport.options import PIECE_BYTES
 from fedkg.transport.pieces import data_of
 from fedkg_coordinator.cohort_states import TRANSITIONS, Event, Phase
 from fedkg_coordinator.jobs import JobRecord
@@ -148,18 +149,26 @@ class CohortManager:
         self._move(Event.REQUEST_RELEASES)
 
         async def receive(name: str) -> None:
-            instruction, offset = wire.Instruction(step=request), 0
-            began = self._mailboxes.clock.now()
-            while offset < words.release_bytes:
-                piece = (await self._ask(name, instruction, "release")).release
+            due, began = set(range(0, words.release_bytes, PIECE_BYTES)), self._mailboxes.clock.now()
+
+            def take(piece: wire.Piece, offset: int | None = None) -> None:
+                """A silo that answers again after a broken connection sends some pieces twice."""
+                offset = piece.offset if offset is None else offset
+                if offset in due:
+                    words.add(data_of(piece, offset=offset, whole_length=words.release_bytes), offset)
+                    due.remove(offset)
+
+            instruction, asked = wire.Instruction(step=request), 0
+            while due:
+                report = await self._mailboxes[name].ask(
+                    instruction, "release", self._job.spec.deadline_s, take
+                )
                 try:
-                    data = data_of(piece, offset=offset, whole_length=words.release_bytes)
+                    take(report.release, asked)
                 except InputError as error:
                     raise Absence(f"it sent a malformed release: {error}", at_fault=True) from None
-                words.add(data, offset)
-                offset += len(data)
-                instruction = wire.Instruction(more=wire.More(offset=offset))
-            self._metrics.released(name, offset, self._mailboxes.clock.now() - began)
+                instruction = wire.Instruction(more=wire.More(offset=(asked := min(due, default=0))))
+            self._metrics.released(name, words.release_bytes, self._mailboxes.clock.now() - began)
 
         missing = self._members.keys() - await self._from_each(self._members, receive, step)
         if missing:

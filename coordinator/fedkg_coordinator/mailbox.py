@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fedkg.errors import RefusedError
+from fedkg.errors import InputError, RefusedError
 from fedkg.service import logs
 from fedkg.transport.options import HEARTBEAT_S, POLL_S
 from fedkg.transport.reasons import reason_in_words
@@ -60,6 +60,7 @@ class _Pending:
     asked_at: float
     deadline_s: float
     delivered: bool = False
+    take_piece: Callable[[wire.Piece], None] | None = None
 
 
 @dataclass
@@ -123,13 +124,20 @@ class Mailbox:
             if job not in self.told:
                 self.post(wire.Instruction(outcome=outcome))
 
-    async def ask(self, instruction: wire.Instruction, expected: str, deadline_s: float) -> wire.Report:
+    async def ask(
+        self,
+        instruction: wire.Instruction,
+        expected: str,
+        deadline_s: float,
+        take_piece: Callable[[wire.Piece], None] | None = None,
+    ) -> wire.Report:
         """Raises `Absence` unless the `expected` kind of answer comes within both limits."""
         if self.gone:
             raise Absence("it is not connected", at_fault=False)
         answer: asyncio.Future[wire.Report] = asyncio.get_running_loop().create_future()
         ticket = self.post(instruction, answer, deadline_s)
         pending = self._pending[ticket]
+        pending.take_piece = take_piece
         try:
             while not answer.done():
                 now = self._clock.tick()
@@ -168,6 +176,13 @@ class Mailbox:
     def heartbeat(self) -> None:
         """It counts for any question, because the silo may still be working on one that was withdrawn."""
         self._seen = self._last_heartbeat = self._clock.now()
+
+    def deliver(self, delivery: wire.Delivery) -> None:
+        """A piece of the answer to a question that is still open."""
+        pending = self._pending.get(delivery.ticket)
+        if pending is None or pending.take_piece is None:
+            raise InputError("no release is awaited under that ticket")
+        pending.take_piece(delivery.piece)
 
     def is_second_copy(self, session: bytes) -> bool:
         """A session that was replaced never comes back, so two that take turns are two live agents."""

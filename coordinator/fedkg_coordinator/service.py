@@ -79,6 +79,10 @@ class Service(CoordinatorServicer):
         self.mailboxes[CALLER.get().name].heartbeat()
         return wire.Empty()
 
+    async def Deliver(self, request: wire.Delivery, _: object) -> wire.Empty:
+        self.mailboxes[CALLER.get().name].deliver(request)
+        return wire.Empty()
+
     async def ListMembers(self, request: wire.Empty, _: object) -> wire.Members:
         return wire.Members(
             members=[

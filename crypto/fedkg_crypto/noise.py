@@ -11,11 +11,16 @@ from fedkg_crypto.masks import key_stream
 LARGEST_DEVIATE = 9.5
 
 
-def rounded_gaussian(count: int, deviation: float) -> NDArray[np.int64]:
-    """Drawn in float64, then rounded, so that no trace of floating-point spacing is left to read."""
+def rounded_gaussian(centres: NDArray[np.float64], deviation: float) -> NDArray[np.int64]:
+    """Drawn in float64, then rounded, so that no trace of floating-point spacing is left to read.
+
+    The centres are fractions, since a large one would take bits from the draw.
+    """
+    count = len(centres)
     pairs = (count + 1) // 2
     draws = np.frombuffer(key_stream(os.urandom(32)).update(bytes(16 * pairs)), "<u8").reshape(2, pairs)
     noise = _box_muller(draws, deviation).ravel()[:count]
+    noise += centres
     return np.rint(noise, out=noise).astype(np.int64)
 
 

@@ -12,19 +12,25 @@ from numpy.typing import NDArray
 from fedkg_crypto.errors import SecurityError
 from fedkg_crypto.masks import Words
 
+Floats = NDArray[np.float64]
+
 CHECK_WORDS = 4
 _BLOCK_WORDS = 32 * 1024
 
 
 def to_words(
-    vector: NDArray[np.float64], *, grid: float, bits: int, noise: Callable[[int], NDArray[np.int64]]
+    vector: Floats, *, grid: float, bits: int, noise: Callable[[Floats], NDArray[np.int64]]
 ) -> Words:
-    """Round `vector` to multiples of `grid`, and add integer `noise(count)` to the result."""
+    """Whole multiples of `grid`, plus integer noise that is centred on the fractions which they leave.
+
+    The result is the noised vector, rounded. Rounding it first would add to the sensitivity.
+    """
     words = np.zeros(len(vector) + CHECK_WORDS, f"<u{bits // 8}")
     for start in range(0, len(vector), _BLOCK_WORDS):
         steps = vector[start : start + _BLOCK_WORDS] * (1 / grid)
-        integers = np.rint(steps, out=steps).astype(np.int64)
-        np.add(integers, noise(len(integers)), out=words[start : start + len(integers)], casting="unsafe")
+        whole = np.rint(steps)
+        steps -= whole
+        np.add(whole.astype(np.int64), noise(steps), out=words[start : start + len(steps)], casting="unsafe")
     return words
 
 

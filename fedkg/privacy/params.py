@@ -1,7 +1,13 @@
 """The parameters of one release: its clip norm, its noise, and its fixed-point encoding.
 
-Values are rounded to multiples of `grid`, and sent as *words*: integers of 32 or 64 bits. Coordinator and
-silos compute the parameters independently, with arithmetic that IEEE 754 rounds the same everywhere.
+Noised values are rounded to multiples of `grid`, and sent as *words*: integers of 32 or 64 bits. Coordinator
+and silos compute the parameters independently, with arithmetic that IEEE 754 rounds the same everywhere.
+
+Rounding after the noise costs no privacy, even though each silo rounds its own share. A silo sends x + sZ,
+rounded, whose characteristic function on [-π, π] is that of x + sZ + U, with U uniform over one step, but for
+aliases below exp(-(πs)² / 2). For s >= 16 that is under 1e-500. Characteristic functions multiply, so the
+honest silos' total is distributed as the sum of their x, all their Gaussian noise and some U's, rounded.
+That is the Gaussian mechanism, post-processed. So the grid need only be fine beside the noise.
 """
 
 import math
@@ -11,10 +17,11 @@ from dataclasses import astuple, dataclass
 from fedkg.errors import RefusedError
 from fedkg_crypto.noise import LARGEST_DEVIATE
 
-# Rounding adds sqrt(size) grid steps to the sensitivity. These bound the clip norm, as a multiple of that.
-_COARSEST, _FINEST = 100, 10_000
-# A noise share's sigma in grid steps: wide enough to act as a Gaussian, narrow enough for float64.
-_NARROWEST, _WIDEST = 2**8, 2**24
+# A noise share's sigma in grid steps. At the narrowest, rounding adds 0.03% to the variance. At the widest,
+# float64 still resolves 2**-37 of a step.
+_NARROWEST, _WIDEST = 2**4, 2**12
+# Dividing by the grid moves each of two neighbouring sums by at most 2**-52 of 2**28 clips.
+_DIVISION_MARGIN = 1 + 2.0**-22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +45,7 @@ class ReleaseParams:
     @property
     def sensitivity(self) -> float:
         """In grid steps."""
-        return self.clip / self.grid + math.sqrt(self.size)
+        return self.clip / self.grid * _DIVISION_MARGIN
 
     @property
     def share_deviation(self) -> float:
@@ -47,8 +54,8 @@ class ReleaseParams:
 
     @property
     def total_deviation(self) -> float:
-        """In real units."""
-        return self.share_deviation * math.sqrt(self.members) * self.grid
+        """In real units, with each member's rounding."""
+        return math.sqrt(self.members * (self.share_deviation**2 + 1 / 12)) * self.grid
 
     def request(self, model: bytes) -> bytes:
         """All that the members must agree on for their masks to cancel."""
@@ -69,14 +76,12 @@ def choose_params(
     """Choose the narrowest word, then the finest grid, in which `max_units` and the noise cannot overflow."""
     if members <= colluders:
         raise RefusedError(f"a cohort of {members} cannot tolerate {colluders} colluding silos")
-    noise_multiplier, rounding = 1 / math.sqrt(cost), math.sqrt(size)
+    noise_multiplier = 1 / math.sqrt(cost)
     spread = noise_multiplier / math.sqrt(members - colluders)
-    noise_reach = members * LARGEST_DEVIATE * spread
-    fewest = math.ceil(max(_COARSEST * rounding, _NARROWEST / spread))
+    reach = (max_units + members * LARGEST_DEVIATE * spread) * _DIVISION_MARGIN
     for bits in (32, 64):
-        headroom = (2 ** (bits - 1) - members - 1 - noise_reach * rounding) / (max_units + noise_reach)
-        span = math.floor(min(headroom, _WIDEST / spread - rounding, max(fewest, _FINEST * rounding)))
-        if span >= fewest:
+        span = min((2 ** (bits - 1) - members - 1) / reach, _WIDEST / spread)
+        if span * spread >= _NARROWEST:
             return ReleaseParams(
                 step=step,
                 group=group,
@@ -88,7 +93,4 @@ def choose_params(
                 noise_multiplier=noise_multiplier,
                 grid=clip / span,
             )
-    raise RefusedError(
-        f"no grid holds {size:,} values from {max_units:,} units at noise multiplier {noise_multiplier:.3g}; "
-        "raise epsilon, or lower the rounds or the bound on units"
-    )
+    raise RefusedError(f"no grid holds {max_units:,} units at noise multiplier {noise_multiplier:.3g}")

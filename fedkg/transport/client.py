@@ -1,6 +1,9 @@
 """The dialling side, for silos and admins."""
 
 import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self, TypeVar
 
 import grpc
@@ -8,7 +11,7 @@ import grpc
 from fedkg.errors import InputError, UnreachableError
 from fedkg.transport import options
 from fedkg.transport.credentials import Credentials
-from fedkg.transport.pieces import data_of, piece_of
+from fedkg.transport.pieces import data_of, later_offsets, piece_of
 from fedkg_crypto.certificates import Role, TlsKey
 from fedkg_crypto.hashing import framed, sha256
 from fedkg_crypto.identity import IdentityKey
@@ -18,6 +21,8 @@ from fedkg_proto.fedkg_pb2_grpc import CoordinatorStub
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
+
+_METADATA = ((options.PROTOCOL_HEADER, str(PROTOCOL)),)
 
 
 def open_channel(credentials: Credentials, proxy: str | None = None) -> grpc.Channel:
@@ -68,8 +73,30 @@ class Client:
         *,
         timeout: float = options.CALL_TIMEOUT_S,
     ) -> Response:
+        with self._explained():
+            return method(request, timeout=timeout, metadata=_METADATA)
+
+    def _call_each(
+        self, method: "grpc.UnaryUnaryMultiCallable[Request, Response]", requests: Iterable[Request]
+    ) -> Iterator[Response]:
+        """Responses in order, with several calls under way."""
+        calls: deque[grpc.Future[Response]] = deque()
         try:
-            response = method(request, timeout=timeout, metadata=((options.PROTOCOL_HEADER, str(PROTOCOL)),))
+            with self._explained():
+                for request in requests:
+                    calls.append(method.future(request, timeout=options.CALL_TIMEOUT_S, metadata=_METADATA))
+                    if len(calls) == options.PIECES_AT_ONCE:
+                        yield calls[0].result()
+                        calls.popleft()
+                yield from (call.result() for call in calls)
+        finally:
+            for call in calls:
+                call.cancel()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except grpc.RpcError as error:
             self.credentials.check_not_expired()
             kind = options.ERROR_OF_STATUS.get(error.code().name, UnreachableError)
@@ -77,21 +104,28 @@ class Client:
             failure = f"no service from {self.credentials.address}: " if self._unreachable else ""
             raise kind(f"{failure}{error.details()}") from None
         self._unreachable = False
-        return response
 
     def describe(self) -> wire.Description:
         return self.call(self.stub.Describe, wire.Empty(), timeout=10)
 
     def fetch(self, digest: bytes, length: int | None = None) -> bytes:
         """Given the `length` that it must have, a download of another is refused at its first piece."""
-        whole = bytearray()
-        while len(whole) != length:
-            piece = self.call(self.stub.Fetch, wire.FetchRequest(digest=digest, offset=len(whole)))
+        first = self.call(self.stub.Fetch, wire.FetchRequest(digest=digest))
+        whole, length = bytearray(data_of(first, offset=0, whole_length=length)), first.whole_length
+        later = (wire.FetchRequest(digest=digest, offset=offset) for offset in later_offsets(length))
+        for piece in self._call_each(self.stub.Fetch, later):
             whole += data_of(piece, offset=len(whole), whole_length=length)
-            length = piece.whole_length
         if sha256(memoryview(whole)) != digest:
             raise InputError("a download does not match its digest")
         return bytes(whole)
+
+    def deliver(self, ticket: int, release: memoryview) -> None:
+        """All but the first piece, which goes with the answer."""
+        later = (
+            wire.Delivery(ticket=ticket, piece=piece_of(release, at)) for at in later_offsets(len(release))
+        )
+        for _ in self._call_each(self.stub.Deliver, later):
+            pass
 
     def upload(self, whole: bytes) -> bytes:
         digest = sha256(whole)

@@ -13,6 +13,8 @@ CHECK_IN_S, CHECK_IN_TIMEOUT_S = 10.0, 30.0
 STOP_GRACE_S = 10.0
 """How long the step under way may take after SIGTERM, or after its job is cancelled."""
 PIECE_BYTES = 1 << 20
+PIECES_AT_ONCE = 4
+"""Under way together, so that a long message does not wait a round trip for each."""
 LARGEST_BLOB = 900 << 20
 MAX_STREAMS, MAX_CALLS_EACH, MAX_CALLS = 8, 16, 1000
 """Calls under way on one connection, from one caller, and in all."""

@@ -13,6 +13,10 @@ def piece_of(whole: bytes | memoryview, offset: int) -> wire.Piece:
     return make_piece(bytes(whole[offset : offset + PIECE_BYTES]), offset, len(whole))
 
 
+def later_offsets(whole_length: int) -> range:
+    return range(PIECE_BYTES, whole_length, PIECE_BYTES)
+
+
 def make_piece(data: bytes, offset: int, whole_length: int) -> wire.Piece:
     return wire.Piece(offset=offset, whole_length=whole_length, data=data)
 

@@ -69,6 +69,11 @@ class CoordinatorStub:
                 request_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
                 response_deserializer=fedkg__proto_dot_fedkg__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Deliver = channel.unary_unary(
+                '/fedkg.v1.Coordinator/Deliver',
+                request_serializer=fedkg__proto_dot_fedkg__pb2.Delivery.SerializeToString,
+                response_deserializer=fedkg__proto_dot_fedkg__pb2.Empty.FromString,
+                _registered_method=True)
         self.ListMembers = channel.unary_unary(
                 '/fedkg.v1.Coordinator/ListMembers',
                 request_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
@@ -171,6 +176,13 @@ class CoordinatorServicer:
 
     def Heartbeat(self, request, context):
         """For silos. A sign of life, sent every second while an answer is being worked out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Deliver(self, request, context):
+        """For silos. A later piece of a release, sent ahead of the answer, several at a time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -280,6 +292,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
                     request_deserializer=fedkg__proto_dot_fedkg__pb2.Empty.FromString,
+                    response_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
+            ),
+            'Deliver': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deliver,
+                    request_deserializer=fedkg__proto_dot_fedkg__pb2.Delivery.FromString,
                     response_serializer=fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
             ),
             'ListMembers': grpc.unary_unary_rpc_method_handler(
@@ -526,6 +543,33 @@ class Coordinator:
             target,
             '/fedkg.v1.Coordinator/Heartbeat',
             fedkg__proto_dot_fedkg__pb2.Empty.SerializeToString,
+            fedkg__proto_dot_fedkg__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deliver(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedkg.v1.Coordinator/Deliver',
+            fedkg__proto_dot_fedkg__pb2.Delivery.SerializeToString,
             fedkg__proto_dot_fedkg__pb2.Empty.FromString,
             options,
             channel_credentials,

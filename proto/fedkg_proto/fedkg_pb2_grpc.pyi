@@ -45,6 +45,8 @@ class CoordinatorStub:
     """For silos. Brings the answer to the last instruction, and waits for the next."""
     Heartbeat: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Empty]
     """For silos. A sign of life, sent every second while an answer is being worked out."""
+    Deliver: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Delivery, _fedkg_pb2.Empty]
+    """For silos. A later piece of a release, sent ahead of the answer, several at a time."""
     ListMembers: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Members]
     """For viewers and admins."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_fedkg_pb2.JobChoice, _fedkg_pb2.Jobs]
@@ -74,6 +76,8 @@ class CoordinatorAsyncStub(CoordinatorStub):
     """For silos. Brings the answer to the last instruction, and waits for the next."""
     Heartbeat: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Empty]  # type: ignore[assignment]
     """For silos. A sign of life, sent every second while an answer is being worked out."""
+    Deliver: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Delivery, _fedkg_pb2.Empty]  # type: ignore[assignment]
+    """For silos. A later piece of a release, sent ahead of the answer, several at a time."""
     ListMembers: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.Empty, _fedkg_pb2.Members]  # type: ignore[assignment]
     """For viewers and admins."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_fedkg_pb2.JobChoice, _fedkg_pb2.Jobs]  # type: ignore[assignment]
@@ -142,6 +146,14 @@ class CoordinatorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_fedkg_pb2.Empty, _abc.Awaitable[_fedkg_pb2.Empty]]:
         """For silos. A sign of life, sent every second while an answer is being worked out."""
+
+    @_abc_1.abstractmethod
+    def Deliver(
+        self,
+        request: _fedkg_pb2.Delivery,
+        context: _ServicerContext,
+    ) -> _typing.Union[_fedkg_pb2.Empty, _abc.Awaitable[_fedkg_pb2.Empty]]:
+        """For silos. A later piece of a release, sent ahead of the answer, several at a time."""
 
     @_abc_1.abstractmethod
     def ListMembers(

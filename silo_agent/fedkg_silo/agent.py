@@ -110,6 +110,10 @@ class _Loop:
         self._report = wire.Report()
         with self._metrics.answering(instruction), self._working_on(instruction):
             self._report = self._responder.answer(instruction)
+            if instruction.HasField("step") and self._report.HasField("release"):
+                # The coordinator asks again for whatever does not arrive.
+                with suppress(FedkgError):
+                    self._client.deliver(instruction.ticket, self._responder.last_release)
         self._metrics.count(self._report)
 
     def _keep_current(self) -> None:

@@ -60,7 +60,7 @@ class SiloMetrics:
         return self._seconds.labels(instruction.WhichOneof("kind") or "idle").time()
 
     def count(self, report: wire.Report) -> None:
-        self._sent.inc(len(report.release.data))
+        self._sent.inc(0 if report.release.offset else report.release.whole_length)
         if report.refused:
             self._refusals.labels(wire.Reason.Name(report.refused).lower()).inc()
 

@@ -93,14 +93,17 @@ class Responder:
             case "step":
                 return wire.Report(release=self._step(instruction.step))
             case "more":
-                return wire.Report(
-                    release=piece_of(self._participation().last_release, instruction.more.offset)
-                )
+                return wire.Report(release=piece_of(self.last_release, instruction.more.offset))
             case "outcome":
                 self._conclude(instruction.outcome)
             case _:
                 return wire.Report()
         return wire.Report(accepted=wire.Accepted())
+
+    @property
+    def last_release(self) -> memoryview:
+        """It has been paid for."""
+        return self._participation().last_release
 
     def _participation(self, job: bytes | None = None) -> Participation:
         if self._current is None or job not in (None, self._current.job_hash):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.promises
 
 
 def masked(vector, masks, bits=32, request=b"step"):
-    words = to_words(vector, grid=0.5, bits=bits, noise=lambda count: np.zeros(count, np.int64))
+    words = to_words(vector, grid=0.5, bits=bits, noise=lambda centres: np.zeros(len(centres), np.int64))
     masks.apply(words, request)
     return words.tobytes()
 
@@ -66,12 +67,23 @@ def test_a_piece_that_does_not_fit_is_refused(length, offset):
 
 def test_noise_is_gaussian_independent_and_never_the_same():
     np.random.seed(0)
-    noise = rounded_gaussian(200_001, 1e4)
+    noise = rounded_gaussian(np.zeros(200_001), 1e4)
     np.random.seed(0)
     assert len(noise) == 200_001
     assert stats.kstest(noise / 1e4, "norm").pvalue > 1e-7
     assert abs(np.corrcoef(noise[:100_000], noise[100_001:])[0, 1]) < 0.02
-    assert abs(np.corrcoef(noise, rounded_gaussian(200_001, 1e4))[0, 1]) < 0.02
+    assert abs(np.corrcoef(noise, rounded_gaussian(np.zeros(200_001), 1e4))[0, 1]) < 0.02
+
+
+def test_rounded_shares_add_up_to_a_total_that_depends_on_the_sum_alone():
+    """Rounded before the noise, these would add up to 0, 1 and 2. A narrow noise shows the most."""
+    noise, count = partial(rounded_gaussian, deviation=1.0), 100_000
+    for parts in [0.4, 0.4, 0.4], [1e9 + 1.2, -1e9, 0], [0.6, 0.6, 0]:
+        total = RunningSum(count, bits=32)
+        for part in parts:
+            total.add(to_words(np.full(count, part), grid=1.0, bits=32, noise=noise).tobytes())
+        assert total.total(grid=1.0).mean() == pytest.approx(1.2, abs=0.04)
+        assert total.total(grid=1.0).var() == pytest.approx(3 * (1 + 1 / 12), rel=0.03)
 
 
 def test_noise_is_the_textbook_transform_to_a_millionth_of_a_step_and_within_its_stated_reach():

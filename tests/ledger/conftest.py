@@ -38,7 +38,9 @@ def roll_call(monkeypatch):
     stages = [RollCall(name="roll call", rounds=1, steps=3, weight=1)]
     monkeypatch.setattr(get_task("poi"), "stages", lambda settings: stages)
     monkeypatch.setattr(get_task("poi"), "initial_state", lambda *_: {"model": torch.zeros(PEOPLE)})
-    monkeypatch.setattr(release, "rounded_gaussian", lambda count, deviation: np.zeros(count, np.int64))
+    monkeypatch.setattr(
+        release, "rounded_gaussian", lambda centres, deviation: np.zeros(len(centres), np.int64)
+    )
 
 
 @pytest.fixture

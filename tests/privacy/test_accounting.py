@@ -72,10 +72,9 @@ def test_the_shares_of_those_who_do_not_collude_have_the_variance_charged_for(tm
         releases = (make_release(request, nobody, masks) for _ in range(100_000 // params.size + 1))
         unmasked = [(np.frombuffer(release, mask.dtype) - mask)[: params.size] for release in releases]
         shares.append(np.concatenate(unmasked).view(f"<i{params.bits // 8}") * params.grid)
-    sensitivity = params.clip + math.sqrt(params.size) * params.grid
     assert params.cost == pytest.approx(job.spec.cost * step.share)
     for honest in combinations(shares, members - colluders):
-        assert np.var(sum(honest)) == pytest.approx(sensitivity**2 / params.cost, rel=0.03)
+        assert np.var(sum(honest)) == pytest.approx(params.clip**2 / params.cost, rel=0.03)
     assert np.std(sum(shares)) == pytest.approx(params.total_deviation, rel=0.02)
 
 
@@ -87,24 +86,12 @@ def test_the_shares_of_those_who_do_not_collude_have_the_variance_charged_for(tm
     clip=st.floats(1e-3, 1e3),
 )
 def test_settled_terms_keep_every_bound(size, members, cost, max_units, clip):
-    try:
-        params = choose_params(
-            step=0,
-            group=0,
-            size=size,
-            members=members,
-            colluders=1,
-            clip=clip,
-            cost=cost,
-            max_units=max_units,
-        )
-    except RefusedError:
-        assert 101 * math.sqrt(size / cost / (members - 1)) > 2**24 * 0.99
-        return
+    params = choose_params(
+        step=0, group=0, size=size, members=members, colluders=1, clip=clip, cost=cost, max_units=max_units
+    )
     span = clip / params.grid
-    assert span >= 100 * math.sqrt(size) * (1 - 1e-9)
-    assert params.sensitivity - span == pytest.approx(math.sqrt(size))
-    assert 2**8 <= params.share_deviation <= 2**24 * (1 + 1e-9)
+    assert span < params.sensitivity < span * (1 + 1e-6)
+    assert 2**4 <= params.share_deviation <= 2**12 * (1 + 1e-6)
     assert max_units * span + members * (LARGEST_DEVIATE * params.share_deviation + 1) < 2 ** (
         params.bits - 1
     )
@@ -112,10 +99,11 @@ def test_settled_terms_keep_every_bound(size, members, cost, max_units, clip):
 
 def test_words_are_narrow_where_the_bound_on_units_leaves_headroom():
     common = {"step": 0, "group": 0, "size": 10**7, "members": 10, "colluders": 3, "clip": 1, "cost": 0.007}
-    assert choose_params(max_units=5_000, **common).bits == 32
-    assert choose_params(max_units=10**8, **common).bits == 64
+    assert choose_params(max_units=10**8, **common).bits == 32
+    assert choose_params(max_units=10**10, **common).bits == 64
+    assert choose_params(max_units=10**8, **common | {"cost": 1.0}).bits == 64
     with pytest.raises(RefusedError, match="no grid"):
-        choose_params(max_units=5_000, **common | {"cost": 1e-9})
+        choose_params(max_units=10**10, **common | {"cost": 1e17})
     with pytest.raises(RefusedError, match="colluding"):
         choose_params(max_units=5_000, **common | {"members": 3})
 

@@ -50,7 +50,7 @@ def no_clipping(patch):
 
 def a_quarter_of_the_noise(patch):
     draw = release.rounded_gaussian
-    patch.setattr(release, "rounded_gaussian", lambda count, deviation: draw(count, deviation / 4))
+    patch.setattr(release, "rounded_gaussian", lambda centres, deviation: draw(centres, deviation / 4))
 
 
 def seed_the_noise(patch, seed_of):
@@ -61,7 +61,9 @@ def seed_the_noise(patch, seed_of):
         place = places.setdefault(id(masks.pairs), (len(places) % canaries.MEMBERS, masks))[0]
         rng = np.random.default_rng(seed_of(request.step.index, place, int.from_bytes(masks.transcript)))
         patch.setattr(
-            release, "rounded_gaussian", lambda n, deviation: rng.normal(0, deviation, n).astype(int)
+            release,
+            "rounded_gaussian",
+            lambda centres, deviation: rng.normal(centres, deviation).round().astype(int),
         )
         return make(request, population, masks)
 

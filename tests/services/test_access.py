@@ -35,7 +35,7 @@ METRIC = {
 }
 MAY_CALL = {
     "invitation": {"Enrol"},
-    "silo": {"Renew", "CheckIn", "Describe", "Fetch", "Exchange", "Heartbeat"},
+    "silo": {"Renew", "CheckIn", "Describe", "Fetch", "Exchange", "Heartbeat", "Deliver"},
     "viewer": METRIC,
     "admin": METRIC | {"Invite", "SetStanding", "Upload", "Submit", "Steer", "Unschedule"},
 }

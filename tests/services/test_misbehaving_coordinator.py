@@ -138,7 +138,7 @@ def test_a_swapped_key_is_refused_and_nothing_is_released(hub):
         {"colluders": 0},
         {"clip": 100.0},
         {"grid": 1e-12},
-        {"bits": 32},
+        {"bits": 64},
         {"size": 10**9},
         {"group": 1},
         {"step": 10**6},

@@ -66,7 +66,9 @@ def test_no_setting_turns_noise_masks_or_tls_off_and_the_defaults_are_the_promis
 def test_a_personal_model_changes_no_release(hub, monkeypatch):
     # Each job has a secret of its own, which would give the second job other samples.
     monkeypatch.setattr("fedkg_silo.home.Home.job_secret", lambda *_: bytes(32))
-    monkeypatch.setattr(release, "rounded_gaussian", lambda count, deviation: np.zeros(count, np.int64))
+    monkeypatch.setattr(
+        release, "rounded_gaussian", lambda centres, deviation: np.zeros(len(centres), np.int64)
+    )
     params, reports = last_step(hub)
     before = hub.total(params.step, reports)
     hub.ask("a", outcome=wire.Outcome(job=hub.hash, spec=hub.text, model=hub.model()))
@@ -130,6 +132,7 @@ def leaves_of(message):
 def test_a_silo_has_no_field_for_an_error_text_a_count_or_a_score():
     """Whoever adds a field must show that it does not depend on the silo's data, and then list it here."""
     leaves = dict(leaves_of(wire.Report.DESCRIPTOR))
+    leaves |= leaves_of(wire.Delivery.DESCRIPTOR)
     assert leaves.pop("Report.refused") == FieldDescriptor.TYPE_ENUM
     assert set(leaves) == {
         *(f"Report.{name}" for name in ("session", "leaving", "at_once", "ticket")),
@@ -141,6 +144,7 @@ def test_a_silo_has_no_field_for_an_error_text_a_count_or_a_score():
         *(f"Sighting.{name}" for name in ("member", "tallies", "signature")),
         *(f"Piece.{name}" for name in ("offset", "whole_length", "data")),
         "Accepted.next_step",
+        "Delivery.ticket",
     }
 
 
