@@ -43,6 +43,9 @@ class Downloads(Client):
         piece.MergeFrom(self.changes)
         return piece
 
+    def _call_each(self, method, requests):
+        return (self.call(method, request) for request in requests)
+
 
 class Target:
     def __init__(self, folder):
