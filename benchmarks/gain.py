@@ -60,8 +60,7 @@ def noise(name, runs):
             else each.flatten()[torch.from_numpy(rng.permutation(each.numel()))].view_as(each)
             for key, each in state.items()
         }
-        # Only the tabular trial reads the fitted model.
-        model = task.fit(table, seeded, shuffled, None).model if name == "tabular" else None
+        model = task.fit(table, seeded, shuffled, None).model
         gains.append(measure_gain(task, table, Joined(seeded, shuffled, model, took_part=False)))
     wholes = [gain.parts[0] for gain in gains if gain.parts]
     harm, mean = sum(each.verdict == "worse" for each in wholes), np.mean([each.gain for each in wholes])

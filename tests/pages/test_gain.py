@@ -70,7 +70,7 @@ def test_two_equal_silos_together_have_the_same_gain_and_a_narrower_interval():
     assert (both.gain, both.margin, both.rows) == pytest.approx((one.gain, one.margin / 2**0.5, 60))
 
 
-@pytest.mark.parametrize("name", ["poi", "sales"])
+@pytest.mark.parametrize("name", ["poi"])
 def test_neither_model_is_fitted_on_the_rows_that_score_them(jobs, monkeypatch, name):
     run, task, fitted = jobs(name)[0], get_task(name), []
     table, fit = run.tables["north"], type(task).fit

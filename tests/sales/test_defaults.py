@@ -52,7 +52,7 @@ def test_no_columns_unit_changes_a_forecast(priced, factor):
     base, cut = other.forecast(
         scaled[0], scaled[1].assign(price=factor), total=True, by="all", scenarios={"cut": {"price": "-30%"}}
     ).forecast
-    assert cut / base == pytest.approx(0.7**-2.5, rel=0.05)
+    assert cut / base == pytest.approx(0.7**-2.5, rel=0.02)
 
 
 def test_useless_columns_are_set_aside_and_cost_next_to_nothing(priced):

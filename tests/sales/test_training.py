@@ -20,7 +20,7 @@ from fedkg.tasks.sales.personal.calibration import Calibration
 from fedkg.tasks.sales.personal.features import Features
 from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.panels import PanelLoader
-from fedkg.tasks.sales.personal.splits import ValidationSplit
+from fedkg.tasks.sales.personal.splits import ValidationSplit, target_periods
 
 
 @pytest.fixture(scope="module")
@@ -93,10 +93,11 @@ def split_and_windows(table, schema):
 def test_a_training_window_stops_short_of_the_validation_periods(job, tables):
     schema = FeatureSchema.shared(job.context.settings)
     split, windows = split_and_windows(tables[0], schema)
-    early = windows["origin"] < split.cutoff
-    periods = windows["origin"][:, None] + np.arange(schema.horizon)
-    assert (periods[early] >= split.cutoff).any()
-    assert periods[early][windows["mask"][early] > 0].max() < split.cutoff <= periods[~early].min()
+    training, chosen_on = split.training(windows), split.untested(windows)
+    assert (target_periods(training) >= split.cutoff).any()
+    assert target_periods(training)[training["mask"] > 0].max() == split.cutoff - 1
+    assert split.cutoff <= target_periods(chosen_on)[chosen_on["mask"] > 0].max() == split.tested.start - 1
+    assert target_periods(windows)[windows["mask"] > 0].max() == split.tested[-1]
 
 
 def test_each_head_follows_its_own_blend_of_true_and_soft_labels(job, tables):

@@ -77,7 +77,7 @@ class SalesSettings(Settings):
     holidays: tuple[Country, ...] = Field(default=(), max_length=16)
     """Countries or regions, such as DE or DE-BY, whose public holidays the personal models may use."""
     rounds: int = Field(default=6, ge=1, le=200)
-    steps: int = Field(default=8, ge=1, le=100)
+    steps: int = Field(default=4, ge=1, le=100)
     """The teacher's steps in each round."""
     refit_each_round: bool = False
     """Silos fit students after every round of the teacher, and not only after the last."""

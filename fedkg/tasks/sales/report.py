@@ -80,7 +80,7 @@ def _backtest(table: SalesTable, model: SalesModel, seed: int, series: int) -> _
     windows = model.trial.windows(replace(split, origins={i: split.origins[i] for i in chosen}))
     held_out = windows["origin"] >= split.cutoff
     test = select(windows, held_out)
-    return _Backtest(table, model, select(windows, ~held_out), test, model.trial.predict(test))
+    return _Backtest(table, model, split.training(windows), test, model.trial.predict(test))
 
 
 def silo_sections(context: Context, silos: Mapping[str, tuple[SalesTable, SalesModel]]) -> list[Section]:

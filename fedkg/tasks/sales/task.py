@@ -162,7 +162,7 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
     def trial(self, table: SalesTable, joined: Joined) -> Trial:
         from fedkg.tasks.sales.trial import trial
 
-        return trial(self, table, joined.context, joined.state)
+        return trial(table, joined)
 
     def endpoint(self) -> Endpoint[SalesTable, SalesModel]:
         from fedkg.tasks.sales.serving import Request, Response, answer, example, reads_table

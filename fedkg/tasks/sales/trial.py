@@ -1,57 +1,67 @@
-"""The gain from joining: two fits without the silo's latest periods, both asked to forecast those."""
+"""The gain from joining: the personal model's trial and one fitted alone forecast the latest periods.
+
+Neither was trained or chosen on those periods, and the shared track does not read them.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from fedkg.reports.section import counted
-from fedkg.task.base import Task
-from fedkg.task.context import Context
-from fedkg.task.stage import State
-from fedkg.task.trial import MIN_UNITS, Outcomes, Trial
+from fedkg.task.trial import MIN_UNITS, Joined, Outcomes, Trial
 from fedkg.tasks.sales.common.calendar import TIME_GRIDS
 from fedkg.tasks.sales.config import PERIOD_NAMES
-from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
+from fedkg.tasks.sales.personal.fitting import trial_alone
+from fedkg.tasks.sales.personal.forecaster import Forecaster
 from fedkg.tasks.sales.personal.metrics import wape
+from fedkg.tasks.sales.personal.splits import ValidationSplit, target_periods
 
-_MAX_SERIES = 500
+_MAX_SERIES = 2000
 
 
-def trial(task: Task, table: SalesTable, context: Context, state: State) -> Trial:
-    # Without its span, or a fit would fill the held-out periods with zeros.
-    table, grid = replace(for_personal_use(table), span=None), TIME_GRIDS[table.frequency]
-    period, observed = grid.period(table.day), np.isfinite(table.sales)
-    dated = np.unique(period[observed])
-    ahead = max(min(context.settings.periods_ahead, len(dated) // 4), 1)
-    cutoff = int(dated[-1]) + 1 - ahead if len(dated) else 0
-    early, late = period < cutoff, (period >= cutoff) & (period < cutoff + ahead)
-    candidates = np.intersect1d(table.owner[early & observed], table.owner[late & observed])
-    chosen = np.random.default_rng(context.seed).permutation(candidates)[:_MAX_SERIES]
-    parts = []
-    if len(chosen) >= MIN_UNITS:
-        history, future = table.select(early), table.select(late & np.isin(table.owner, chosen))
-        asked = replace(future, sales=np.full(len(future), np.nan))
-        models: list[Any] = [task.fit(history, context, each, None).model for each in (state, None)]
-        joined, alone = (model.forecast_tables(history, asked).forecast for model in models)
-        whole = Outcomes(name="all series", unit=future.owner, truth=future.sales, joined=joined, alone=alone)
-        began = period[table.starts[np.sort(chosen)]][future.owner]
-        known, young = np.isfinite(future.sales), cutoff - began < grid.year
-        parts = [whole.where(whole.name, known)]
-        if young.any() and not young.all():
-            parts.append(whole.where("young series", known & young))
-    explanation = (
-        f"They are the latest {counted(ahead, PERIOD_NAMES[table.frequency])} of sales, all forecast from "
-        "just before the first. WAPE is the sum of absolute errors over the sum of sales, so lower is "
-        "better. A young series has under a year of history. If the job read these periods too, the gain on "
-        "later ones may be smaller."
-    )
+def trial(table: SalesTable, joined: Joined) -> Trial:
+    parts, explanation = [], "They are the latest periods of sales."
+    if len(table.series) >= MIN_UNITS:
+        alone, split = trial_alone(table, joined.context)
+        parts = _outcomes(split, joined.model.trial, alone, joined.context.seed) if split.tested else []
+        ahead = max(min(split.horizon, split.tested.stop - split.cutoff), 1)
+        latest, ahead_text = (counted(n, PERIOD_NAMES[table.frequency]) for n in (len(split.tested), ahead))
+        explanation = f"They are the latest {latest} of sales, forecast up to {ahead_text} ahead."
     return Trial(
         metric="WAPE",
         meaning="the forecast error",
         higher_is_better=False,
-        explanation=explanation,
+        explanation=f"{explanation} WAPE is the sum of absolute errors over the sum of sales, so lower is "
+        "better. A young series has under a year of history.",
         score=wape,
         parts=parts,
     )
+
+
+def _outcomes(split: ValidationSplit, joined: Forecaster, alone: Forecaster, seed: int) -> list[Outcomes]:
+    table, tested, grid = split.table, split.tested, TIME_GRIDS[split.table.frequency]
+    period, observed = grid.period(table.day), np.isfinite(table.sales)
+    # As far ahead as the job's horizon, where the models have not been trained past the origin.
+    start = max(min(tested.stop - split.horizon, tested.start), split.cutoff)
+    before, during = (table.owner[observed & rows] for rows in (period < start, split.is_tested(period)))
+    chosen = np.random.default_rng(seed).permutation(np.intersect1d(before, during))[:_MAX_SERIES]
+    asked = replace(
+        split, origins=dict.fromkeys(chosen.tolist(), np.arange(start, tested.stop, split.horizon))
+    )
+    ours, theirs = joined.windows(asked), alone.windows(asked)
+    first, last = period[table.starts[:-1]], period[table.starts[1:] - 1]
+    # The shared track leaves out fewer periods of a short series.
+    unread = (last + 1 - grid.held_back(last + 1 - first))[ours["series"], None]
+    periods = target_periods(ours)
+    rows = split.is_tested(periods) & (periods >= unread) & np.isfinite(ours["sales"])
+    unit = ours["series"][np.nonzero(rows)[0]]
+    whole = Outcomes(
+        name="all series",
+        unit=unit,
+        truth=ours["sales"][rows],
+        joined=joined.predict(ours)[0][rows],
+        alone=alone.predict(theirs)[0][rows],
+    )
+    young = tested.start - first[unit] < grid.year
+    return [whole, whole.where("young series", young)] if young.any() and not young.all() else [whole]

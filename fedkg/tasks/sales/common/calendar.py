@@ -44,6 +44,10 @@ class TimeGrid:
         length = _DAYS[self.frequency]
         return (periods * length - 3 if length > 1 else periods).astype("datetime64[D]")
 
+    def held_back(self, span: Any) -> Any:
+        """How many of the last periods of so long a history are kept for measuring the gain from joining."""
+        return np.minimum(max(self.year // 12, 1), span // 8)
+
     def later(self, days: Array, periods: Array) -> Array:
         """The same weekday, or day of the month as far as it has one, so many periods on."""
         if not (months := _MONTHS.get(self.frequency)):
@@ -116,9 +120,16 @@ class Calendar:
         self.easter_week = np.where((week >= 0) & (week < 3), week, -1)
         """0 in the week before Holy Week, 1 in it, 2 in the week after it, or else -1."""
 
+    def terms(self, version: int) -> dict[str, Term]:
+        """The seasonal profile's calendar terms, by schema version. Stored priors depend on their order."""
+        if version == 1 or self.grid.frequency != "daily":
+            return self._terms
+        # December 30 is a busy day, and December 31 often half of one. Together they hid every other eve.
+        days = self.from_december_10 - (self.from_december_10 == 20)
+        return self._terms | {"christmas": self._terms["christmas"]._replace(columns=one_hot(days // 2, 12))}
+
     @cached_property
-    def terms(self) -> dict[str, Term]:
-        """The seasonal profile's calendar terms. Stored priors depend on their order."""
+    def _terms(self) -> dict[str, Term]:
         if self.grid.frequency in _MONTHS:
             return {
                 "month_of_year": Term("year", 0.3, one_hot(self.periods % self.grid.year, self.grid.year))

@@ -15,6 +15,7 @@ from fedkg.tasks.sales.common.series import FeatureSchema, Series
 COMPONENTS = ("week", "month", "year", "columns")
 _HALF_LIFE_YEARS = 2  # Tuned.
 _MAIN_EFFECT_STD = 0.3  # Tuned. The few terms with so wide a prior explain most of the variance.
+_GROWTH = 1.5  # Tuned: about how far a first fit falls short of a strong effect.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class DesignMatrix:
     """`columns` is [series, periods, regressors]: the calendar's terms, then each known-ahead channel's."""
 
     def __init__(self, series: Series, schema: FeatureSchema) -> None:
-        terms = list(series.calendar.terms.values())
+        terms = list(series.calendar.terms(schema.version).values())
         for channel, numeric in enumerate(schema.is_numeric(ahead=True)):
             terms += _channel_terms(series.calendar, series.known_ahead[..., channel], numeric).values()
         widths = [term.columns.shape[-1] for term in terms]
@@ -63,12 +64,19 @@ class DesignMatrix:
 def regressor_owners(schema: FeatureSchema) -> Array:
     """Each regressor's index into the schema's columns, or -1 for the calendar's."""
     calendar, values = Calendar(schema.grid, 0, 2), np.zeros((1, 2), np.float32)
-    owners = [-1] * sum(term.columns.shape[-1] for term in calendar.terms.values())
+    owners = [-1] * sum(term.columns.shape[-1] for term in calendar.terms(schema.version).values())
     for index, column in enumerate(schema.columns):
         for numeric in schema.with_columns([column]).is_numeric(ahead=True):
             terms = _channel_terms(calendar, values, numeric).values()
             owners += [index] * sum(term.columns.shape[-1] for term in terms)
     return np.array(owners)
+
+
+def yearly_effect(prior: Prior, schema: FeatureSchema, calendar: Calendar) -> Array:
+    """The effect of the time of year on log sales, by the prior's mean. [periods]"""
+    terms = calendar.terms(schema.version).values()
+    columns = np.hstack([term.columns * (term.component == "year") for term in terms])
+    return np.asarray(columns @ prior.mean[: columns.shape[1]])
 
 
 class SeasonalProfile:
@@ -90,6 +98,8 @@ class SeasonalProfile:
         self._varying = np.flatnonzero(self.varies.any(axis=0))[: schema.max_regressors]
         self._precision = std[self._varying] ** -2.0
         self._main = np.flatnonzero(self.design.prior_std[self._varying] >= _MAIN_EFFECT_STD)
+        is_column = self.design.component[self._varying[self._main]] == COMPONENTS.index("columns")
+        self._heavy_tailed = is_column & (schema.version > 1)
         unexplained = logs[..., None] - columns @ self._mean[..., None]
         rows = np.concatenate([columns.take(self._varying, axis=-1), unexplained], axis=-1)
         self._detrended = over_marked(lambda x: x - trailing_mean(x, month * 3 // 2), rows, self.sold)
@@ -117,9 +127,17 @@ class SeasonalProfile:
 
         def ridge(gram: Array, cross: Array, precision: Array, sum_of_squares: Array) -> Array:
             variance = (sum_of_squares + 0.02) / (total_weight + 1) + 1e-4
-            return np.linalg.solve(gram + variance[:, None, None] * np.diag(precision), cross)
+            return np.linalg.solve(gram + (variance[:, None] * precision)[..., None] * np.eye(gram.shape[-1]), cross)
 
-        first_fit = ridge(gram[:, main][..., main], cross[:, main], self._precision[main], total)
-        return ridge(gram, cross, self._precision, total - (first_fit * cross[:, main]).sum(axis=(1, 2)))[
-            ..., 0
-        ]
+        precision, own_gram = np.tile(self._precision, (len(gram), 1)), gram[:, main][..., main]
+        first_fit = ridge(own_gram, cross[:, main], precision[:, main], total)
+        unexplained = total - (first_fit * cross[:, main]).sum(axis=(1, 2))
+        if self._heavy_tailed.any():
+            # One step of EM for a heavy-tailed prior, as a price's effect can be many times the usual one.
+            strong = self._heavy_tailed
+            precision[:, main[strong]] = np.minimum(
+                precision[:, main[strong]], 1 / ((_GROWTH * first_fit[:, strong, 0]) ** 2 + 1e-9)
+            )
+            first_fit = ridge(own_gram, cross[:, main], precision[:, main], unexplained)
+            unexplained = total - (first_fit * cross[:, main]).sum(axis=(1, 2))
+        return ridge(gram, cross, precision, unexplained)[..., 0]

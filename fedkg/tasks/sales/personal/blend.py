@@ -12,13 +12,19 @@ from fedkg.tasks.sales.common.windows import Windows
 
 MEMBERS = ("student", "trees", "own_shape", "group_shape")
 # Tuned. Candidates are averaged by a softmax of their relative errors, as picking the best would fit noise.
-_TEMPERATURE, _STEPS, _MAX_ROWS = 0.01, 5, 20_000
+_MARGIN, _STEPS, _MAX_ROWS = 0.01, 5, 40_000
+_MANY_SERIES = 200  # With more, backtests are more precise.
 _USUAL, _USUAL_BY_DAY = (0.2, 0.3, 0.45, 0.35), (0.7, 0.15, 0.05, 0.1)
 # How far the backtests count beside the usual weights. Those of a young silo show no other season.
 _TRUST_IF_YOUNG, _TRUST_BY_DAY = 0.3, 0.6
 _PEAK_PRIOR = 0.002  # As much evidence for repeating peaks as this share of all errors.
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def error_margin(windows: Windows) -> float:
+    """The relative difference in backtest error that two equally good forecasts may show."""
+    return float(_MARGIN * (_MANY_SERIES / max(len(np.unique(windows["series"])), _MANY_SERIES)) ** 0.5)
 
 
 def best_mix(forecasts: Array, windows: Windows, scored: Array) -> tuple[float, ...]:
@@ -36,7 +42,7 @@ def best_mix(forecasts: Array, windows: Windows, scored: Array) -> tuple[float, 
     errors = (
         errors @ (1 / (difficulty + difficulty.sum() / (2 * len(difficulty) + 1) + 1e-30))[period] + 1e-30
     )
-    odds = np.exp((1 - (errors / errors.min()).clip(max=99)) / _TEMPERATURE)
+    odds = np.exp((1 - (errors / errors.min()).clip(max=99)) / error_margin(windows))
     return tuple(np.average(grid, axis=0, weights=odds).clip(0, 1).tolist())
 
 
@@ -61,7 +67,11 @@ class Blend(Settings):
         return cls(weights=tuple((trust * weights + (1 - trust) * usual / usual.sum()).clip(0, 1).tolist()))
 
     def fit_peaks(self, members: Array, windows: Windows) -> Self:
-        """On all of the silo's windows, since the held-out ones may hold no peak."""
+        """On all of the silo's windows, since the held-out ones may hold no peak.
+
+        The student has learnt the few past peaks by heart, so its baseline stands in for it.
+        """
+        members = np.stack([windows["baseline"], *members[1:]])
         shares, weights = np.linspace(0, 1, 5), windows["mask"] * windows["scale"][:, None]
         candidates = [self.model_copy(update={"peaks": share}) for share in shares.tolist()]
         errors = np.array(

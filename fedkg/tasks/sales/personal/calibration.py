@@ -35,7 +35,7 @@ class Calibration(Settings):
         head_shares = (0.5, 0.25, 0) if short_history else (1, 0.75, 0.5, 0.25, 0)
         candidates = [cls(shares=tuple(share * head)) for head in np.eye(_HEADS) for share in head_shares]
         forecasts = (each.forecast(factors, windows) * windows["scale"][:, None] for each in candidates)
-        errors = np.array([wape(windows["sales"], forecast) for forecast in forecasts]) + 1e-9
+        errors = np.array([wape(windows["sales"], forecast) for forecast in forecasts]).clip(1e-9, 1e9)
         penalties = [0 if short_history else _SOFT_LABEL_PENALTY * c.soft_label_weight for c in candidates]
         weights = np.exp((1 - errors / errors.min() - penalties) / _TEMPERATURE)
         shares = np.average([each.shares for each in candidates], axis=0, weights=weights)

@@ -45,13 +45,18 @@ def _backtests(split: ValidationSplit, loader: PanelLoader, seed: int) -> list[t
     return [(panel, starts) for _, panel, starts in replace(split, origins=origins).panels(loader)]
 
 
+def _untested(split: ValidationSplit, panel: Panel) -> Panel:
+    kept = ~split.is_tested(panel.calendar.periods)
+    return replace(panel, sales=np.where(kept, panel.sales, np.nan))
+
+
 def _needed_gain(column: Column, panels: Sequence[Panel]) -> float | None:
     """None for a column that changes within no series."""
     unusual, rows, is_event = 0, 0, True
     for panel in panels:
-        for cells, has_row in zip(panel.cells[column.name], panel.has_row, strict=True):
-            counts = np.unique(cells[has_row], return_counts=True)[1]
-            unusual, rows = unusual + counts.sum() - counts.max(), rows + counts.sum()
+        for cells, observed in zip(panel.cells[column.name], np.isfinite(panel.sales), strict=True):
+            counts = np.unique(cells[observed], return_counts=True)[1]
+            unusual, rows = unusual + counts.sum() - counts.max(initial=0), rows + counts.sum()
             is_event &= column.kind == "text" or len(counts) <= 3
     if not unusual:
         return None
@@ -88,6 +93,7 @@ def select_columns(features: Features, split: ValidationSplit, seed: int) -> Fea
     loader, schema = PanelLoader(split.table, features.columns), features.schema
     backtests = _backtests(split, loader, seed)
     panels = [panel for panel, _ in backtests]
+    backtests = [(_untested(split, panel), origins) for panel, origins in backtests]
 
     def having(names: set[str]) -> Features:
         columns = (column for column in schema.columns if column.name in names or not column.ahead)
@@ -98,7 +104,8 @@ def select_columns(features: Features, split: ValidationSplit, seed: int) -> Fea
         return float(np.sum([_errors(candidate, *each) for each in backtests], axis=0).min())
 
     ahead = {column.name: column for column in schema.columns if column.ahead}
-    needed = {name: gain for name in ahead if (gain := _needed_gain(ahead[name], panels)) is not None}
+    scored = [panel for panel, _ in backtests]
+    needed = {name: gain for name in ahead if (gain := _needed_gain(ahead[name], scored)) is not None}
     # A column that has not changed yet cannot be judged, and the consortium may know its effect.
     given = {name for name in ahead.keys() - needed.keys() if not _is_attribute(ahead[name], split.table)}
     # One that means "closed" may say little that the weekday does not, until the day that it does.

@@ -10,17 +10,19 @@ from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.category_profiles import effect_columns
 from fedkg.tasks.sales.common.network import forward_numpy
 from fedkg.tasks.sales.common.panel import Panel
-from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, Prior, regressor_owners
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, Prior, regressor_owners, yearly_effect
 from fedkg.tasks.sales.common.series import FLAG_ON, Column, FeatureSchema
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import Windows, build_windows, by_window, stack_channels
 from fedkg.tasks.sales.personal.categories import CategoryProfiles
-from fedkg.tasks.sales.personal.peers import Peers
+from fedkg.tasks.sales.personal.history_features import history_features, is_intermittent
+from fedkg.tasks.sales.personal.peers import Peers, centred_mean
 from fedkg.tasks.sales.personal.yearly_shape import YearlyShapes
 
 # Tuned. The teacher's factor carries privacy noise, and effects that a silo's own columns may explain.
 _TEMPERATURE = 2
 _MAX_FLAGGED = 0.2
+_FEW_PERIODS = 13  # With more in a year, trees that know the time of year learn dates by heart.
 
 
 @dataclass(frozen=True)
@@ -85,19 +87,29 @@ class Features:
 
     def shapes(self, panel: Panel, asof: AsOfFeatures, flagged: Array) -> YearlyShapes:
         assert self.peers
+        peers = self.peers.sales(self.peers.groups(panel), panel.calendar.periods)
+        return YearlyShapes(asof, flagged, peers, self._released_shape(panel))
+
+    def _released_shape(self, panel: Panel) -> Array | None:
+        """The category's yearly shape, or else the consortium's. [series, periods]"""
+        if self.teacher is None:
+            return None
         calendar, categories = panel.calendar, self.categories
-        released = categories.yearly_shape(categories.rows_of(panel), calendar) if categories else None
-        return YearlyShapes(
-            asof, flagged, self.peers.sales(self.peers.groups(panel), calendar.periods), released
-        )
+        effect = yearly_effect(self.teacher.prior, self.teacher.schema, calendar).clip(-2, 2)
+        if categories is None:
+            return np.broadcast_to(np.exp(effect), panel.sales.shape)
+        # A category's shape is by week, so single days come from the consortium's.
+        within_week = effect - centred_mean(effect[None], calendar.grid.week)
+        return np.asarray(categories.yearly_shape(categories.rows_of(panel), calendar) * np.exp(within_week))
 
     def _member_inputs(self, panel: Panel, asof: AsOfFeatures) -> Windows:
+        assert self.peers
         calendar, spare_schema = panel.calendar, self.schema.with_columns(self.spare)
         kept = _by_column(self.schema, asof.series.known_ahead)
         spare = _by_column(spare_schema, spare_schema.encode(panel).known_ahead)
         flagged = _flagged(np.concatenate([kept, spare], axis=-1)) & (calendar.grid.frequency == "weekly")
         shapes = self.shapes(panel, asof, flagged)
-        history = _history_features(asof)
+        history = history_features(asof)
         targets = asof.targets[None]
         inputs = stack_channels(
             baseline=asof.baseline,
@@ -109,6 +121,8 @@ class Features:
             level_ratios=asof.level_ratios[:, :, None],
             weekday=calendar.weekday[targets],
             day_of_month=calendar.day_of_month[targets],
+            time_of_year=calendar.year_phase[targets] * (calendar.grid.year <= _FEW_PERIODS),
+            peer_group=self.peers.groups(panel)[:, None, None],
             **shapes.features(),
             **history,
             columns=_column_features(kept, asof),
@@ -118,7 +132,7 @@ class Features:
             group_shape=shapes.group,
             has_last_year=shapes.years > 0,
             peak=shapes.peaks(),
-            intermittent=(history["mean_run"][..., 0] < 2.5) & (asof.probability.max(axis=-1) < 0.7),
+            intermittent=is_intermittent(asof, history),
             tree_inputs=inputs,
             spare_inputs=_column_features(spare, asof),
         )
@@ -150,26 +164,3 @@ def _column_features(values: Array, asof: AsOfFeatures) -> Array:
     before, now, after = (values[:, (asof.targets + shift).clip(0, last)] for shift in (-1, 0, 1))
     # Rounded, or the trees would split on the rounding errors of a constant.
     return np.concatenate([now - recent, now - before, now - after], axis=-1).round(4)
-
-
-def _history_features(asof: AsOfFeatures) -> dict[str, Array]:
-    """Plain summaries of the past, periods without sales included. [series, origins, 1]"""
-    grid, sales, origins = asof.schema.grid, asof.series.sales, asof.origins
-    observed, scale = np.isfinite(sales), np.maximum(asof.scale[..., None], 1e-30)
-
-    def totals(values: Array, counts: list[int]) -> Array:
-        sums = np.pad(np.cumsum(values, axis=1), ((0, 0), (1, 0)))
-        return np.asarray(sums[:, origins] - sums[:, (origins - counts).clip(0)])
-
-    spans = [grid.week, 2 * grid.week, grid.month // 2, grid.month, grid.year]
-    periods = totals(observed, spans)
-    means = totals(np.where(asof.sold, sales, 0), spans) / np.where(periods > 0, periods, np.nan) / scale
-    sold, year = totals(asof.sold, [grid.month, grid.year]), [grid.year]
-    runs = totals(asof.sold & ~np.pad(asof.sold, ((0, 0), (1, 0)))[:, :-1], year)
-    return {
-        "recent_means": means.clip(max=1e3)[:, :, None],
-        "share_sold": (sold / periods[..., -2:].clip(1))[:, :, None],
-        "mean_run": sold[..., 1:] / runs.clip(1),
-        "age": np.minimum(asof.periods_sold, grid.year)[..., None],
-        "size": np.log(scale),
-    }

@@ -25,7 +25,7 @@ from fedkg.tasks.sales.data.attributes import series_labels
 from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import student
-from fedkg.tasks.sales.personal.blend import MEMBERS, Blend
+from fedkg.tasks.sales.personal.blend import MEMBERS, Blend, error_margin
 from fedkg.tasks.sales.personal.calibration import Calibration
 from fedkg.tasks.sales.personal.categories import CategoryProfiles
 from fedkg.tasks.sales.personal.column_selection import select_columns
@@ -35,13 +35,17 @@ from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.model import SalesModel
 from fedkg.tasks.sales.personal.panels import PanelLoader
 from fedkg.tasks.sales.personal.peers import Peers
-from fedkg.tasks.sales.personal.splits import ValidationSplit
+from fedkg.tasks.sales.personal.splits import ValidationSplit, labelled, target_periods
 from fedkg.tasks.sales.personal.student_schema import student_schema
 from fedkg.tasks.sales.personal.trees import Trees
-from fedkg.tasks.sales.personal.uncertainty import Correlations, Uncertainty, scores_of
+from fedkg.tasks.sales.personal.uncertainty import (
+    Correlations,
+    Uncertainty,
+    as_in_a_typical_period,
+    scores_of,
+)
 
 _PROMOTION_MARGIN = 0.01  # Tuned: two equally good fits differ by about this much in relative WAPE.
-_SPARE_MARGIN = 0.01  # Tuned: what the trees must gain from the spare columns to be given them.
 
 
 def fit(table: SalesTable, context: Context, state: State | None, previous: SalesModel | None) -> Fit:
@@ -49,6 +53,13 @@ def fit(table: SalesTable, context: Context, state: State | None, previous: Sale
     dataset = StudentDataset(silo, silo.features(student_schema([table], context.settings)))
     trial, final = (student.train(dataset.training(final=final), context.seed) for final in (False, True))
     return dataset.validate(trial, final, previous)
+
+
+def trial_alone(table: SalesTable, context: Context) -> tuple[Forecaster, ValidationSplit]:
+    """The trial model that `fit` would make with no shared track, less its intervals."""
+    silo = Silo(table, context, None)
+    dataset = StudentDataset(silo, silo.features(student_schema([table], context.settings)))
+    return dataset.blended(student.train(dataset.training(final=False), context.seed)), silo.split
 
 
 class Silo:
@@ -92,17 +103,17 @@ class StudentDataset:
         enough = later.any() and np.ptp(origins[later]) >= features.schema.grid.month / 2
         self.windows["comparable"] = (later | (not enough))[:, None]
         self._held_out = select(self.windows, origins >= cutoff)
+        self._for_choices = self.split.untested(self._held_out)
 
     def training(self, *, final: bool) -> Windows:
-        early = self.windows["origin"] < self.split.cutoff
-        return select(self.windows, (early | final) & self.windows["mask"].any(axis=1))
+        return labelled(self.windows) if final else self.split.training(self.windows)
 
     def validate(
         self, trial: Mapping[str, Array], final: Mapping[str, Array], previous: SalesModel | None = None
     ) -> Fit:
         """Choose the blend and score with the `trial` student, and make a model of the `final` one."""
         held_out, table, features = self._held_out, self.split.table, self.features
-        forecaster = self._calibrated(self._blended(trial))
+        forecaster = self._calibrated(self.blended(trial))
         forecasts = {
             "seasonal naive": held_out["seasonal_naive"],
             **({"shared": held_out["teacher_forecast"]} if features.teacher else {}),
@@ -137,47 +148,52 @@ class StudentDataset:
 
     def _trial_trees(self) -> Trees | None:
         """With the spare columns only if they clearly help."""
-        training, held_out = self.training(final=False), self._held_out
+        training, held_out = self.training(final=False), self._for_choices
         trees = None if self._is_young else Trees.fit(training, self.seed, spare=False)
         if not trees or not self.features.spare or not (wider := Trees.fit(training, self.seed, spare=True)):
             return trees
         plain, other = (
             wape(held_out["sales"], t.predict(held_out) * held_out["scale"][:, None]) for t in (trees, wider)
         )
-        return wider if other < (1 - _SPARE_MARGIN) * plain else trees
+        return wider if other < (1 - error_margin(held_out)) * plain else trees
 
-    def _blended(self, weights: Mapping[str, Array]) -> Forecaster:
-        held_out, factors = self._held_out, forward_numpy(weights, self._held_out)
+    def blended(self, weights: Mapping[str, Array]) -> Forecaster:
+        held_out, factors = self._for_choices, forward_numpy(weights, self._held_out)
         calibration = Calibration.fit_shares(factors, held_out, short_history=self._is_young)
         forecaster = Forecaster(self.features, weights, calibration, self._trial_trees())
         members, grid = forecaster.members(held_out, factors), self.features.schema.grid
         blend = Blend.fit(members, held_out, grid, has_trees=bool(forecaster.trees), is_young=self._is_young)
         if grid.week > 1:  # A day's peak may follow its date or its weekday, and the student has both.
             return replace(forecaster, blend=blend)
-        peaked = select(self.windows, np.flatnonzero(self.windows["peak"].any(axis=1)))
+        peaked = self.split.untested(select(self.windows, np.flatnonzero(self.windows["peak"].any(axis=1))))
         return replace(
             forecaster,
             blend=blend.fit_peaks(forecaster.members(peaked, forward_numpy(weights, peaked)), peaked),
         )
 
     def _calibrated(self, forecaster: Forecaster) -> Forecaster:
-        # Errors are seasonal too, so the whole last year counts, and its held-out part twice.
+        # Errors are seasonal, so the last year counts, and its held-out part twice. They also shrink as a
+        # history grows, so its first half does not.
         origins, cutoff, table = self.windows["origin"], self.split.cutoff, self.split.table
-        since = cutoff if self._is_young else min(origins.max() - self.features.schema.grid.year, cutoff)
+        first, last = origins.min(initial=cutoff), origins.max(initial=cutoff)
+        since = min(max(last - self.features.schema.grid.year, (first + last) // 2), cutoff)
         latest = select(self.windows, (origins >= since) & (self.windows["scale"] > 0))
         values = forecaster.distribution(latest)
-        errors = np.where(latest["comparable"], latest["sales"].clip(0) - values[0], np.nan)
-        scores, unseen = scores_of(errors, values[1:]), latest["origin"] >= cutoff
+        scores, unseen = (
+            scores_of(latest["sales"].clip(0) - values[0], values[1:]),
+            latest["origin"] >= cutoff,
+        )
+        if self._is_young:
+            scores = as_in_a_typical_period(scores, target_periods(latest), len(self.split.origins))
         series, groupings = latest["series"][unseen], {"": np.zeros(len(table.series), int)}
         for name in table.texts:
             if (labels := series_labels(table, name)) is not None:
                 groupings[name] = number_texts(labels)[1]
-        uncertain = np.where(values[2] > 0, scores, np.nan)[unseen]
         correlations = {
-            name: Correlations.fit(uncertain, series, latest["origin"][unseen], groups[series])
+            name: Correlations.fit(scores[unseen], series, latest["origin"][unseen], groups[series])
             for name, groups in groupings.items()
         }
-        pooled = scores if self._is_young else np.concatenate([scores, scores[unseen]])
+        pooled = np.concatenate([scores, scores[unseen]])
         return replace(forecaster, uncertainty=Uncertainty.fit(pooled, correlations))
 
     def _compare(self, trial: Forecaster, model: SalesModel) -> Comparison | None:

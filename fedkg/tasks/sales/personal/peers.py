@@ -58,7 +58,8 @@ class Peers:
         roots, weights, counts = np.concatenate([sums, sums.sum(axis=1, keepdims=True)], axis=1)
         index = np.where(counts >= _MIN_SERIES, (roots / np.maximum(weights, 1e-300)) ** 2, np.nan)
         index = np.where(np.isfinite(index).any(axis=1, keepdims=True), index, index[-1])
-        smooth = _centred_mean(index, grid.month) if grid.week > 1 else index
+        # Evens out weekdays and promotions, which each series' own profile has.
+        smooth = centred_mean(index, grid.month) if grid.week > 1 else index
         return cls(column, tuple(labels), int(start), smooth.astype(np.float32))
 
     def groups(self, panel: Panel) -> Array:
@@ -72,8 +73,8 @@ class Peers:
         return np.where(inside, self.index[groups][:, index * inside], np.nan)
 
 
-def _centred_mean(values: Array, count: int) -> Array:
-    """Evens out weekdays and promotions, which each series' own profile has."""
+def centred_mean(values: Array, count: int) -> Array:
+    """Of the known values among `count` periods, on axis 1."""
     padded = np.pad(values, ((0, 0), (count // 2, count - count // 2 - 1)), constant_values=np.nan)
     spans = np.lib.stride_tricks.sliding_window_view(padded, count, axis=1)
     known = np.isfinite(spans).sum(axis=-1)

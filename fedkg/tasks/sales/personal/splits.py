@@ -14,8 +14,9 @@ from fedkg.tasks.sales.common.windows import Windows, by_window, concatenate, se
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal.panels import PanelLoader, batches
 
-# Tuned. A silo's training windows hold about `_TARGETS` periods to forecast, within limits on their number.
-_TARGETS, _MIN_WINDOWS, _MAX_WINDOWS, _MIN_WINDOWS_PER_SERIES = 72_000, 400, 12_000, 2
+# Tuned. A silo's training windows hold about `_TARGETS` periods to forecast, and more where series are many.
+_TARGETS, _MAX_TARGETS, _MIN_WINDOWS, _MAX_WINDOWS = 72_000, 240_000, 400, 24_000
+_WINDOWS_PER_SERIES, _MIN_WINDOWS_PER_SERIES = 6, 2
 _MAX_PERIODS = 1_000_000  # Of all the series whose windows are built.
 _MIN_DRAWS = 24  # Series that share a panel share their origins, so a panel holds only a part of a silo.
 
@@ -33,6 +34,8 @@ class ValidationSplit:
     """The first period held out for validation."""
     origins: dict[int, Array]
     """Ascending periods, by the index of each sampled series."""
+    tested: range = range(0)
+    """The last periods. The trial model is not even chosen on them, so that they can measure the gain."""
 
     @classmethod
     def sample(cls, table: SalesTable, schema: FeatureSchema, seed: int) -> Self:
@@ -44,8 +47,9 @@ class ValidationSplit:
         periods = grid.period(table.day[observed])
         end = int(periods.max()) + 1
         cutoff = end - min(max((end - int(periods.min())) // 5, 1), max(grid.year // 2, 2 * horizon))
-        count = min(max(_TARGETS // horizon, _MIN_WINDOWS), _MAX_WINDOWS)
         present, starts = np.unique(table.owner[observed], return_index=True)
+        targets = min(max(_WINDOWS_PER_SERIES * len(present) * horizon, _TARGETS), _MAX_TARGETS)
+        count = min(max(targets // horizon, _MIN_WINDOWS), _MAX_WINDOWS)
         first, last = periods[starts], periods[np.r_[starts[1:], len(periods)] - 1]
         first = np.maximum(first, last - MAX_HISTORY_YEARS * grid.year + grid.month)
         order = rng.permutation(len(present))[: count // _MIN_WINDOWS_PER_SERIES]
@@ -62,7 +66,18 @@ class ValidationSplit:
                 early = _draw_origins(np.arange(begin + 1, min(finish + 1, cutoff)), count, rng)
                 if len(own := np.r_[early, late[(late > begin) & (late <= finish)]]):
                     origins.update((index, own) for index in members[at : at + size])
-        return cls(table, horizon, cutoff, dict(sorted(origins.items())))
+        tested = range(end - int(grid.held_back(end - periods.min())), end)
+        return cls(table, horizon, cutoff, dict(sorted(origins.items())), tested)
+
+    def is_tested(self, periods: Array) -> Array:
+        return (periods >= self.tested.start) & (periods < self.tested.stop)
+
+    def training(self, windows: Windows) -> Windows:
+        """What the trial model learns from."""
+        return labelled(without_targets(windows, target_periods(windows) >= self.cutoff))
+
+    def untested(self, windows: Windows) -> Windows:
+        return without_targets(windows, self.is_tested(target_periods(windows)))
 
     def held_out(self) -> Self:
         origins = {index: own[own >= self.cutoff] for index, own in self.origins.items()}
@@ -84,10 +99,7 @@ class ValidationSplit:
 
         def of_panel(indices: Array, panel: Panel, starts: Array) -> Windows:
             sales, origins = panel.sales, starts[:, None] + panel.calendar.start
-            # A training window must not reach into the validation periods.
-            allowed = (origins >= self.cutoff) | (origins + leads < self.cutoff)
             windows = make(panel, starts, self.horizon)
-            windows["mask"] *= np.tile(allowed, (len(indices), 1))
             series, origin = np.meshgrid(indices, origins, indexing="ij")
             return windows | by_window(
                 series=series,
@@ -100,6 +112,19 @@ class ValidationSplit:
         empty = select(of_panel(np.zeros(1, int), blank, np.ones(1, int)), np.zeros(1, bool))
         windows = concatenate([empty, *(of_panel(*each) for each in self.panels(loader))])
         return select(windows, np.argsort(windows["series"], kind="stable"))
+
+
+def target_periods(windows: Windows) -> Array:
+    """[windows, leads]"""
+    return np.asarray(windows["origin"][:, None] + np.arange(windows["mask"].shape[1]))
+
+
+def without_targets(windows: Windows, hidden: Array) -> Windows:
+    return windows | {"mask": windows["mask"] * ~hidden, "sales": np.where(hidden, np.nan, windows["sales"])}
+
+
+def labelled(windows: Windows) -> Windows:
+    return select(windows, np.flatnonzero(windows["mask"].any(axis=1)))
 
 
 def season_of(grid: TimeGrid) -> int:
@@ -123,6 +148,10 @@ def _carried_forward(sales: Array, step: int) -> Array:
 
 
 def _draw_origins(periods: Array, count: int, rng: np.random.Generator) -> Array:
-    """Weighted sampling without replacement. Later origins are more like those of real forecasts."""
-    order = np.argsort(rng.exponential(size=len(periods)) / np.arange(1, len(periods) + 1))
-    return np.sort(periods[order[:count]])
+    """Later origins are more like those of real forecasts."""
+    return np.sort(periods[weighted_sample(np.arange(1, len(periods) + 1), count, rng)])
+
+
+def weighted_sample(weights: Array, count: int, rng: np.random.Generator) -> Array:
+    """Up to `count` indices, without replacement (Efraimidis and Spirakis)."""
+    return np.argsort(rng.exponential(size=len(weights)) / weights)[:count]

@@ -1,5 +1,6 @@
 """Gradient-boosted trees that correct a mix of the baseline and the yearly shapes."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,13 +10,15 @@ from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.windows import Windows
 from fedkg.tasks.sales.personal.blend import best_mix
 from fedkg.tasks.sales.personal.forest import Forest
+from fedkg.tasks.sales.personal.splits import weighted_sample
 
 # All tuned.
-_MAX_ROWS, _MIN_ROWS, _ROUNDS = 60_000, 2000, 100
-_LEARNING_RATE, _MANY_SERIES = 0.15, 200
+_MAX_ROWS, _MIN_ROWS, _ROUNDS = 60_000, 2000, 240
+_MANY_SERIES = 200
 _OPTIONS = {
     "objective": "huber",
-    "alpha": 0.1,
+    "alpha": 0.15,
+    "learning_rate": 0.15,
     "num_leaves": 24,
     "min_data_in_leaf": 200,
     "feature_fraction": 0.5,
@@ -56,17 +59,19 @@ class Trees:
         import lightgbm
 
         mix = best_mix(parts, windows, usable & windows["has_last_year"])
-        sample = np.random.default_rng(seed).permutation(np.flatnonzero(usable))[:_MAX_ROWS]
-        rows = np.unravel_index(np.sort(sample), usable.shape)
-        weights = np.sqrt(windows["scale"][rows[0]])
+        # Errors count in units of sales. Half of that weight, in logs, goes into which rows are drawn.
+        candidates = np.nonzero(usable)
+        weights = np.sqrt(windows["scale"][candidates[0]])
         weights = weights.clip(max=np.quantile(weights, _MAX_WEIGHT))
+        sample = np.sort(weighted_sample(weights, _MAX_ROWS, np.random.default_rng(seed)))
+        rows, weights = (candidates[0][sample], candidates[1][sample]), weights[sample]
         residuals = windows["target"][rows] - np.array(mix) @ parts[:, rows[0], rows[1]]
         data = lightgbm.Dataset(
             _inputs(windows, rows, spare=spare), residuals, weight=weights / weights.mean()
         )
         # With few series, trees mostly learn the dates by heart.
-        rate = _LEARNING_RATE * min(len(np.unique(windows["series"])) / _MANY_SERIES, 1) ** 0.5
-        booster = lightgbm.train(_OPTIONS | {"learning_rate": rate, "seed": seed % 2**31}, data, _ROUNDS)
+        rounds = math.ceil(_ROUNDS * min(len(np.unique(windows["series"])) / _MANY_SERIES, 1) ** 0.5)
+        booster = lightgbm.train(_OPTIONS | {"seed": seed % 2**31}, data, rounds)
         return cls(Forest.of(booster.dump_model()), mix, spare)
 
     def predict(self, windows: Windows) -> Array:

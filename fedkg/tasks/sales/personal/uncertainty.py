@@ -19,7 +19,7 @@ _NORMAL = NormalDist()
 _KNOTS = np.linspace(-2, 2, 17) * _NORMAL.inv_cdf(INTERVAL[1])
 """The normal scores at which the quantiles are kept: from 0.5% to 99.5%, the interval's ends among them."""
 _NORMAL_SCORES = tuple(np.linspace(-2, 2, len(_KNOTS)).tolist())
-_PRIOR_SCORES, _PRIOR_PAIRS = 20, 20
+_PRIOR_SCORES, _PRIOR_PAIRS, _PRIOR_SERIES = 20, 20, 20
 
 Correlation = Annotated[float, Field(ge=0, le=1)]
 
@@ -111,5 +111,20 @@ class Uncertainty(Settings):
 
 
 def scores_of(errors: Array, widths: Array) -> Array:
-    """0 where a forecast of nothing was right."""
-    return np.asarray(errors / (np.where(errors < 0, widths[0], widths[1]) + 1e-30))
+    """NaN where the interval has no width, as on a closed day: those say nothing of the others."""
+    width = np.where(errors < 0, widths[0], widths[1])
+    return np.asarray(errors / np.where(width > 0, width, np.nan))
+
+
+def as_in_a_typical_period(scores: Array, periods: Array, series: int) -> Array:
+    """Rescale the scores to the median period's, or one Christmas in half a year would count double.
+
+    With few series a period's own quantile is mostly noise, and the scores stay as they are.
+    """
+    known = np.isfinite(scores)
+    if not known.any():
+        return scores
+    sizes, periods, level = np.abs(scores[known]), periods[known], INTERVAL[1] - INTERVAL[0]
+    typical = np.median([np.quantile(sizes[periods == each], level) for each in np.unique(periods)])
+    ratio = (typical + 1e-9) / (np.quantile(sizes, level) + 1e-9)
+    return np.asarray(scores * min(ratio, 1) ** (series / (series + _PRIOR_SERIES)))

@@ -135,7 +135,11 @@ class YearlyShapes:
         )
         counts = (side[..., None] * (years + departure[..., None]) > bound[..., None]).sum(axis=-1)
         counts += (side * (_log(self.group) - baseline) > bound).astype(int) + self._flagged
-        return np.asarray((np.abs(departure) > bound) & (counts >= 2))
+        peaks = (np.abs(departure) > bound) & (counts >= 2)
+        # The smooth members spread a peak over its neighbours, which are taken too if the group agrees.
+        padded = np.pad(peaks, ((0, 0), (0, 0), (1, 1)))
+        agreed = np.abs(_log(self.own) - _log(self.group)) < _MIN_PEAK
+        return np.asarray(peaks | ((padded[..., :-2] | padded[..., 2:]) & agreed))
 
     def features(self) -> dict[str, Array]:
         """For the trees. Forecasts are compared with the baseline."""

@@ -16,7 +16,7 @@ from fedkg.task.units import Unit
 from fedkg.tasks.sales.common.asof_features import AsOfFeatures
 from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.network import layer_shapes
-from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, DesignMatrix, SeasonalProfile
+from fedkg.tasks.sales.common.seasonal_profile import NO_PRIOR, DesignMatrix, Prior, SeasonalProfile
 from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.common.tcn import TCN, TRAINING_KEYS, huber_loss
 from fedkg.tasks.sales.common.teacher import Teacher
@@ -37,10 +37,11 @@ _RUNNING_SUM = f"{COORDINATOR_ONLY}profile.pool"
 _TARGETS_PER_UNIT = 336  # Periods to forecast that a unit holds in memory, over all its windows.
 # The rest are tuned.
 _TARGETS_PER_STEP = 84
+_WIDER_PRIOR = 1.5  # Shrinkage that suits one series would bias the mean of many towards zero.
 _MOMENT_SCALE = 0.4  # Of the weight and the squared norm, which share the clip norm with the profile.
-_LEARNING_RATE = 0.025
+_LEARNING_RATE = 0.04
 _UNITS_PER_DEVIATION = 20
-_ENOUGH_UNITS = 2000
+_ENOUGH_UNITS = 1000
 _LOSS_SCALE = 25.0  # Lifts nearly every unit's gradient to the clip norm, so that no budget is wasted.
 
 
@@ -122,7 +123,8 @@ class MeanProfile(Stage[tuple[FeatureSchema, Array]]):
         schema, scale = prepared
         if not (members := sample_series(schema, unit, rng)):
             return None
-        profiles = (SeasonalProfile(schema.encode(panel), schema, NO_PRIOR) for panel in members)
+        prior = Prior(np.zeros_like(scale), _WIDER_PRIOR)
+        profiles = (SeasonalProfile(schema.encode(panel), schema, prior) for panel in members)
         fits = [each.fit(np.array([each.sold.shape[1]]))[0][0, 0] for each in profiles]
         profile = np.mean(fits, axis=0) / scale
         years = max(np.isfinite(s.sales).sum() for s in members) / schema.grid.year
