@@ -1,7 +1,7 @@
 """Checks the gain that a silo reports. Prints Markdown.
 
     python benchmarks/gain.py noise poi|sales|tabular [--runs 100]
-    python benchmarks/gain.py places|readmission|adult
+    python benchmarks/gain.py places|walmart|walmart-newcomers|readmission|adult
 
 `noise` gives a small synthetic silo a shared model of noise, and counts the runs that report any gain.
 The others train on real data in FEDKG_DATA, and set each silo's reported gain beside its gain on test rows
@@ -20,6 +20,7 @@ import pandas
 import torch
 from timing import print_table
 
+import sales
 import tabular
 from fedkg.engine.planning import plan_job
 from fedkg.simulation import private_steps
@@ -30,6 +31,7 @@ from fedkg.task.registry import get_task
 from fedkg.task.tabular.personal.metrics import auc
 from fedkg.task.trial import Joined
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
+from fedkg.tasks.sales.personal.metrics import wape
 
 SILOS = 20
 # The share of the smallest synthetic silo's units that each run draws.
@@ -111,6 +113,34 @@ def table_of(name):
     return case
 
 
+def sales_of(name):
+    def case(folder):
+        """The test is the month after the job's rows, as the trial is the last month of those."""
+        task, spec = get_task("sales"), sales.CASES[name]
+        silos, scored, [origin] = sales.load(spec, folder / "sales")
+        tables, scorers = [], {}
+        for at, (silo, rows) in enumerate(silos.items()):
+            history, later = rows[rows.date < origin], sales.scored_rows(rows, origin)
+            future = later[later.date.between(origin, origin + pandas.Timedelta(days=27))]
+            tables.append(task.read(history))
+
+            def score(model, history=history, future=future):
+                return -wape(future.sales.to_numpy(), model.forecast(history, future).forecast)
+
+            if silo in scored:
+                scorers[at] = score
+        return (
+            task,
+            tables,
+            None,
+            {"horizon": spec.horizon, "known_ahead": spec.shared},
+            scorers,
+            "all series",
+        )
+
+    return case
+
+
 def against_test_rows(task, tables, public, settings, scorers, part_name):
     context, state = trained(task, tables, public, settings)
     rows, gains, fitting, measuring = [], [], 0.0, 0.0
@@ -132,6 +162,7 @@ def against_test_rows(task, tables, public, settings, scorers, part_name):
 
 
 CASES = {"places": places} | {name: table_of(name) for name in ("readmission", "adult")}
+CASES |= {name: sales_of(name) for name in ("walmart", "walmart-newcomers")}
 
 
 def main():

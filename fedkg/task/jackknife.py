@@ -51,7 +51,7 @@ def _part(trial: Trial, outcomes: Outcomes, error_rate: float) -> GainPart | Non
     group = np.random.default_rng(0).permutation(len(units))[unit] % groups
     joined, alone = scores(slice(None))
     differences = np.subtract(*np.array([scores(group != at) for at in range(groups)]).T)
-    variance = (groups - 1) * differences.var()
+    variance = (groups - 1) * differences.var() + (trial.fit_noise * alone) ** 2
     if trial.is_share:
         # Agresti and Min's half a row each way. Without it, a few rows that all agree would claim certainty.
         variance += len(unit) ** -2

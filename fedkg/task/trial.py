@@ -55,3 +55,5 @@ class Trial:
     """The whole, then the slices. Empty for a silo with too little to hold out."""
     is_share: bool = False
     """Whether the metric is the mean of hits and misses."""
+    fit_noise: float = 0
+    """The relative deviation between two equally good fits, which all units share."""

@@ -189,7 +189,7 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
     def trial(self, table: RowTable, joined: Joined) -> Trial:
         from fedkg.task.tabular.trial import trial
 
-        return trial(self, table, joined)
+        return trial(table, joined)
 
     def endpoint(self) -> Endpoint[RowTable, TabularModel]:
         from fedkg.task.tabular.serving import Request, Response, answer, example

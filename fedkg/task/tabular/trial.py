@@ -1,22 +1,22 @@
 """The gain from joining, on out-of-fold predictions.
 
 A personal model is one set of learners for each fold, so every row can be held out with no second fit of it.
-The shared model has learnt from those rows too, which would flatter it. So each unit's own influence
-is taken out of its rows' scores.
+An additive shared model has learnt from those rows too, which would flatter it, so each unit's own influence
+is taken out of its rows' scores. A network's cannot be, and only the units that it never reads are scored.
 """
 
 import math
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from fedkg.task.base import Task
 from fedkg.task.tabular.columns import Objective
 from fedkg.task.tabular.common.objectives import Array, expected
 from fedkg.task.tabular.common.scales import TARGET_MOMENTS
+from fedkg.task.tabular.common.shared_model import is_held_out
 from fedkg.task.tabular.data.declared import shared_rows, targets
 from fedkg.task.tabular.data.table import RowTable
+from fedkg.task.tabular.personal.fitting import out_of_fold
 from fedkg.task.tabular.personal.learners import FOLDS
 from fedkg.task.tabular.personal.metrics import METRICS, score
 from fedkg.task.tabular.personal.model import TabularModel, folds_of
@@ -24,34 +24,30 @@ from fedkg.task.tabular.report import METRIC_MEANINGS
 from fedkg.task.trial import Joined, Outcomes, Trial
 
 _MIN_ROWS = 30
-_FLATTERED = " The shared network has seen these rows, under noise, so the gain on new rows may be smaller."
 
 
-def trial(task: Task, table: RowTable, joined: Joined) -> Trial:
+def trial(table: RowTable, joined: Joined) -> Trial:
     model: TabularModel = joined.model
     objective, target = model.metadata.declaration.objective, targets(table, model.metadata.declaration)
     table, target = table.select(~np.isnan(target)), target[~np.isnan(target)]
-    parts, explanation = [], f"Each quarter of the users is held out in turn. {METRIC_MEANINGS[objective]}"
+    parts, held_out = [], "Each quarter of the users is held out in turn."
     if len(table) >= _MIN_ROWS:
-        own: Any = model.alone or task.fit(table, joined.context, None, None).model
-        features, folds, (mean, deviation) = (
-            model.features(table),
-            folds_of(table),
-            model.metadata.target_moments,
-        )
-        scores = model.scores(table, features, folds)
-        if joined.took_part:
-            influence = _own_influence(joined, table, target)
-            scores -= 0 if influence is None else influence
-            explanation += _FLATTERED * (influence is None)
-        ours, alone = mean + deviation * expected(objective, scores), own.expected(table, features, folds)
-        truth = np.column_stack([target, folds])
-        parts = [Outcomes(name="all rows", unit=table.unit.codes, truth=truth, joined=ours, alone=alone)]
+        (ours, alone), scored = out_of_fold(model, table, target), np.ones(len(table), bool)
+        if joined.took_part and (influence := _own_influence(joined, table, target)) is not None:
+            ours = ours - influence
+        elif joined.took_part:
+            scored = table.unit.map(is_held_out, False, bool)
+            held_out = "They are those of one user in eight, whom the shared network never reads."
+        mean, deviation = model.metadata.target_moments
+        ours, alone = (mean + deviation * expected(objective, each) for each in (ours, alone))
+        truth = np.column_stack([target, folds_of(table)])
+        whole = Outcomes(name="all rows", unit=table.unit.codes, truth=truth, joined=ours, alone=alone)
+        parts = [whole.where(whole.name, scored)] if scored.sum() >= _MIN_ROWS else []
     return Trial(
         metric=METRICS[objective],
         meaning="the skill in ranking rows" if objective == "binary" else "the prediction error",
         higher_is_better=objective == "binary",
-        explanation=explanation,
+        explanation=f"{held_out} {METRIC_MEANINGS[objective]}",
         score=partial(_score, objective),
         parts=parts,
     )

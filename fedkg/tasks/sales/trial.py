@@ -18,6 +18,7 @@ from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.splits import ValidationSplit, target_periods
 
 _MAX_SERIES = 2000
+_FIT_NOISE = 0.005  # Tuned: the WAPE of fits with different seeds.
 
 
 def trial(table: SalesTable, joined: Joined) -> Trial:
@@ -36,6 +37,7 @@ def trial(table: SalesTable, joined: Joined) -> Trial:
         "better. A young series has under a year of history.",
         score=wape,
         parts=parts,
+        fit_noise=_FIT_NOISE,
     )
 
 

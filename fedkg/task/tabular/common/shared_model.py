@@ -1,6 +1,7 @@
 """What the plan, the personal track and the baselines need of a shared model."""
 
 import threading
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -48,3 +49,8 @@ def features_of(task: HasFeatures, declaration: Declaration, texts: Array) -> Ar
             raise InputError(f"features({column.name!r}, ...) gave the shape {block.shape}, not {shape}")
         blocks.append(block.astype(np.float32))
     return np.hstack(blocks)
+
+
+def is_held_out(unit: str) -> bool:
+    """Whether a network leaves this unit out, in every job, so that its rows can measure the silo's gain."""
+    return zlib.crc32(unit.encode(errors="replace")) % 8 == 0

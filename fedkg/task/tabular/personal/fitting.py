@@ -37,23 +37,14 @@ def fit(
     table, target = table.select(~np.isnan(target)), target[~np.isnan(target)]
     model = _shared_only(task, declaration, table, target, seed, state)
     (mean, deviation), features = model.metadata.target_moments, model.features(table)
-    problem = Problem(
-        objective=objective,
-        inputs=own_inputs(model.metadata.own_columns, table, features),
-        target=(target - mean) / deviation,
-        start=model.shared_scores(table, features),
-        unit=table.unit.codes,
-        fold=folds_of(table),
-    )
+    problem, constant = _problem(model, table, features, target), _constant(declaration, target)
     model = replace(model, linear=np.zeros((FOLDS, problem.inputs.for_linear.shape[1], declaration.outputs)))
-    class_counts = (target[:, None] == np.arange(max(declaration.outputs, 2))).sum(0)
-    constant = constant_scores(objective, class_counts)
     scores = {"constant": np.zeros_like(problem.start) + constant} | (
         {"shared": problem.start} if state else {}
     )
     scores["personal"] = problem.start
     if personalise and len(table):
-        model, scores["personal"] = _blended(model, problem, constant)
+        model, scores["personal"] = _blended(model, problem)
     predicted = {name: mean + deviation * expected(objective, each) for name, each in scores.items()}
     weights = zip(("shared_weight", "linear_weight", "trees_weight"), model.metadata.weights, strict=True)
     loss = losses(objective, scores["personal"], problem.target).mean() if len(table) else math.nan
@@ -66,19 +57,52 @@ def fit(
     )
 
 
-def _blended(model: TabularModel, problem: Problem, constant: Array) -> tuple[TabularModel, Array]:
+def out_of_fold(model: TabularModel, table: RowTable, target: Array) -> tuple[Array, Array]:
+    """The scores of a model that was fitted on this table, and those of one fitted with no shared track."""
+    problem = _problem(model, table, model.features(table), target)
+    joined = model.stacked(problem.start, problem.inputs, problem.fold)
+    alone = (
+        model.alone.stacked(0 * joined, problem.inputs, problem.fold)
+        if model.alone
+        else _alone(model, problem)[1]
+    )
+    return joined + model.metadata.alone_weight * (alone - joined), alone
+
+
+def _problem(model: TabularModel, table: RowTable, features: Array, target: Array) -> Problem:
+    mean, deviation = model.metadata.target_moments
+    return Problem(
+        objective=model.metadata.declaration.objective,
+        inputs=own_inputs(model.metadata.own_columns, table, features),
+        target=(target - mean) / deviation,
+        start=model.shared_scores(table, features),
+        unit=table.unit.codes,
+        fold=folds_of(table),
+    )
+
+
+def _constant(declaration: Declaration, target: Array) -> Array:
+    class_counts = (target[:, None] == np.arange(max(declaration.outputs, 2))).sum(0)
+    return constant_scores(declaration.objective, class_counts)
+
+
+def _alone(model: TabularModel, problem: Problem) -> tuple[TabularModel, Array]:
+    constant = _constant(model.metadata.declaration, problem.target)
+    return _personalised(replace(model, state={}), replace(problem, start=0 * problem.start), constant)
+
+
+def _blended(model: TabularModel, problem: Problem) -> tuple[TabularModel, Array]:
     """A silo that holds much of the consortium's data also gets a model of its own, weighted by that share.
 
     Validation cannot choose this weight: the shared model has seen the rows, and so looks better than it is.
     """
-    alone = replace(model, state={}), replace(problem, start=np.zeros_like(problem.start)), constant
     if not model.state:
-        return _personalised(*alone)
+        return _alone(model, problem)
     share = min((problem.unit.max() + 1) / max(model.state[CLASS_COUNTS].sum(), 1), _MAX_ALONE_WEIGHT)
     model, scores = _personalised(model, problem, np.zeros(1))
     if share < _MIN_ALONE_WEIGHT:
         return model, scores
-    own_model, own_scores = _personalised(*alone)
+    own_model, own_scores = _alone(model, problem)
     metadata = model.metadata.model_copy(update={"alone_weight": float(share)})
     return replace(model, metadata=metadata, alone=own_model), scores + share * (own_scores - scores)
 

@@ -123,11 +123,14 @@ class TabularModel(Model):
     def scores(self, table: RowTable, features: Array, fold: Array | None = None) -> Array:
         """With `fold`, each row is scored only by the learners that were fitted without its fold."""
         inputs = own_inputs(self.metadata.own_columns, table, features)
-        parts = [self.shared_scores(table, features), *self.corrections(inputs, fold)]
-        scores = np.tensordot(self.metadata.weights, parts, 1) + self.metadata.bias
+        scores = self.stacked(self.shared_scores(table, features), inputs, fold)
         if self.alone:
-            scores += self.metadata.alone_weight * (self.alone.scores(table, features, fold) - scores)
-        return np.asarray(scores)
+            scores += self.metadata.alone_weight * (self.alone.stacked(0 * scores, inputs, fold) - scores)
+        return scores
+
+    def stacked(self, shared: Array, inputs: OwnInputs, fold: Array | None) -> Array:
+        parts = [shared, *self.corrections(inputs, fold)]
+        return np.asarray(np.tensordot(self.metadata.weights, parts, 1) + self.metadata.bias)
 
     def shared_scores(self, table: RowTable, features: Array) -> Array:
         declaration = self.metadata.declaration

@@ -19,7 +19,7 @@ from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Step, Total
 from fedkg.task.tabular.columns import Declaration, TrainingSettings
 from fedkg.task.tabular.common.objectives import Array
 from fedkg.task.tabular.common.scales import Scales
-from fedkg.task.tabular.common.shared_model import HasFeatures, features_of
+from fedkg.task.tabular.common.shared_model import HasFeatures, features_of, is_held_out
 from fedkg.task.units import Rows, Unit
 
 NETWORK = "network"
@@ -157,7 +157,7 @@ class NetworkTraining(Stage[_Encoder]):
     @staticmethod
     def encode(encoder: _Encoder, unit: Unit, rng: np.random.Generator) -> Inputs | None:
         rows, count = dict(unit.rows), min(len(unit.rows["target"]), _ROWS_KEPT)
-        if not count:
+        if not count or is_held_out(unit.id):
             return None
         if count > 1:
             kept = rng.permutation(len(rows["target"]))[:count]

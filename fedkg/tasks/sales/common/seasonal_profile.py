@@ -127,7 +127,9 @@ class SeasonalProfile:
 
         def ridge(gram: Array, cross: Array, precision: Array, sum_of_squares: Array) -> Array:
             variance = (sum_of_squares + 0.02) / (total_weight + 1) + 1e-4
-            return np.linalg.solve(gram + (variance[:, None] * precision)[..., None] * np.eye(gram.shape[-1]), cross)
+            return np.linalg.solve(
+                gram + (variance[:, None] * precision)[..., None] * np.eye(gram.shape[-1]), cross
+            )
 
         precision, own_gram = np.tile(self._precision, (len(gram), 1)), gram[:, main][..., main]
         first_fit = ridge(own_gram, cross[:, main], precision[:, main], total)
