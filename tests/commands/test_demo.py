@@ -5,8 +5,11 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 
+import fedkg
 from federations import write_town
 
 FEDKG = [sys.executable, "-m", "fedkg_cli"]
@@ -63,3 +66,26 @@ def test_an_interrupted_demo_leaves_no_process(start_demo, tmp_path, send):
     send(demo.pid, signal.SIGINT if send is os.killpg else signal.SIGTERM)
     _, progress = demo.communicate()
     assert demo.returncode and "Traceback" not in progress
+
+
+@pytest.mark.operations
+def test_a_young_silo_gets_its_categories_seasons_over_the_network(start_demo, tmp_path):
+    """Synthetic weekly sales. Ice sells in summer and soup in winter, so their mean season is flat."""
+    rng, weeks = np.random.default_rng(0), pd.date_range("2022-01-03", periods=130, freq="7D")
+    summer, silos = -np.cos(2 * np.pi * weeks.day_of_year.to_numpy() / 365), tmp_path / "data/silos"
+    silos.mkdir(parents=True)
+    for name, (count, first) in {"north": (50, 0), "south": (50, 0), "young": (3, 96)}.items():
+        rows = pd.concat(
+            pd.DataFrame({"series_id": f"{aisle}{index}", "date": weeks, "aisle": aisle, "sales": sales})[
+                first:104
+            ]
+            for aisle, sign in {"ice": 1, "soup": -1}.items()
+            for index, sales in enumerate(rng.poisson(400 * np.exp(0.3 * sign * summer), (count, 130)))
+        )
+        rows.to_csv(silos / f"{name}.csv", index=False)
+    demo = start_demo("sales", "--data", silos.parent, "--horizon", 26, "--rounds", 1, "--epsilon", 8)
+    _, progress = demo.communicate()
+    assert demo.returncode == 0, progress
+    said = fedkg.load(tmp_path / "out/models/young").forecast(silos / "young.csv", by="aisle")
+    ice, soup = said.forecast.reshape(2, 26)
+    assert ice[-4:].mean() > 1.2 * ice[:4].mean() and soup[-4:].mean() < soup[:4].mean() / 1.2

@@ -1,10 +1,12 @@
 """A `TabularTask` with its own network and features, on its synthetic data, where users have several rows."""
 
+import numpy as np
 import pytest
 
 import fedkg
 from fedkg.errors import InputError
 from fedkg.task.registry import get_task
+from fedkg.task.trial import Joined
 
 SOURCE = """
 import fedkg
@@ -61,3 +63,17 @@ def test_it_learns_each_objective_and_is_saved_whole(simulate, tmp_path, method,
 def test_a_wrong_shape_is_named(simulate, members, cause):
     with pytest.raises(InputError, match=cause):
         simulate("published", members)
+
+
+def test_the_gain_is_measured_on_units_that_the_network_never_reads(simulate):
+    run = simulate("published", "pass")
+    task, table = get_task(run.task), run.tables["north"]
+    [stage] = (each for each in task.stages(run.context.settings) if each.name == "model")
+    state, units = run.models["north"].state, task.units(table, run.context)
+    encoder, rng = stage.prepare(run.context, state), np.random.default_rng(0)
+    unread = {
+        unit.id for unit in map(units.__getitem__, range(len(units))) if not stage.encode(encoder, unit, rng)
+    }
+    [outcomes] = task.trial(table, Joined(run.context, state, run.models["north"])).parts
+    assert set(table.unit.texts()[np.isin(table.unit.codes, outcomes.unit)]) == unread
+    assert 0.08 < len(unread) / len(units) < 0.17

@@ -59,6 +59,12 @@ def test_the_sentence_follows_the_interval_and_the_way_that_the_metric_runs():
     assert "too little data" in gain_of(higher, alone, unit % 2).sentence
 
 
+def test_a_difference_within_the_noise_between_fits_is_no_gain():
+    alone, unit = np.random.default_rng(0).uniform(1, 2, 500), np.arange(500)
+    assert gain_of(1.005 * alone, alone, unit).shows_a_gain
+    assert not gain_of(1.005 * alone, alone, unit, fit_noise=0.005).shows_a_gain
+
+
 def test_a_few_hits_that_all_agree_claim_no_certainty():
     hits = np.ones(30)
     assert gain_of(hits, hits, np.arange(30), is_share=True).parts[0].margin > 1 / 30

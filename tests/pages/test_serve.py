@@ -122,6 +122,17 @@ def test_every_described_response_occurs_and_none_other(jobs, task):
             call.validate(json.loads(text), {"$ref": "#/components/schemas/Error"})
 
 
+def test_a_planners_requests_match_the_description_and_the_python_interface(jobs):
+    run, plan = jobs("sales")[0], {"horizon": 3, "quantiles": [0.95], "total": True, "by": "all"}
+    model, table = run.models["north"], run.tables["north"]
+    with serving("sales", FixedModel(get_task("sales"), model, table)) as call:
+        [total] = call("/forecast", plan)[1]["forecasts"]
+        scores = call("/forecast", {"backtest": True, "horizon": 3, "origins": 2})[1]["backtest"]
+    expected = model.forecast_tables(table, model.following_rows(table, plan.pop("horizon")), **plan)
+    assert [total["forecast"], total["quantiles"]["0.95"]] == [*expected.forecast, *expected.quantiles[0.95]]
+    assert [row["wape"] for row in scores] == model.backtest_table(table, 3, 2).wape.round(4).tolist()
+
+
 def test_a_batch_keeps_its_order_names_its_bad_request_and_has_a_limit(jobs):
     run = jobs("poi")[0]
     requests = [

@@ -157,3 +157,12 @@ def test_a_column_that_means_closed_is_kept_even_if_it_only_repeats_the_weekday(
     history = table(days, np.random.default_rng(0).poisson(100 * is_open * np.ones((2, 1))), open=is_open)
     monday = pd.DataFrame({"series_id": "s000", "date": ["2024-05-20"], "open": [0]})
     assert fitted(history, known_ahead=["open"]).forecast(history, monday).upper[0] == 0
+
+
+def test_small_and_large_series_each_get_their_80_percent(hold_out):
+    rng, months = np.random.default_rng(0), pd.date_range("2020-01-01", periods=40, freq="MS")
+    size = np.repeat([30, 300, 3000], 80)[:, None]
+    history, future = hold_out(table(months, size * rng.lognormal(0, 2 / np.sqrt(size), (240, 40))), 3)
+    said = fitted(history, horizon=3).forecast(history, future)
+    inside = (said.lower <= future.sales.to_numpy()) & (future.sales.to_numpy() <= said.upper)
+    np.testing.assert_allclose(inside.reshape(3, -1).mean(axis=1), 0.8, atol=0.07)

@@ -26,7 +26,7 @@ RETAILERS = {
     "grocer": _Retailer(80, 546, 220, ("price", "customers")),
     "pharmacy": _Retailer(60, 546, 60, ("store_type",)),
     "garden-centre": _Retailer(40, 546, 90, ("temperature", "store_type")),
-    "new-bakery": _Retailer(20, 112, 120, ("price",)),
+    "new-bakery": _Retailer(30, 42, 120, ("price",)),
 }
 
 

@@ -12,19 +12,14 @@ from fedkg.tasks.sales.common.windows import Windows
 
 MEMBERS = ("student", "trees", "own_shape", "group_shape")
 # Tuned. Candidates are averaged by a softmax of their relative errors, as picking the best would fit noise.
-_MARGIN, _STEPS, _MAX_ROWS = 0.01, 5, 40_000
-_MANY_SERIES = 200  # With more, backtests are more precise.
+_TEMPERATURE, _STEPS, _MAX_ROWS = 0.01, 5, 40_000
+_MANY_SERIES = 200  # With more, backtests are more precise, and the softmax is sharper.
 _USUAL, _USUAL_BY_DAY = (0.2, 0.3, 0.45, 0.35), (0.7, 0.15, 0.05, 0.1)
 # How far the backtests count beside the usual weights. Those of a young silo show no other season.
 _TRUST_IF_YOUNG, _TRUST_BY_DAY = 0.3, 0.6
 _PEAK_PRIOR = 0.002  # As much evidence for repeating peaks as this share of all errors.
 
 Share = Annotated[float, Field(ge=0, le=1)]
-
-
-def error_margin(windows: Windows) -> float:
-    """The relative difference in backtest error that two equally good forecasts may show."""
-    return float(_MARGIN * (_MANY_SERIES / max(len(np.unique(windows["series"])), _MANY_SERIES)) ** 0.5)
 
 
 def best_mix(forecasts: Array, windows: Windows, scored: Array) -> tuple[float, ...]:
@@ -42,7 +37,8 @@ def best_mix(forecasts: Array, windows: Windows, scored: Array) -> tuple[float, 
     errors = (
         errors @ (1 / (difficulty + difficulty.sum() / (2 * len(difficulty) + 1) + 1e-30))[period] + 1e-30
     )
-    odds = np.exp((1 - (errors / errors.min()).clip(max=99)) / error_margin(windows))
+    temperature = _TEMPERATURE * (_MANY_SERIES / max(len(np.unique(windows["series"])), _MANY_SERIES)) ** 0.5
+    odds = np.exp((1 - (errors / errors.min()).clip(max=99)) / temperature)
     return tuple(np.average(grid, axis=0, weights=odds).clip(0, 1).tolist())
 
 

@@ -133,6 +133,7 @@ class Features:
             has_last_year=shapes.years > 0,
             peak=shapes.peaks(),
             intermittent=is_intermittent(asof, history),
+            lapsed=history["since_last_sale"][..., 0] >= calendar.grid.week,
             tree_inputs=inputs,
             spare_inputs=_column_features(spare, asof),
         )

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedkg.errors import InputError
-from fedkg.tables.arrays import number_texts
 from fedkg.tables.options import Kind
 from fedkg.task.context import Context
 from fedkg.task.model import Comparison, Fit
@@ -21,31 +20,26 @@ from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.common.teacher import Teacher
 from fedkg.tasks.sales.common.windows import Windows, select
 from fedkg.tasks.sales.config import CATEGORY_PRECISION, CATEGORY_SUMS, SalesSettings
-from fedkg.tasks.sales.data.attributes import series_labels
 from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal import student
-from fedkg.tasks.sales.personal.blend import MEMBERS, Blend, error_margin
+from fedkg.tasks.sales.personal.blend import MEMBERS, Blend
 from fedkg.tasks.sales.personal.calibration import Calibration
 from fedkg.tasks.sales.personal.categories import CategoryProfiles
 from fedkg.tasks.sales.personal.column_selection import select_columns
 from fedkg.tasks.sales.personal.features import Features
 from fedkg.tasks.sales.personal.forecaster import Forecaster
+from fedkg.tasks.sales.personal.intervals import calibrated
 from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.model import SalesModel
 from fedkg.tasks.sales.personal.panels import PanelLoader
 from fedkg.tasks.sales.personal.peers import Peers
-from fedkg.tasks.sales.personal.splits import ValidationSplit, labelled, target_periods
+from fedkg.tasks.sales.personal.splits import ValidationSplit, labelled
 from fedkg.tasks.sales.personal.student_schema import student_schema
 from fedkg.tasks.sales.personal.trees import Trees
-from fedkg.tasks.sales.personal.uncertainty import (
-    Correlations,
-    Uncertainty,
-    as_in_a_typical_period,
-    scores_of,
-)
 
 _PROMOTION_MARGIN = 0.01  # Tuned: two equally good fits differ by about this much in relative WAPE.
+_SPARE_MARGIN = 0.14  # Tuned: over the root of the number of series, what spare columns must gain the trees.
 
 
 def fit(table: SalesTable, context: Context, state: State | None, previous: SalesModel | None) -> Fit:
@@ -113,14 +107,14 @@ class StudentDataset:
     ) -> Fit:
         """Choose the blend and score with the `trial` student, and make a model of the `final` one."""
         held_out, table, features = self._held_out, self.split.table, self.features
-        forecaster = self._calibrated(self.blended(trial))
+        forecaster = calibrated(self.blended(trial), self.windows, self.split, is_young=self._is_young)
         forecasts = {
             "seasonal naive": held_out["seasonal_naive"],
             **({"shared": held_out["teacher_forecast"]} if features.teacher else {}),
             "personal": forecaster.predict(held_out)[0],
         }
         trees = forecaster.trees and Trees.fit(
-            self.training(final=True), self.seed, spare=forecaster.trees.spare
+            self.training(final=True), self.seed, spare=forecaster.trees.spare, final=True
         )
         observed = table.day[np.isfinite(table.sales)]
         kinds: dict[str, Kind] = {name: c.kind for name, c in features.columns.items() if table.find(name)}
@@ -155,7 +149,7 @@ class StudentDataset:
         plain, other = (
             wape(held_out["sales"], t.predict(held_out) * held_out["scale"][:, None]) for t in (trees, wider)
         )
-        return wider if other < (1 - error_margin(held_out)) * plain else trees
+        return wider if other < (1 - _SPARE_MARGIN / len(self.split.origins) ** 0.5) * plain else trees
 
     def blended(self, weights: Mapping[str, Array]) -> Forecaster:
         held_out, factors = self._for_choices, forward_numpy(weights, self._held_out)
@@ -170,31 +164,6 @@ class StudentDataset:
             forecaster,
             blend=blend.fit_peaks(forecaster.members(peaked, forward_numpy(weights, peaked)), peaked),
         )
-
-    def _calibrated(self, forecaster: Forecaster) -> Forecaster:
-        # Errors are seasonal, so the last year counts, and its held-out part twice. They also shrink as a
-        # history grows, so its first half does not.
-        origins, cutoff, table = self.windows["origin"], self.split.cutoff, self.split.table
-        first, last = origins.min(initial=cutoff), origins.max(initial=cutoff)
-        since = min(max(last - self.features.schema.grid.year, (first + last) // 2), cutoff)
-        latest = select(self.windows, (origins >= since) & (self.windows["scale"] > 0))
-        values = forecaster.distribution(latest)
-        scores, unseen = (
-            scores_of(latest["sales"].clip(0) - values[0], values[1:]),
-            latest["origin"] >= cutoff,
-        )
-        if self._is_young:
-            scores = as_in_a_typical_period(scores, target_periods(latest), len(self.split.origins))
-        series, groupings = latest["series"][unseen], {"": np.zeros(len(table.series), int)}
-        for name in table.texts:
-            if (labels := series_labels(table, name)) is not None:
-                groupings[name] = number_texts(labels)[1]
-        correlations = {
-            name: Correlations.fit(scores[unseen], series, latest["origin"][unseen], groups[series])
-            for name, groups in groupings.items()
-        }
-        pooled = np.concatenate([scores, scores[unseen]])
-        return replace(forecaster, uncertainty=Uncertainty.fit(pooled, correlations))
 
     def _compare(self, trial: Forecaster, model: SalesModel) -> Comparison | None:
         """None if the previous model could not answer from this table, and so has to go."""

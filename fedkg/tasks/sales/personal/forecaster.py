@@ -58,6 +58,8 @@ class Forecaster:
         members = np.stack([windows["baseline"], *members[1:]])
         widths = np.moveaxis(interval_widths(factors, self.blend.forecast(members, windows)), -1, 0)
         widths = np.hypot(widths, disagreement * (widths > 0))
+        if factors_by_group := self.uncertainty.factors:
+            widths *= factors_by_group.of(windows)
         # Nothing was learnt or calibrated past the horizon, so there intervals widen like a random walk's.
         growth = np.sqrt(np.maximum(np.arange(1, forecast.shape[1] + 1) / self.schema.horizon, 1))
         return np.asarray(np.stack([forecast, *(growth * widths)]) * windows["scale"][:, None])

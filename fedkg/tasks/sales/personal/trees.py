@@ -9,17 +9,17 @@ import numpy as np
 from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.common.windows import Windows
 from fedkg.tasks.sales.personal.blend import best_mix
-from fedkg.tasks.sales.personal.forest import Forest
+from fedkg.tasks.sales.personal.forest import MAX_LEAVES, Forest
 from fedkg.tasks.sales.personal.splits import weighted_sample
 
 # All tuned.
-_MAX_ROWS, _MIN_ROWS, _ROUNDS = 60_000, 2000, 240
+_MIN_ROWS, _TRIAL_ROWS, _FINAL_ROWS, _ROUNDS = 2000, 60_000, 180_000, 240
 _MANY_SERIES = 200
 _OPTIONS = {
     "objective": "huber",
     "alpha": 0.15,
     "learning_rate": 0.15,
-    "num_leaves": 24,
+    "num_leaves": MAX_LEAVES,
     "min_data_in_leaf": 200,
     "feature_fraction": 0.5,
     "max_bin": 31,
@@ -50,7 +50,7 @@ class Trees:
     """Whether they read the columns that the baseline left out."""
 
     @classmethod
-    def fit(cls, windows: Windows, seed: int, *, spare: bool) -> Self | None:
+    def fit(cls, windows: Windows, seed: int, *, spare: bool, final: bool = False) -> Self | None:
         """None with too few rows. The loss is Huber's, with more weight on larger series."""
         parts = _parts(windows)
         usable = (windows["mask"] > 0) & (parts[0] > 0) & ~windows["intermittent"][:, None]
@@ -63,7 +63,9 @@ class Trees:
         candidates = np.nonzero(usable)
         weights = np.sqrt(windows["scale"][candidates[0]])
         weights = weights.clip(max=np.quantile(weights, _MAX_WEIGHT))
-        sample = np.sort(weighted_sample(weights, _MAX_ROWS, np.random.default_rng(seed)))
+        sample = np.sort(
+            weighted_sample(weights, _FINAL_ROWS if final else _TRIAL_ROWS, np.random.default_rng(seed))
+        )
         rows, weights = (candidates[0][sample], candidates[1][sample]), weights[sample]
         residuals = windows["target"][rows] - np.array(mix) @ parts[:, rows[0], rows[1]]
         data = lightgbm.Dataset(

@@ -13,13 +13,14 @@ from pydantic import Field
 
 from fedkg.service.settings import Settings
 from fedkg.tasks.sales.common.calendar import Array
+from fedkg.tasks.sales.common.windows import Windows
 
 INTERVAL = (0.1, 0.9)
 _NORMAL = NormalDist()
 _KNOTS = np.linspace(-2, 2, 17) * _NORMAL.inv_cdf(INTERVAL[1])
 """The normal scores at which the quantiles are kept: from 0.5% to 99.5%, the interval's ends among them."""
 _NORMAL_SCORES = tuple(np.linspace(-2, 2, len(_KNOTS)).tolist())
-_PRIOR_SCORES, _PRIOR_PAIRS, _PRIOR_SERIES = 20, 20, 20
+_PRIOR_SCORES, _PRIOR_PAIRS, PRIOR_SERIES = 20, 20, 10
 
 Correlation = Annotated[float, Field(ge=0, le=1)]
 
@@ -74,18 +75,67 @@ def _pair_sums(values: Array, totals: Array, series: Array, periods: Array) -> A
     )
 
 
+class WidthFactors(Settings):
+    """Mondrian conformal prediction: small, large and irregular series are each calibrated to 80%."""
+
+    log_sizes: tuple[float, float, float]
+    by_size: tuple[float, float, float]
+    """For regular series of those sizes, and interpolated between them."""
+    irregular: float
+
+    @classmethod
+    def fit(cls, scores: Array, windows: Windows) -> Self | None:
+        """A group of few series keeps a factor near 1."""
+        known, logs = np.isfinite(scores), np.log(windows["scale"])
+        if not known.any():
+            return None
+        overall, irregular = interval_size(scores[known]), _is_irregular(windows)
+
+        def factor(members: Array) -> float:
+            rows = known & members[:, None]
+            count = len(np.unique(windows["series"][rows.any(axis=1)]))
+            ratio = np.clip(interval_size(scores[rows]) / overall, 0.25, 4) if count else 1
+            return float(ratio ** (count / (count + PRIOR_SERIES)))
+
+        third = np.searchsorted(np.quantile(logs, [1 / 3, 2 / 3]), logs)
+        return cls.parse(
+            {
+                "log_sizes": np.quantile(logs, [1 / 6, 1 / 2, 5 / 6]).tolist(),
+                "by_size": [factor(~irregular & (third == at)) for at in range(3)],
+                "irregular": factor(irregular),
+            }
+        )
+
+    def of(self, windows: Windows) -> Array:
+        """[windows, 1]"""
+        regular = np.interp(np.log(windows["scale"] + 1e-300), self.log_sizes, self.by_size)
+        return np.where(_is_irregular(windows), self.irregular, regular)[:, None]
+
+
+def _is_irregular(windows: Windows) -> Array:
+    return np.asarray(windows["intermittent"] | windows["lapsed"])
+
+
+def interval_size(scores: Array) -> float:
+    """The size that 80% of the scores stay within."""
+    return float(np.quantile(np.abs(scores), INTERVAL[1] - INTERVAL[0])) + 1e-9
+
+
 class Uncertainty(Settings):
     scores: tuple[float, ...] = Field(default=_NORMAL_SCORES, min_length=len(_KNOTS), max_length=len(_KNOTS))
     """The scores' quantiles at `_KNOTS`."""
     correlations: Mapping[str, Correlations] = Field(default_factory=dict)
     """By the column that a total is formed by. "" stands for any other total."""
+    factors: WidthFactors | None = None
 
     @classmethod
     def normal(cls, stretch: float) -> Self:
         return cls(scores=tuple(stretch * score for score in _NORMAL_SCORES))
 
     @classmethod
-    def fit(cls, scores: Array, correlations: Mapping[str, Correlations]) -> Self:
+    def fit(
+        cls, scores: Array, correlations: Mapping[str, Correlations], factors: WidthFactors | None
+    ) -> Self:
         """Symmetric, as backtests say little of the next bias. Drawn to the normal where scores are few."""
         sizes = np.abs(scores[np.isfinite(scores)])
         if not len(sizes):
@@ -93,7 +143,9 @@ class Uncertainty(Settings):
         found = np.quantile(sizes, [2 * _NORMAL.cdf(abs(knot)) - 1 for knot in _KNOTS])
         normal, trust = np.abs(_NORMAL_SCORES), len(sizes) / (len(sizes) + _PRIOR_SCORES)
         found = found.clip(0.1 * normal, 10 * normal) ** trust * normal ** (1 - trust)
-        return cls(scores=tuple((np.sign(_KNOTS) * found).tolist()), correlations=correlations)
+        return cls(
+            scores=tuple((np.sign(_KNOTS) * found).tolist()), correlations=correlations, factors=factors
+        )
 
     @property
     def stretch(self) -> float:
@@ -108,23 +160,3 @@ class Uncertainty(Settings):
 
     def correlations_by(self, column: str | None) -> Correlations:
         return self.correlations.get(column or "") or self.correlations.get("") or Correlations()
-
-
-def scores_of(errors: Array, widths: Array) -> Array:
-    """NaN where the interval has no width, as on a closed day: those say nothing of the others."""
-    width = np.where(errors < 0, widths[0], widths[1])
-    return np.asarray(errors / np.where(width > 0, width, np.nan))
-
-
-def as_in_a_typical_period(scores: Array, periods: Array, series: int) -> Array:
-    """Rescale the scores to the median period's, or one Christmas in half a year would count double.
-
-    With few series a period's own quantile is mostly noise, and the scores stay as they are.
-    """
-    known = np.isfinite(scores)
-    if not known.any():
-        return scores
-    sizes, periods, level = np.abs(scores[known]), periods[known], INTERVAL[1] - INTERVAL[0]
-    typical = np.median([np.quantile(sizes[periods == each], level) for each in np.unique(periods)])
-    ratio = (typical + 1e-9) / (np.quantile(sizes, level) + 1e-9)
-    return np.asarray(scores * min(ratio, 1) ** (series / (series + _PRIOR_SERIES)))
