@@ -19,6 +19,7 @@ from fedkg.tasks.sales.personal.uncertainty import (
 )
 
 _MAX_OPTIMISM = 1.5
+_RARE_LEAD = 0.1  # Of the commonest lead's rows: a lead with fewer is too noisy to count in full.
 
 
 def calibrated(
@@ -40,8 +41,11 @@ def calibrated(
         scores = scores * _typical_period(scores, periods, len(split.origins))
     late = latest["origin"] >= cutoff
     correlations = _correlations(scores[late], select(latest, late), split)
-    pooled = np.concatenate([scores.ravel(), scores[unseen]])
-    return replace(forecaster, uncertainty=Uncertainty.fit(pooled, correlations, factors))
+    # A forecast has each lead once, but backtests near the history's end have only the short ones.
+    weights = np.isfinite(scores) * (1.0 + unseen)
+    by_lead = weights.sum(axis=0)
+    weights /= by_lead + _RARE_LEAD * by_lead.max() + 1e-9
+    return replace(forecaster, uncertainty=Uncertainty.fit(scores, weights, correlations, factors))
 
 
 def _scores(errors: Array, widths: Array) -> Array:

@@ -134,13 +134,19 @@ class Uncertainty(Settings):
 
     @classmethod
     def fit(
-        cls, scores: Array, correlations: Mapping[str, Correlations], factors: WidthFactors | None
+        cls,
+        scores: Array,
+        weights: Array,
+        correlations: Mapping[str, Correlations],
+        factors: WidthFactors | None,
     ) -> Self:
         """Symmetric, as backtests say little of the next bias. Drawn to the normal where scores are few."""
-        sizes = np.abs(scores[np.isfinite(scores)])
+        sizes, weights = np.abs(scores[weights > 0]), weights[weights > 0]
         if not len(sizes):
             return cls()
-        found = np.quantile(sizes, [2 * _NORMAL.cdf(abs(knot)) - 1 for knot in _KNOTS])
+        found = np.quantile(
+            sizes, [2 * _NORMAL.cdf(abs(knot)) - 1 for knot in _KNOTS], weights=weights, method="inverted_cdf"
+        )
         normal, trust = np.abs(_NORMAL_SCORES), len(sizes) / (len(sizes) + _PRIOR_SCORES)
         found = found.clip(0.1 * normal, 10 * normal) ** trust * normal ** (1 - trust)
         return cls(
