@@ -1,10 +1,8 @@
 """Small synthetic federations of real processes, for tests."""
 
 import json
-import multiprocessing
 import os
 import re
-import sys
 import time
 from pathlib import Path
 
@@ -12,8 +10,8 @@ import numpy as np
 
 from fedkg.tables.write import write_csv
 from fedkg_cli.admin.connection import connect
-from fedkg_cli.federation import COORDINATOR, LocalFederation
-from fedkg_cli.main import main
+from fedkg_cli.federation import COORDINATOR
+from fedkg_cli.forking import ForkingFederation, start_fork_server
 from fedkg_proto import fedkg_pb2 as wire
 from fedkg_silo.home import Home
 
@@ -62,54 +60,15 @@ def listening_ports(pid):
     return {int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == "0A" and row[9] in inodes}
 
 
-_FORKS = multiprocessing.get_context("forkserver")
-# Loading these takes seconds, which hundreds of restarts cannot afford. gRPC does not survive a fork.
-_FORKS.set_forkserver_preload(["fedkg.privacy.release", "fedkg.privacy.accounting"])
-
-
-def _run_command(words, log, environment, fault):
-    os.environ.clear()
-    os.environ.update(environment)
-    with log.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    if fault:
-        fault()
-    sys.argv = ["fedkg", *words]
-    main()
-
-
-class Service(_FORKS.Process):
-    """A command in a process of its own, with as much of Popen's interface as a federation uses."""
-
-    returncode = property(lambda self: self.exitcode)
-
-    def poll(self):
-        return self.exitcode
-
-    def send_signal(self, number):
-        os.kill(self.pid, number)
-
-    def wait(self, timeout=None):
-        self.join(timeout)
-        return self.exitcode
-
-
-class Federation(LocalFederation):
+class Federation(ForkingFederation):
     def __init__(self, folder, **options):
+        start_fork_server(["opacus"])
         super().__init__(folder, **options)
         self.faults = {}
         """By service: a function that its process calls when it starts. See faults.py."""
 
     def launch(self, name, words):
-        self.log(name).touch()
-        words = [*map(str, words), "--home", str(self.home(name))]
-        service = Service(
-            target=_run_command, args=(words, self.log(name), self.environment, self.faults.get(name))
-        )
-        service.start()
-        self._started.append(service)
-        return service
+        return self.fork(name, words, [self.log(name)] * 2, self.faults.get(name))
 
     def set_up(self, silos, *, init=(), policy=(), start=True):
         self.data = write_town(self.folder / "data", silos)

@@ -63,11 +63,11 @@ def run(metrics: MetricsAddress = "127.0.0.1:9464", home: HomeFolder = DEFAULT_H
 @app.command()
 def backup(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
     """Write everything, the authority's key included, to one encrypted file. Safe while running."""
+    passphrase = for_backup(passphrase_file, home, "coordinator")
     from fedkg_coordinator.backup import back_up
     from fedkg_coordinator.home import Home
 
-    state, passphrase = Home(home / "coordinator"), for_backup(passphrase_file, home)
-    back_up(state, file, passphrase)
+    back_up(Home(home / "coordinator"), file, passphrase)
     note_backup(file, passphrase)
     next_step(f"fedkg coordinator restore {file} --passphrase-file FILE", "To use it, on an empty machine")
 
@@ -76,10 +76,11 @@ def backup(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder 
 def restore(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
     """Rebuild a coordinator. Unless the file is a hand-over, jobs are paused and members unconfirmed."""
     from fedkg.storage.archive import is_encrypted
+
+    passphrase = for_restore(passphrase_file, file, home) if is_encrypted(file) else None
     from fedkg_coordinator import backup
     from fedkg_coordinator.home import Home
 
-    passphrase = for_restore(passphrase_file, file, home) if is_encrypted(file) else None
     if backup.restore(file, home / "coordinator", passphrase):
         note(f"Members stay approved, and jobs go on. Delete {file}, so that it is not used twice.")
         next_step(command(home, "coordinator run"))
@@ -154,7 +155,7 @@ def hand_over(
         backup.take_back(state)
         _after_holding(home)
         return
-    passphrase = for_backup(passphrase_file, home)
+    passphrase = for_backup(passphrase_file, home, "coordinator")
     settings = backup.hand_over(state, file, passphrase)
     note_backup(file, passphrase)
     _note_move(state)

@@ -25,6 +25,7 @@ from fedkg_cli.admin.connection import connect
 from fedkg_cli.admin.jobs import follow
 from fedkg_cli.display import note
 from fedkg_cli.federation import COORDINATOR, LocalFederation
+from fedkg_cli.forking import ForkingFederation, fork_server
 from fedkg_cli.options import as_flags
 from fedkg_cli.outcome import print_outcome, write_synthetic_data
 from fedkg_silo.gains import measured
@@ -45,10 +46,11 @@ def run_demo(
         files = silo_files(data)
         if len(files) < 2:
             raise InputError(f"a federation needs at least two silos, and {data / 'silos'} holds one")
-        with LocalFederation(
-            Path(scratch), threads=max(1, (os.cpu_count() or 1) // len(files))
-        ) as federation:
-            federation.start_coordinator()
+        threads = max(1, (os.cpu_count() or 1) // len(files))
+        with (
+            fork_server(task.slow_imports, threads=threads),
+            ForkingFederation(Path(scratch), threads=threads) as federation,
+        ):
             public = public_file(task, data)
             own = task.beside_public(public, options) if public else options
             tables = {name: task.read(path, own) for name, path in files.items()}
@@ -60,6 +62,7 @@ def run_demo(
                 name: ["--data", path, *as_flags(own.without_unused(tables[name].options))]
                 for name, path in files.items()
             }
+            federation.start_coordinator()
             _train(federation, request, sources, public, options)
             gains = _collect_models(federation, task, out)
         _conclude(federation, task, tables, gains, out, synthetic=synthetic)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 from fedkg.errors import FedkgError
 
@@ -17,15 +17,32 @@ COORDINATOR = ""
 """The coordinator's name among the silos' names, which are never empty."""
 
 
+class Process(Protocol):
+    """As much of `subprocess.Popen` as a federation uses."""
+
+    @property
+    def returncode(self) -> int | None: ...
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int | None: ...
+
+    def communicate(self) -> tuple[str, str]: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+    def kill(self) -> None: ...
+
+
 class LocalFederation:
     """Stops every process that it started when its `with` block ends, for whatever reason."""
 
     def __init__(self, folder: Path, *, threads: int = 1) -> None:
         self.folder = folder
-        self.services: dict[str, subprocess.Popen[str]] = {}
+        self.services: dict[str, Process] = {}
         self.metrics: dict[str, str] = {}
         self.fingerprints: dict[str, str] = {}
-        self._started: list[subprocess.Popen[str]] = []
+        self._started: list[Process] = []
         self._ports: set[int] = set()
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("FEDKG_")}
         self.environment = inherited | {"OMP_NUM_THREADS": str(threads), "FEDKG_WAIT_S": "120"}
@@ -54,24 +71,27 @@ class LocalFederation:
     def log(self, name: str) -> Path:
         return self.home(name) / "log.jsonl"
 
-    def program(self, name: str) -> list[str]:
-        return [sys.executable, "-m", "fedkg_cli"]
+    def arguments(self, name: str, words: Iterable[object]) -> list[str]:
+        return [*map(str, words), "--home", str(self.home(name))]
 
     def spawn(
         self, name: str, words: Iterable[object], *, output: int = subprocess.PIPE
     ) -> subprocess.Popen[str]:
-        command = [*self.program(name), *map(str, words), "--home", str(self.home(name))]
+        command = [sys.executable, "-m", "fedkg_cli", *self.arguments(name, words)]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=self.environment, text=True
         )
         self._started.append(process)
         return process
 
+    def begin_command(self, name: str, words: Iterable[object]) -> Process:
+        return self.spawn(name, words)
+
     def run_all(self, commands: Sequence[tuple[str, Iterable[object]]]) -> list[str]:
         """Runs commands, a few side by side, and gives what each printed."""
         printed = []
         for first in range(0, len(commands), 8):
-            for process in [self.spawn(name, words) for name, words in commands[first : first + 8]]:
+            for process in [self.begin_command(name, words) for name, words in commands[first : first + 8]]:
                 output, errors = process.communicate()
                 if process.returncode:
                     raise _failure(errors, process.returncode)
@@ -87,11 +107,11 @@ class LocalFederation:
             name, ["silo" if name else "coordinator", "run", "--metrics", address]
         )
 
-    def launch(self, name: str, words: Iterable[object]) -> subprocess.Popen[str]:
+    def launch(self, name: str, words: Iterable[object]) -> Process:
         with self.log(name).open("a") as log:
             return self.spawn(name, words, output=log.fileno())
 
-    def stop(self, name: str, how: signal.Signals = signal.SIGTERM) -> int:
+    def stop(self, name: str, how: signal.Signals = signal.SIGTERM) -> int | None:
         process = self.services.pop(name)
         process.send_signal(how)
         return process.wait()
@@ -116,8 +136,8 @@ class LocalFederation:
         """Raises if a service has ended, or if a job or a personal model has failed in it."""
         for name, process in self.services.items():
             who, text = name or "the coordinator", self.log(name).read_text(errors="replace")
-            if process.poll() is not None:
-                raise _failure(text or "it was killed", process.returncode, f"{who} stopped: ")
+            if (code := process.poll()) is not None:
+                raise _failure(text or "it was killed", code, f"{who} stopped: ")
             for line in text.splitlines():
                 with suppress(ValueError):
                     if (entry := json.loads(line))["event"].endswith("failed") and "exception" in entry:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedkg.errors import InputError
+from fedkg.errors import InputError, StateError
 from fedkg_cli.display import note, printable
 
 if TYPE_CHECKING:
@@ -27,18 +27,21 @@ PassphraseFile = Annotated[
 _KEY_FILE = "backup.key"
 
 
-def for_backup(file: Path | None, home: Path) -> "Passphrase":
+def for_backup(file: Path | None, home: Path, side: str) -> "Passphrase":
+    """Call it before the slow imports, since the key is derived meanwhile."""
     from fedkg.storage.archive import Passphrase
     from fedkg.storage.files import locked, write_private
 
+    if not (home / side).is_dir():
+        raise StateError(f"there is no {side} in {home / side} to back up")
     if (text := _given(file, confirm=True)) is not None:
-        return Passphrase(text)
+        return Passphrase(text).deriving()
     key_file = home / _KEY_FILE
     # Two first backups at once must not each make a key.
     with locked(home / "backup.lock"):
         if not key_file.exists():
             write_private(key_file, f"{secrets.token_urlsafe(32)}\n")
-    return Passphrase(_read(key_file), key_file)
+    return Passphrase(_read(key_file), key_file).deriving()
 
 
 def note_backup(backup: Path, passphrase: "Passphrase") -> None:
@@ -50,9 +53,16 @@ def note_backup(backup: Path, passphrase: "Passphrase") -> None:
 
 
 def for_restore(file: Path | None, backup: Path, home: Path) -> "Passphrase":
-    from fedkg.storage.archive import Passphrase, read_header
+    """As for `for_backup`."""
+    from fedkg.storage.archive import read_header
 
-    made_with = read_header(backup).key_file
+    header = read_header(backup)
+    return _found(file, backup, home, header.key_file).deriving(header.salt)
+
+
+def _found(file: Path | None, backup: Path, home: Path, made_with: Path | None) -> "Passphrase":
+    from fedkg.storage.archive import Passphrase
+
     if (text := _given(file, confirm=False)) is not None:
         return Passphrase(text)
     if made_with is None:

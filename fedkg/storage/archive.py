@@ -7,11 +7,13 @@ import io
 import json
 import os
 import tarfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 from fedkg.errors import InputError
 from fedkg.storage.database import Database
@@ -21,7 +23,7 @@ from fedkg_crypto.errors import SecurityError
 
 _MARK = b"fedkg encrypted backup 1\n"
 _MAX_HEADER_BYTES = 1 << 14
-_MIN_PASSPHRASE = 12
+_MIN_PASSPHRASE, _SALT_BYTES = 12, 16
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,27 @@ class Passphrase:
     text: str = field(repr=False)
     key_file: Path | None = None
     """Where it is kept, if it was generated. A backup records this, so that a restore can find it."""
+    ahead: tuple[bytes, Callable[[], bytes]] | None = field(default=None, repr=False)
+    """A salt, and a function that waits for its key."""
+
+    def deriving(self, salt: bytes | None = None) -> Self:
+        """Starts on the key for this salt, or a new one. scrypt holds the GIL, so it gets a process."""
+        salt = salt or os.urandom(_SALT_BYTES)
+        context = get_context("fork")
+        receiver, sender = context.Pipe(duplex=False)
+        with sender:
+            context.Process(target=lambda: sender.send_bytes(key_from(self.text, salt)), daemon=True).start()
+        return replace(self, ahead=(salt, cache(receiver.recv_bytes)))
+
+    def new_salt(self) -> bytes:
+        return self.ahead[0] if self.ahead else os.urandom(_SALT_BYTES)
+
+    def key(self, salt: bytes) -> bytes:
+        if self.ahead and self.ahead[0] == salt:
+            # If that process failed, the same work here says why.
+            with suppress(EOFError):
+                return self.ahead[1]()
+        return key_from(self.text, salt)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,13 +95,13 @@ class ArchiveFormat:
             raise InputError(f"a backup's passphrase needs at least {_MIN_PASSPHRASE} characters")
         if passphrase.key_file and passphrase.key_file.resolve() == path.resolve():
             raise InputError(f"{path} is the backups' key; give the backup another name")
-        salt, key_file = os.urandom(16), passphrase.key_file and str(passphrase.key_file.resolve())
+        salt, key_file = passphrase.new_salt(), passphrase.key_file and str(passphrase.key_file.resolve())
         fields = {"kind": self.kind, "version": self.version, "salt": salt.hex(), "key_file": key_file}
         header = _MARK + json.dumps(fields).encode() + b"\n"
         with replacing(path) as draft, draft.open("wb") as file:
             file.write(header)
             with (
-                encrypting(file, key_from(passphrase.text, salt), header) as stream,
+                encrypting(file, passphrase.key(salt), header) as stream,
                 tarfile.open(fileobj=stream, mode="w|") as tar,
             ):
                 yield Writer(tar)
@@ -93,7 +116,7 @@ class ArchiveFormat:
                 raise InputError(f"{path} has format {header.version}, and this fedkg reads {self.version}")
             try:
                 with (
-                    decrypting(file, key_from(passphrase.text, header.salt), header.raw) as stream,
+                    decrypting(file, passphrase.key(header.salt), header.raw) as stream,
                     tarfile.open(fileobj=stream, mode="r|") as tar,
                 ):
                     tar.extractall(folder, filter="data")

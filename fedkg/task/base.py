@@ -91,6 +91,8 @@ class Task(ABC, Generic[SettingsT, PublicT, TableT, ModelT]):
     column_kinds: Mapping[str, ColumnKind | None] = {}
     """Columns that `named_columns` gives as one kind only, or not at all. The rest are text or numbers."""
 
+    slow_imports: Sequence[str] = ()
+    """Libraries that its silos load late. `fedkg demo` loads them once for all of its processes."""
     curve_titles: Mapping[str, str] = {}
     """Plain words for the report's training curves, whose own titles are like "STAGE loss"."""
 

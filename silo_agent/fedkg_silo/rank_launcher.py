@@ -22,7 +22,7 @@ from fedkg.errors import FedkgError
 from fedkg_silo.rank_links import listen
 
 LOOPBACK = "127.0.0.1"
-_BACKEND = "fedkg"
+_BACKEND = "fedkg-ranks"
 _MACHINES, _MACHINE = "FEDKG_LAUNCHED_MACHINES", "FEDKG_LAUNCHED_MACHINE"
 
 
@@ -54,12 +54,23 @@ class Placement:
 
 class _NoRendezvous(StaticTCPRendezvous):
     def get_backend(self) -> str:
-        return _BACKEND
+        return self.run_id
 
     def next_rendezvous(self) -> rendezvous.RendezvousInfo:
         leader = rendezvous.RendezvousStoreInfo(self.master_addr, self.master_port)
         store = distributed.HashStore()  # type: ignore[attr-defined]
         return rendezvous.RendezvousInfo(store, 0, 1, leader)
+
+
+def without_rendezvous(
+    backend: str, machines: int = 1, machine: int = 0, leader: tuple[str, int] | None = None
+) -> rendezvous.RendezvousHandler:
+    """For a launcher in this process. The ranks that it starts then know their place."""
+    if leader is None:
+        with listen(LOOPBACK, 0) as free:
+            leader = free.getsockname()
+    os.environ.update({_MACHINES: str(machines), _MACHINE: str(machine)})
+    return _NoRendezvous(leader[0], leader[1], rank=0, world_size=1, run_id=backend, timeout=0)
 
 
 def launch(
@@ -70,12 +81,8 @@ def launch(
     leader: tuple[str, int] | None = None,
 ) -> int:
     """Runs `python *arguments` once for each of this machine's ranks, and gives the exit code."""
-    if leader is None:
-        with listen(LOOPBACK, 0) as free:
-            leader = free.getsockname()
-    handler = _NoRendezvous(leader[0], leader[1], rank=0, world_size=1, run_id=_BACKEND, timeout=0)
+    handler = without_rendezvous(_BACKEND, machines, machine, leader)
     rendezvous.rendezvous_handler_registry.register(_BACKEND, lambda _: handler)
-    os.environ.update({_MACHINES: str(machines), _MACHINE: str(machine)})
     with tempfile.TemporaryDirectory() as scratch:
         config = LaunchConfig(
             min_nodes=1,

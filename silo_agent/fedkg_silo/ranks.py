@@ -89,6 +89,9 @@ def _link(place: Placement, home: Path) -> list[rank_links.Link]:
         return [rank_links.connect(place.host, port or 0, key, place.rank, place.size)]
     with rank_links.listen(place.host, place.port or 0) as listener:
         if store:
+            logs.warning(
+                "torchrun listens on every interface; use `--rdzv-backend fedkg` or `silo run --ranks`"
+            )
             store.set(_PORT_KEY, str(listener.getsockname()[1]))
         logs.info("waiting for the other ranks", ranks=place.size, key=str(key))
         return rank_links.accept_all(listener, key, place.size)

@@ -48,7 +48,7 @@ def test_the_released_python_examples_run(released, run_manual, page):
 
 
 class Released(Federation):
-    launch = LocalFederation.launch
+    launch, begin_command = LocalFederation.launch, LocalFederation.begin_command
 
 
 @pytest.mark.operations

@@ -5,6 +5,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,6 +35,36 @@ def test_two_ranks_sum_to_what_one_process_does(federation, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", *options]
     subprocess.run([*torchrun, HERE / "ranks_sum.py", tmp_path], check=True, timeout=240)
     assert equal_sums(tmp_path) > 25
+
+
+PORTS_OF_RANK_AND_LAUNCHER = """
+import os, pathlib, sys
+from federations import listening_ports
+from fedkg_silo import ranks
+
+with ranks.joined(folder := pathlib.Path(sys.argv[1])) as rank:
+    (folder / f"ports-{rank}").write_text(str(listening_ports(os.getpid()) | listening_ports(os.getppid())))
+    if rank:
+        ranks.follow()
+"""
+
+
+@pytest.mark.promises
+def test_torchrun_with_fedkgs_backend_leaves_no_port_open(tmp_path):
+    # The entry point as the project declares it, whatever was installed.
+    declared = tomllib.loads((HERE.parents[1] / "pyproject.toml").read_text())["project"]["entry-points"]
+    (installed := tmp_path / "fedkg-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: fedkg\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text(
+        f"[torchrun.handlers]\nfedkg = {declared['torchrun.handlers']['fedkg']}"
+    )
+    (script := tmp_path / "rank.py").write_text(PORTS_OF_RANK_AND_LAUNCHER)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=fedkg"]
+    path = os.pathsep.join([str(tmp_path), str(HERE.parent), *sys.path])
+    subprocess.run(
+        [*torchrun, script, tmp_path], check=True, timeout=240, env=os.environ | {"PYTHONPATH": path}
+    )
+    assert [each.read_text() for each in tmp_path.glob("ports-*")] == ["set()"] * 2
 
 
 @pytest.mark.promises

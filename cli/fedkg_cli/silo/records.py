@@ -43,11 +43,11 @@ def budget(
 @app.command()
 def backup(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
     """Write the silo's keys, policy, ledger and shared models to one encrypted file. Safe while running."""
+    passphrase = for_backup(passphrase_file, home, "silo")
     from fedkg_silo.backup import back_up
     from fedkg_silo.home import Home
 
-    silo, passphrase = Home(home / "silo"), for_backup(passphrase_file, home)
-    back_up(silo, file, passphrase)
+    back_up(Home(home / "silo"), file, passphrase)
     note_backup(file, passphrase)
     next_step(f"fedkg silo restore {file} --passphrase-file FILE", "To use it, once this silo is gone")
 
@@ -55,9 +55,10 @@ def backup(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder 
 @app.command()
 def restore(file: Path, passphrase_file: PassphraseFile = None, home: HomeFolder = DEFAULT_HOME) -> None:
     """Rebuild a silo from a backup. Its peers then tell it what it has spent since."""
+    passphrase = for_restore(passphrase_file, file, home)
     from fedkg_silo import backup
 
-    for number in backup.restore(file, home / "silo", for_restore(passphrase_file, file, home)):
+    for number in backup.restore(file, home / "silo", passphrase):
         note(f"Job {number} was under way at the backup, and counts as wholly spent.")
     note("Restored. At its next job, the silo is charged for the jobs that it joined after the backup.")
     note("First repeat every `silo forget` and `silo trust --remove`, and every policy change, since then.")

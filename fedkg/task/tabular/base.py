@@ -39,6 +39,7 @@ class TabularTask(Task[Any, None, "RowTable", "TabularModel"]):
     """
 
     curve_titles: Mapping[str, str] = {"model loss": "shared model's loss"}
+    slow_imports = ("lightgbm",)
     unit = "one unit_id with all its rows (or one row, in a table without that column)"
     settings_class = TrainingSettings
     column_kinds: Mapping[str, ColumnKind | None] = {"unit_id": None}

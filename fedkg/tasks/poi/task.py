@@ -35,6 +35,7 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
     version = 2
     unit = "one user with all their check-ins in that silo"
     settings_class = PlaceSettings
+    slow_imports = ("opacus",)
     public_file = "catalog.csv"
     default_split = "region"
     read_options = (Option("preset", "a well-known file with no header.", choices=("foursquare", "snap")),)

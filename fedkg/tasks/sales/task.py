@@ -39,6 +39,7 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
     curve_titles: Mapping[str, str] = {"teacher loss": "shared model's loss"}
     unit = "one series (or the coarser unit that the silo names) with all its rows"
     settings_class = SalesSettings
+    slow_imports = ("opacus", "lightgbm")
     read_options = (
         Option("frequency", "the period of the sales. Finer rows are summed.", choices=get_args(Frequency)),
         Option("sum_from", "the period of the rows that --frequency sums.", choices=get_args(Frequency)[:3]),
