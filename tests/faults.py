@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 
 from fedkg.privacy.population import Population
+from fedkg.serving import server
 from fedkg.transport import client, pieces
 from fedkg.transport.client import Client
 from fedkg_coordinator import blobs, cohort, mailbox, runner, training
@@ -115,3 +116,7 @@ def deliver_some():
         deliver(self, ticket ^ 1, release)
 
     Client.deliver = partly
+
+
+def drain_at_once():
+    server._DRAIN_S = 0.1

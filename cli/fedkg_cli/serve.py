@@ -40,7 +40,6 @@ def serve(
         task = get_task(read_card(model).task)
 
         def opened(_: bool) -> server.Served:
-            table = None if history is None else task.read(history, options)
-            return server.Served(task, FixedModel(task, load(model), table))
+            return server.Served(task, FixedModel.opened(task, load(model), history, options))
 
         server.serve(opened, listen, token_file or made_token_file(home / "serve.token"), workers)

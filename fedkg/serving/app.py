@@ -22,7 +22,8 @@ from fedkg.serving.openapi import VERSION_HEADER, batch_types, describe
 from fedkg.serving.source import Loaded, Source, Unavailable
 from fedkg.task.base import Endpoint, Task
 
-_MAX_FAULTS = 10
+_MAX_FAULTS = 12
+_CELL_TYPES = ("float", "bool", "str", "constrained-str")
 Answers = Sequence[BaseModel]
 
 
@@ -73,7 +74,7 @@ def build_app(
 
         return docs_page(describe(task, None))
 
-    return Starlette(
+    app = Starlette(
         routes=[
             Route(endpoint.route, post_one, methods=["POST"]),
             Route(f"{endpoint.route}/batch", post_batch, methods=["POST"]),
@@ -89,15 +90,28 @@ def build_app(
             (InputError, Unavailable, HTTPException, ClientDisconnect, Exception), _failure
         ),
     )
+    # A redirect would name plain HTTP and this host, whatever proxy the caller and the token came through.
+    app.router.redirect_slashes = False
+    return app
 
 
 def _parse(kind: type[BaseModel], body: bytes) -> Any:
     try:
         return kind.model_validate_json(body)
     except ValidationError as error:
-        faults = error.errors(include_input=False, include_url=False)[:_MAX_FAULTS]
-        lines = (f"{'.'.join(map(str, ('body', *fault['loc'])))}: {fault['msg']}" for fault in faults)
+        causes: dict[tuple[str | int, ...], list[str]] = {}
+        for fault in error.errors(include_input=False, include_url=False)[:_MAX_FAULTS]:
+            place, cause = fault["loc"], fault["msg"].removeprefix("Value error, ")
+            # pydantic reports a cell once for each type that it might have had, and names that type last.
+            if len(place) > 2 and place[-1] in _CELL_TYPES and fault["type"] not in ("missing", "extra_forbidden"):
+                place = place[:-1]
+            causes.setdefault(place, []).append(cause)
+        lines = (f"{'.'.join(map(str, ('body', *place)))}: {_either(each)}" for place, each in causes.items())
         raise InputError("; ".join(lines)) from None
+
+
+def _either(causes: Sequence[str]) -> str:
+    return ", or ".join([causes[0], *(each.removeprefix("Input should be ") for each in causes[1:])])
 
 
 def _consistently(source: Source, work: Callable[[Loaded], Answers]) -> tuple[int, Answers]:

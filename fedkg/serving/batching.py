@@ -34,8 +34,10 @@ class Batcher(Generic[T]):
                     future.set_result(result)
 
     def _results(self, requests: Sequence[Any]) -> Sequence[T | Exception]:
-        """One caller's bad request must not fail the others."""
+        """One caller's bad request must neither fail the others nor have each answered alone."""
         try:
             return self._work(requests)
         except Exception as error:
-            return [error] if len(requests) == 1 else [self._results([each])[0] for each in requests]
+            if not (half := len(requests) // 2):
+                return [error]
+        return [*self._results(requests[:half]), *self._results(requests[half:])]

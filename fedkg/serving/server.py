@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from multiprocessing import connection, get_context, parent_process
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from prometheus_client import Metric
@@ -26,7 +27,8 @@ from fedkg.serving.source import Source
 from fedkg.task.base import Task
 from fedkg.transport.address import host_and_port
 
-_GRACE_S = 10
+# After a signal: for requests under way, which a caller might never finish sending, and for a worker.
+_DRAIN_S, _GRACE_S = 5, 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,13 @@ def serve(load: Callable[[bool], Served], address: str, token_file: Path, worker
         registry = new_registry(first)
         registry.register(AtScrape(served.metrics))
         app = build_app(served.task, served.source, token, registry, latency)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        # Left to choose, uvicorn takes httptools where that is installed, which has no limit on headers.
+        protocols: dict[str, Any] = {"http": "h11", "ws": "none"}
+        server = uvicorn.Server(
+            uvicorn.Config(
+                app, log_config=None, access_log=False, timeout_graceful_shutdown=_DRAIN_S, **protocols
+            )
+        )
         # Once it has stopped, uvicorn raises the signal again, which would end the process as killed.
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, server.handle_exit)

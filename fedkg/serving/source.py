@@ -2,9 +2,10 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from fedkg.errors import InputError
+from fedkg.tables.options import ReadOptions
 from fedkg.task.base import Task
 from fedkg.task.model import Model
 
@@ -34,6 +35,13 @@ class FixedModel:
     def __init__(self, task: Task, model: Model, table: Any | None) -> None:
         self._task, self._model, self._table = task, model, table
         self._erased, self._lock = 0, threading.Lock()
+
+    @classmethod
+    def opened(cls, task: Task, model: Model, history: Any | None, options: ReadOptions) -> Self:
+        if history is None:
+            return cls(task, model, None)
+        read = task.endpoint().read_history
+        return cls(task, model, read(model, history, options) if read else task.read(history, options))
 
     def get(self) -> Loaded:
         with self._lock:

@@ -62,6 +62,8 @@ class Endpoint(Generic[TableT, ModelT]):
     """Where this is false of a request, `answer` may be given None for the table."""
     answer_many: Callable[[ModelT, TableT, Sequence[Any]], Sequence[BaseModel]] | None = None
     """Gives what `answer` would for each, but faster. The server then also groups concurrent requests."""
+    read_history: Callable[[ModelT, Any, ReadOptions], TableT] | None = None
+    """Reads the table for `fedkg serve`, if the model has a say in how. By default `Task.read` does."""
     summary: str = "Answer one request."
     example: Callable[[ModelT | None], dict[str, Any]] = lambda model: {}
     """A request that this model answers without a table. With None it is public, and names no column."""

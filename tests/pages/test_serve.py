@@ -14,12 +14,15 @@ import pytest
 import uvicorn
 from jsonschema import Draft202012Validator
 
+import faults
 from federations import wait_for
+from fedkg.errors import InputError
 from fedkg.service.metrics import new_registry
 from fedkg.serving.app import build_app
 from fedkg.serving.batching import Batcher
 from fedkg.serving.latency import Latency
 from fedkg.serving.source import FixedModel, Loaded, Unavailable
+from fedkg.tables.options import ReadOptions
 from fedkg.task.registry import get_task
 from fedkg_silo import erasure, personal
 from lone_silo import Operator, Server, after_a_job, model_server, request_to, sample
@@ -116,7 +119,7 @@ def test_every_described_response_occurs_and_none_other(jobs, task):
             for path, body in (bodies | {"/health": None}).items():
                 assert call(path, body)[0] == status and "secret" not in call(path, body)[1]["detail"]
         assert call.seen == set(call.description["paths"][route]["post"]["responses"])
-        for path, status in ("/nowhere", 404), (route, 405):
+        for path, status in ("/nowhere", 404), (f"{route}/", 404), (route, 405):
             response, text = call.raw("GET", path)
             assert response.status == status
             call.validate(json.loads(text), {"$ref": "#/components/schemas/Error"})
@@ -149,6 +152,12 @@ def test_a_batch_keeps_its_order_names_its_bad_request_and_has_a_limit(jobs):
         assert "at most 1000" in call("/recommend/batch", {"requests": [{}] * 1001})[1]["detail"]
 
 
+def test_a_wrong_cell_is_named_once_with_all_that_it_could_be(jobs):
+    with serving("tabular", FixedModel(get_task("tabular"), jobs("tabular")[0].models["north"], None)) as call:
+        detail = call("/predict", {"rows": [{"float": [1]}]})[1]["detail"]
+    assert detail == "body.rows.0.float: Input should be a valid number, or a valid boolean, or a valid string"
+
+
 def test_a_request_that_needs_missing_histories_is_told_why(jobs):
     model = jobs("poi")[0].models["north"]
     source = SimpleNamespace(get=FixedModel(get_task("poi"), model, None).get)
@@ -157,6 +166,48 @@ def test_a_request_that_needs_missing_histories_is_told_why(jobs):
         assert status == 422 and "--history" in answer["detail"]
         source.get = lambda: Loaded(3, model, None, Unavailable("the file was rejected"))
         assert call("/recommend", {"user_id": "north-user-0"})[0] == call("/health")[0] == 503
+
+
+def test_a_history_file_is_read_as_the_model_reads_it(jobs, tmp_path):
+    model, rows = jobs("sales")[0].models["north"], ["series_id,date,sales,promo"]
+    rows += [f"new,2025-03-{day:02},{day % 5 + 1},0" for day in range(1, 29, 7)]
+    (file := tmp_path / "weeks.csv").write_text("\n".join(rows))
+    with pytest.raises(InputError, match="the model is for daily sales"):
+        FixedModel.opened(get_task("sales"), model, file, ReadOptions())
+    options = ReadOptions.parse({"frequency": "daily", "missing": "unknown"})
+    with serving("sales", FixedModel.opened(get_task("sales"), model, file, options)) as call:
+        served = [
+            row["forecast"] for row in call("/forecast", {"series_id": "new", "horizon": 3})[1]["forecasts"]
+        ]
+    assert served == pytest.approx(model.forecast(file, horizon=3, options=options).forecast)
+
+
+def test_a_forecast_counts_only_the_history_that_it_reads_and_refuses_far_dates(jobs):
+    def rows(*days, **more):
+        return [{"date": day, "columns": {"promo": 0}, **more} for day in days]
+
+    past = "2025-03-03", "2025-03-04"
+    with serving("sales", FixedModel(get_task("sales"), jobs("sales")[0].models["north"], None)) as call:
+
+        def ask(*days):
+            return call("/forecast", {"series_id": "new", "history": rows(*past, sales=5), "future": rows(*days)})
+
+        assert [ask(day)[1]["history_rows"] for day in (*past, "2025-03-05")] == [0, 1, 2]
+        assert ask(*past, "2025-03-05") == ask("2025-03-05")
+        assert ask("9999-12-31")[0] == ask("0001-01-01")[0] == 422
+
+
+def test_a_caller_who_never_finishes_a_request_does_not_keep_the_server_from_stopping(jobs, tmp_path):
+    with Operator(tmp_path) as operator:
+        operator.faults[""] = faults.drain_at_once
+        address, token = model_server(operator, jobs("statistics")[1] / "models/north")
+        with closing(http.client.HTTPConnection(address)) as stalled:
+            stalled.request(
+                "POST", "/statistics", "{", {"Authorization": f"Bearer {token}", "Content-Length": "9"}
+            )
+            assert request_to(address, "/health")[0] == 200
+            operator.services["serve"].terminate()
+            assert operator.services["serve"].wait(60) == 0
 
 
 def workers_of(process):
@@ -230,6 +281,8 @@ def test_concurrent_requests_go_together_and_a_bad_one_fails_alone():
     assert asyncio.run(ask(range(1, 71))) == [1 / number for number in range(1, 71)] and sizes == [64, 6]
     one, failure, half = asyncio.run(ask([1, 0, 2]))
     assert (one, half) == (1, 0.5) and isinstance(failure, ZeroDivisionError)
+    sizes.clear()
+    assert asyncio.run(ask(range(64)))[1:] == [1 / number for number in range(1, 64)] and len(sizes) == 13
 
 
 def test_a_silos_workers_each_load_its_model_and_leave_a_forgotten_user_out(tmp_path):

@@ -10,13 +10,14 @@ from pydantic import Field, StrictFloat, StrictInt, model_validator
 from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.tables.names import key, shown
-from fedkg.tables.options import Kind
+from fedkg.tables.options import Kind, ReadOptions
 from fedkg.tasks.sales.common.calendar import Array
 from fedkg.tasks.sales.data.missing import for_personal_use
 from fedkg.tasks.sales.data.table import SalesTable
 from fedkg.tasks.sales.personal.backtest import DEFAULT_ORIGINS, MAX_ORIGINS, Backtest
 from fedkg.tasks.sales.personal.model import SalesModel
 from fedkg.tasks.sales.personal.planning import MAX_SCENARIOS
+from fedkg.tasks.sales.personal.requests import without_past_dates
 from fedkg.tasks.sales.personal.results import MAX_QUANTILES, Forecast
 
 _MAX_ROWS, _MAX_ANSWERS = 2_000_000, 100_000  # Forecasts that one request may compute, and be sent.
@@ -24,7 +25,7 @@ Text = Annotated[str, Field(max_length=1000)]
 
 
 class FutureRow(Settings):
-    date: datetime.date
+    date: datetime.date = Field(ge=datetime.date(1901, 1, 1), le=datetime.date(2199, 12, 31))
     columns: dict[Text, StrictFloat | bool | Text | None] = Field(
         default_factory=dict, max_length=500, description="Further columns by name; null is a blank."
     )
@@ -97,7 +98,7 @@ class BacktestRow(Settings):
 
 class Response(Settings):
     series_id: str | None
-    history_rows: int = Field(description="0 for a new series, which gets the silo's typical sales.")
+    history_rows: int = Field(description="Rows before the first date asked for. With none, the silo's typical sales decide.")
     forecasts: list[ForecastRow] = Field(description="By date, each with an 80% interval.")
     backtest: list[BacktestRow] | None = None
 
@@ -110,6 +111,14 @@ def example(model: SalesModel | None) -> dict[str, Any]:
     rows = [{"date": str(day), "columns": dict.fromkeys(model.kinds if model else ())} for day in dates]
     history = [row | {"sales": sales} for row, sales in zip(rows, (120, 135), strict=False)]
     return {"series_id": "an-item", "history": history, "future": rows[2:]}
+
+
+def read_history(model: SalesModel, source: Any, options: ReadOptions) -> SalesTable:
+    """As `forecast` reads it. The silo may yet forget a whole store, so each series' unit is kept."""
+    if model.erasures and "unit" in model.erasures.columns:
+        columns = {"unit": model.erasures.columns["unit"]} | options.columns
+        options = options.model_copy(update={"columns": columns})
+    return model._read_history(source, options)
 
 
 def reads_table(request: Request) -> bool:
@@ -131,11 +140,11 @@ def answer(model: SalesModel, table: SalesTable, request: Request) -> Response:
     if request.backtest:
         scores = _scores(model.backtest_table(history, horizon, request.origins))
         return Response(series_id=name, history_rows=count, forecasts=[], backtest=scores)
-    future = (
-        _table(model, name or "", request.future)
-        if request.future
-        else model.following_rows(history, horizon)
-    )
+    if request.future:
+        future = without_past_dates(history, _table(model, name or "", request.future), {})
+        count -= int(np.count_nonzero(history.day >= future.day[0]))
+    else:
+        future = model.following_rows(history, horizon)
     result = model.forecast_tables(
         history,
         future,

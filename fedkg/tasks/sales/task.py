@@ -166,7 +166,7 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
         return trial(table, joined)
 
     def endpoint(self) -> Endpoint[SalesTable, SalesModel]:
-        from fedkg.tasks.sales.serving import Request, Response, answer, example, reads_table
+        from fedkg.tasks.sales.serving import Request, Response, answer, example, read_history, reads_table
 
         return Endpoint(
             route="/forecast",
@@ -174,6 +174,7 @@ class SalesForecast(Task[SalesSettings, None, "SalesTable", "SalesModel"]):
             response=Response,
             answer=answer,
             reads_table=reads_table,
+            read_history=read_history,
             summary="The coming sales of one series.",
             example=example,
         )

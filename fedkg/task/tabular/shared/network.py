@@ -24,8 +24,8 @@ from fedkg.task.units import Rows, Unit
 
 NETWORK = "network"
 _STEPS_PER_ROUND = 10
-# A unit keeps a sample of its rows for the stage, and a step reads some of those.
-_ROWS_KEPT, _ROWS_PER_STEP = 16, 4
+# Tuned. A unit keeps a sample of its rows for the stage.
+_ROWS_KEPT = 16
 _MAX_LOSS = 4.0
 _INFERENCE_ROWS = 4096
 _LOCAL_BATCH, _LOCAL_RATE = 64, 0.01
@@ -179,9 +179,12 @@ class NetworkTraining(Stage[_Encoder]):
 
 
 def _unit_losses(task: NetworkTask, module: nn.Module, batch: Batch) -> Tensor:
-    """The mean loss of some of each unit's rows. A single row is given twice, so that `.squeeze()` works."""
+    """The mean loss of each unit's rows, which repeat from a random start in place of the padding.
+
+    A single row is given twice, so that `.squeeze()` works.
+    """
     inputs, target, count = batch["inputs"], batch["target"], batch["count"]
-    offsets = torch.arange(2 if inputs.shape[1] == 1 else _ROWS_PER_STEP, device=count.device)
+    offsets = torch.arange(max(inputs.shape[1], 2), device=count.device)
     units = torch.arange(len(batch), device=count.device)[:, None]
     chosen = units, ((batch.uniform(1) * count).long() + offsets) % count
     losses = task.loss(module(inputs[chosen].flatten(0, 1)), target[chosen].flatten())

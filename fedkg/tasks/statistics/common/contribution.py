@@ -15,6 +15,7 @@ from fedkg.tasks.statistics.common.groups import Codes, bin_of
 from fedkg.tasks.statistics.config import Query
 
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
 
 ROUNDING = 1e-9
 
@@ -24,30 +25,42 @@ class Bounding:
     """A query's sizes, worked out once for all units."""
 
     query: Query
+    groups: int
     width: int
     bound: float
     edges: Floats
 
     @classmethod
     def of(cls, query: Query) -> Self:
-        return cls(query=query, width=query.width, bound=query.bound, edges=np.array(query.edges, np.float64))
+        return cls(
+            query=query,
+            groups=query.groups,
+            width=query.width,
+            bound=query.bound,
+            edges=np.array(query.edges, np.float64),
+        )
 
-    def contribution(self, group: Codes, value: Floats) -> tuple[Codes, Floats, bool]:
-        """One unit's cells, its total in each, and whether it was scaled down.
+    def contributions(
+        self, unit: Codes, group: Codes, value: Floats, units: int
+    ) -> tuple[Codes, Floats, Flags]:
+        """Each unit's cells in turn, its total in each, and for each unit whether it was scaled down.
 
         Rows in no group add zeros instead of being skipped, so that the work does not show who has any.
         """
-        cell, amount = self._by_row(group.clip(0).astype(np.int64), np.nan_to_num(value))
-        cells, position = np.unique(cell, return_inverse=True)
-        totals = np.bincount(position, (amount * (group >= 0)).ravel()).astype(np.float64)
+        counted, group, size = group >= 0, np.maximum(group, 0, dtype=np.int64), self.groups * self.width
+        cell, amount = self._by_row(group, np.where(np.isnan(value), 0, value))
+        pairs, totals = _summed(unit * size + cell, amount * counted)
+        owner, cells = np.divmod(pairs, size)
         if self.query.measure == "users":
-            totals = totals.clip(max=1)
-        measured = np.unique_counts(group[group >= 0]).counts if self.query.is_ratio else totals
-        norm = float(np.sqrt(np.square(measured).sum()))
+            totals = np.minimum(totals, 1)
+        measured_owner, measured = owner, totals
+        if self.query.is_ratio:
+            pairs, measured = _summed(unit * self.groups + group, counted)
+            measured_owner = pairs // self.groups
+        norms = np.sqrt(np.bincount(measured_owner, np.square(measured), units))
         # A unit that is exactly at the bound may be over it by a rounding error.
-        if norm <= self.bound * (1 + ROUNDING):
-            return cells, totals, False
-        return cells, totals * (self.bound / norm), True
+        scaled = norms > self.bound * (1 + ROUNDING)
+        return cells, totals * (self.bound / np.where(scaled, norms, self.bound))[owner], scaled
 
     def _by_row(self, group: Codes, value: Floats) -> tuple[Codes, Floats]:
         if not len(self.edges):
@@ -58,5 +71,11 @@ class Bounding:
         if self.query.measure == "mean":
             # Shared between the range's ends. The two add up to the row, so no count has to be released.
             upper = (value.clip(low, high) - low) / (high - low)
-            return np.concatenate([2 * group, 2 * group + 1]), np.array([1 - upper, upper])
+            return np.array([2 * group, 2 * group + 1]), np.array([1 - upper, upper])
         return group * self.width + bin_of(value, self.edges), np.ones(len(group))
+
+
+def _summed(keys: Codes, amounts: Floats | Flags) -> tuple[Codes, Floats]:
+    """Each key once, with its amounts added up in their order."""
+    distinct, position = np.unique(keys.ravel(), return_inverse=True)
+    return distinct, np.bincount(position, amounts.ravel()).astype(np.float64)

@@ -47,12 +47,12 @@ def exact(query: Query, number: int, grouped: Grouped) -> Floats:
 
 def bounded(query: Query, number: int, grouped: Grouped) -> tuple[Floats, float]:
     """The figures that these rows would give with no noise, and the share of units that are scaled down."""
-    bounding, summed, scaled = Bounding.of(query), np.zeros(query.groups * query.width), 0
-    for unit in replace(grouped, rows={name: grouped.rows[name] for name in row_names(number)}).units():
-        cells, totals, was_scaled = bounding.contribution(*unit.rows.values())
-        summed[cells] += totals
-        scaled += was_scaled
-    return interval_of(query, summed, 0).estimate, scaled / max(len(grouped.ids), 1)
+    group, value = map(grouped.rows.__getitem__, row_names(number))
+    cells, totals, scaled = Bounding.of(query).contributions(
+        grouped.unit.astype(np.int64), group, value, len(grouped.ids)
+    )
+    summed = np.bincount(cells, totals, query.groups * query.width).astype(np.float64)
+    return interval_of(query, summed, 0).estimate, int(scaled.sum()) / max(len(grouped.ids), 1)
 
 
 def exact_estimates(settings: StatisticsSettings, silos: Sequence[Grouped]) -> Estimates:

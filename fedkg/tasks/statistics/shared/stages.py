@@ -30,11 +30,12 @@ class Totals(Stage[Sequence[Slot]]):
     def encode(slots: Sequence[Slot], unit: Unit, rng: np.random.Generator) -> Inputs:
         index, value = [], []
         for number, slot in enumerate(slots):
-            cells, totals, scaled = slot.bounding.contribution(
-                *map(unit.rows.__getitem__, layout.row_names(number))
+            group, measured = map(unit.rows.__getitem__, layout.row_names(number))
+            cells, totals, scaled = slot.bounding.contributions(
+                np.zeros(len(group), np.int64), group, measured, 1
             )
             index += [slot.start + cells, np.array([slot.end])]
-            value += [slot.gain * totals, np.array([slot.scaled_gain * scaled])]
+            value += [slot.gain * totals, slot.scaled_gain * scaled]
         return {"index": np.concatenate(index), "value": np.concatenate(value)}
 
     def query(self, context: Context, state: State) -> Statistic:
