@@ -103,7 +103,11 @@ def _parse(kind: type[BaseModel], body: bytes) -> Any:
         for fault in error.errors(include_input=False, include_url=False)[:_MAX_FAULTS]:
             place, cause = fault["loc"], fault["msg"].removeprefix("Value error, ")
             # pydantic reports a cell once for each type that it might have had, and names that type last.
-            if len(place) > 2 and place[-1] in _CELL_TYPES and fault["type"] not in ("missing", "extra_forbidden"):
+            if (
+                len(place) > 2
+                and place[-1] in _CELL_TYPES
+                and fault["type"] not in ("missing", "extra_forbidden")
+            ):
                 place = place[:-1]
             causes.setdefault(place, []).append(cause)
         lines = (f"{'.'.join(map(str, ('body', *place)))}: {_either(each)}" for place, each in causes.items())

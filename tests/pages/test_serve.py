@@ -153,9 +153,13 @@ def test_a_batch_keeps_its_order_names_its_bad_request_and_has_a_limit(jobs):
 
 
 def test_a_wrong_cell_is_named_once_with_all_that_it_could_be(jobs):
-    with serving("tabular", FixedModel(get_task("tabular"), jobs("tabular")[0].models["north"], None)) as call:
+    with serving(
+        "tabular", FixedModel(get_task("tabular"), jobs("tabular")[0].models["north"], None)
+    ) as call:
         detail = call("/predict", {"rows": [{"float": [1]}]})[1]["detail"]
-    assert detail == "body.rows.0.float: Input should be a valid number, or a valid boolean, or a valid string"
+    assert (
+        detail == "body.rows.0.float: Input should be a valid number, or a valid boolean, or a valid string"
+    )
 
 
 def test_a_request_that_needs_missing_histories_is_told_why(jobs):
@@ -190,7 +194,9 @@ def test_a_forecast_counts_only_the_history_that_it_reads_and_refuses_far_dates(
     with serving("sales", FixedModel(get_task("sales"), jobs("sales")[0].models["north"], None)) as call:
 
         def ask(*days):
-            return call("/forecast", {"series_id": "new", "history": rows(*past, sales=5), "future": rows(*days)})
+            return call(
+                "/forecast", {"series_id": "new", "history": rows(*past, sales=5), "future": rows(*days)}
+            )
 
         assert [ask(day)[1]["history_rows"] for day in (*past, "2025-03-05")] == [0, 1, 2]
         assert ask(*past, "2025-03-05") == ask("2025-03-05")

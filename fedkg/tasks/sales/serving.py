@@ -98,7 +98,9 @@ class BacktestRow(Settings):
 
 class Response(Settings):
     series_id: str | None
-    history_rows: int = Field(description="Rows before the first date asked for. With none, the silo's typical sales decide.")
+    history_rows: int = Field(
+        description="Rows before the first date asked for. With none, the silo's typical sales decide."
+    )
     forecasts: list[ForecastRow] = Field(description="By date, each with an 80% interval.")
     backtest: list[BacktestRow] | None = None
 
