@@ -71,8 +71,9 @@ def attention(scale, *, head=48, depth=2, tokens=16):
 
 
 MODELS = {each.__name__: each for each in (dense, embedding, attention)}
-# The engine's constants were tuned on the first three alone.
 MODELS["deep"] = partial(dense, inputs=50, width=400, depth=7)
+# No constant of the engine was tuned on these.
+MODELS["wide"] = partial(dense, inputs=1000, width=600, depth=2)
 MODELS["long-embedding"] = partial(embedding, words=8000, width=128, tokens=100)
 MODELS["deep-attention"] = partial(attention, head=40, depth=3, tokens=24)
 

@@ -21,7 +21,7 @@ from fedkg.privacy.dropout import KeyedDropout
 from fedkg.privacy.factors import Factors
 
 # Tuned: below this many weights, the extra calls cost more than writing the gradient out.
-_MIN_WEIGHTS = 1 << 12
+_MIN_WEIGHTS = 1 << 10
 # Tuned: past this many rows, a bias's gradient is small beside the factors, and is written out.
 _MAX_ROWS_WITH_BIAS = 4
 
