@@ -26,7 +26,6 @@ import fedkg_silo
 from fedkg.task import split as splitter
 from fedkg.task.data_folder import silo_files
 from fedkg.task.registry import get_task
-from fedkg.tasks.poi.personal import synthesis
 from fedkg_cli.federation import COORDINATOR, LocalFederation
 from fedkg_silo.budget import budgets
 from fedkg_silo.home import Home
@@ -116,19 +115,15 @@ def poi_cases(folder, silo, size):
         folder / f"{rows}-requests.csv",
     )
 
-    def synthesize():
-        loaded = fedkg.load(model)
-        synthesis.sample(loaded.generator, loaded.catalog, users, 0)
-
     return [
         *table_cases("poi", history, size),
         (
             f"`recommend`, {size['asked']} requests, {rows:,} rows",
             command("recommend", model, "--history", history, "--requests", requests),
             lambda: fedkg.load(model).recommend(history, requests),
-            TORCH,
+            TABLES,
         ),
-        (f"`synthesize`, {users:,} users", command("synthesize", model, "--users", users), synthesize, TORCH),
+        (f"`synthesize`, {users:,} users", command("synthesize", model, "--users", users), None, TORCH),
     ]
 
 
@@ -151,7 +146,7 @@ def sales_cases(folder, silo, size):
     ]
 
 
-def silo_cases(home, fit, card, jobs):
+def silo_cases(home, model, jobs):
     """Gives the silo the records of so many finished jobs, each of 100 releases."""
     silo = Home(home / "silo")
     space = silo.id_space(silo.registry.now().dataset("sales"))
@@ -162,7 +157,7 @@ def silo_cases(home, fit, card, jobs):
             for step in range(100):
                 silo.journal.append(RELEASE, job=job.hex(), step=step, group=0, cost=0.0001)
         silo.ledger.close(job)
-        Versions(silo, "sales").promote(fit, card)
+        Versions(silo, "sales").promote(model, forgotten=0)
     after = f"after {jobs} job{'s' * (jobs > 1)}"
     budget, models = (command("silo", name, "--home", home) for name in ("budget", "models"))
     return [
@@ -175,12 +170,37 @@ def service_cases(federation, silo, catalog):
     def on(name, line, *more):
         return f"`{line}`", command(*line.split(), *more, "--home", federation.home(name)), None, NETWORK
 
+    def anew(line, *more):
+        """It is given a new name or folder each time."""
+        places = (federation.folder / f"{line.replace(' ', '-')}-{number}" for number in itertools.count())
+
+        def run():
+            place = next(places)
+            command(*line.split(), *(str(word).format(path=place, name=place.name) for word in more))()
+
+        return f"`{line}`", run, None, NETWORK
+
+    hub, key = federation.home(COORDINATOR), "--passphrase-file"
+    silo_backup, hub_backup = (federation.folder / name for name in ("silo.backup", "hub.backup"))
     return [
         *((f"`{line}`", command(*line.split()), None, NETWORK) for line in ("--help", "task list")),
-        *(on(COORDINATOR, f"admin {line}") for line in ("jobs", "silos", "audit", "submit sales")),
-        *(on(silo, f"silo {line}") for line in ("trust", "models", "audit", "budget --jobs", "budget")),
+        *(
+            on(COORDINATOR, f"admin {line}")
+            for line in ("jobs", "silos", "audit", "schedule", "submit sales")
+        ),
+        *(
+            on(silo, f"silo {line}")
+            for line in ("trust", "approve", "models", "audit", "budget --jobs", "budget")
+        ),
+        on(silo, "silo report --out", federation.folder / "report.html"),
         on(COORDINATOR, "admin submit poi --catalog", catalog),
-        on(silo, "silo backup", federation.folder / "backup"),
+        on(COORDINATOR, "coordinator status"),
+        anew("coordinator init", "--address=127.0.0.1:1", "--home={path}"),
+        anew("admin invite", "{name}", "--out={path}", "--home", hub),
+        on(silo, "silo backup", silo_backup),
+        on(COORDINATOR, "coordinator backup", hub_backup),
+        anew("silo restore", silo_backup, key, federation.home(silo) / "backup.key", "--home={path}"),
+        anew("coordinator restore", hub_backup, key, hub / "backup.key", "--home={path}"),
     ]
 
 
@@ -188,6 +208,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="count the caller's CPU time, not the wall's")
     parser.add_argument("--no-models", action="store_true", help="only the commands that need no model")
+    parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     clock = cpu_seconds if given.cpu else time.perf_counter
     # As pip does for an installed package, and did for the libraries.
@@ -200,7 +221,7 @@ def main():
         with LocalFederation(folder) as federation:
             federation.start_coordinator()
             federation.enrol({name: ["--data", folder / f"sales/data/silos/{shop}.csv"] for name in SIZES})
-            compare(service_cases(federation, "small", folder / "poi/data/catalog.csv"), 3, clock)
+            compare(service_cases(federation, "small", folder / "poi/data/catalog.csv"), given.repeats, clock)
         if given.no_models:
             return
         (district, _), (_, run) = (train(task, folder / task, settings[task]) for task in ("poi", "sales"))
@@ -208,11 +229,11 @@ def main():
             [
                 *poi_cases(folder / "poi", district, size),
                 *sales_cases(folder / "sales", shop, size),
-                *silo_cases(federation.home(name), run.fits[shop], run.cards[shop], size["jobs"]),
+                *silo_cases(federation.home(name), run.models[shop], size["jobs"]),
             ]
             for name, size in SIZES.items()
         ]
-        compare([case for pair in zip(*cases, strict=True) for case in pair], 3, clock)
+        compare([case for pair in zip(*cases, strict=True) for case in pair], given.repeats, clock)
 
 
 if __name__ == "__main__":
