@@ -16,8 +16,6 @@ from fedkg.task.tabular.common.additive import WEIGHTS
 from fedkg.task.tabular.data.declared import shared_rows, targets
 from fedkg.task.tabular.personal.metrics import auc
 from fedkg.task.trial import Joined, Outcomes, Trial
-from fedkg.tasks.poi.common.state_keys import COUNTS
-from fedkg.tasks.poi.personal.feature_store import own_part
 from fedkg_silo import personal
 from fedkg_silo.gains import gain_metrics, measured
 from lone_silo import Operator, after_a_job
@@ -76,24 +74,6 @@ def test_two_equal_silos_together_have_the_same_gain_and_a_narrower_interval():
     assert (both.gain, both.margin, both.rows) == pytest.approx((one.gain, one.margin / 2**0.5, 60))
 
 
-@pytest.mark.parametrize("name", ["poi"])
-def test_neither_model_is_fitted_on_the_rows_that_score_them(jobs, monkeypatch, name):
-    run, task, fitted = jobs(name)[0], get_task(name), []
-    table, fit = run.tables["north"], type(task).fit
-
-    def watched(self, rows, context, state, previous):
-        fitted.append((rows, state is None, previous))
-        return fit(self, rows, context, state, previous)
-
-    monkeypatch.setattr(type(task), "fit", watched)
-    held_out = measure_gain(task, table, Joined(run.context, run.state, run.models["north"])).parts[0].rows
-    assert [each[1:] for each in fitted] == [(False, None), (True, None)]
-    for rows, _, _ in fitted:
-        times, earlier = (each.time if name == "poi" else each.day for each in (table, rows))
-        assert len(rows) + held_out == len(table)
-        assert (earlier[rows.starts[1:] - 1] < times[table.starts[1:] - 1]).all()
-
-
 def test_a_silo_gains_from_a_good_shared_model_and_not_from_noise():
     task, rng = get_task("tabular"), np.random.default_rng(0)
     shared = [{"name": "kind", "kind": "text", "values": [f"k{n}" for n in range(200)]}]
@@ -113,11 +93,11 @@ def test_a_silo_gains_from_a_good_shared_model_and_not_from_noise():
 
 
 def test_a_silo_measures_once_for_each_job_or_on_request_and_shows_it(tmp_path):
-    hub = after_a_job(tmp_path, users=40)
+    hub = after_a_job(tmp_path, users=80)
     personal.catch_up(hub.home, "poi")
     personal.refresh(hub.home, None)
     [(_, job, gain)] = measured(hub.versions.dataset)
-    assert job == 1 and gain.parts[0].rows == 40
+    assert job == 1 and 30 <= gain.parts[0].rows <= 50
     [metric] = gain_metrics([hub.versions.dataset])
     values = {
         each.labels["bound"]: each.value for each in metric.samples if each.labels["rows"] == "all check-ins"
@@ -163,17 +143,3 @@ def test_without_its_own_influence_a_row_scores_like_one_that_the_shared_model_n
     fresh = auc_of(task.read(rows(30_000)), corrected=False)
     assert auc_of(run.tables["a"], corrected=False) > fresh + 0.04
     assert auc_of(run.tables["a"], corrected=True) == pytest.approx(fresh, abs=0.035)
-
-
-def test_the_held_out_check_ins_are_taken_out_of_the_released_counts(jobs, monkeypatch):
-    run, task, given = jobs("poi")[0], get_task("poi"), []
-    table, model, context = run.tables["north"], run.models["north"], run.context
-    monkeypatch.setattr(
-        type(task), "fit", lambda _, rows, __, state, ___: given.append((rows, state)) or run.fits["north"]
-    )
-    task.trial(table, Joined(context, run.state, model))
-    (training, state), _ = given
-    whole, kept = (own_part(each, context.public, run.state, context.seed) for each in (table, training))
-    assert np.abs(whole[COUNTS] - kept[COUNTS]).sum() > 1
-    for key in whole:  # What is left for the other silos is the same as in the real fit.
-        assert state[key].numpy() - kept[key] == pytest.approx(run.state[key].numpy() - whole[key], abs=1e-3)

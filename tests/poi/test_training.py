@@ -8,21 +8,27 @@ import torch
 import fedkg
 from fedkg import simulate
 from fedkg.engine.plan import lay_out
-from fedkg.tasks.poi.common import place_hours, state_keys
+from fedkg.task.registry import get_task
+from fedkg.task.trial import Joined
+from fedkg.tasks.poi.common import examples, place_profiles, state_keys
 from fedkg.tasks.poi.common.candidate_sampling import top_candidates
-from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES
-from fedkg.tasks.poi.common.scorer import SHARED, kl_divergence, prior_logits
+from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, CandidateSet
+from fedkg.tasks.poi.common.discovery_set import top_discoveries
+from fedkg.tasks.poi.common.history import History
+from fedkg.tasks.poi.common.scorer import SHARED, SHARED_DISCOVERY, cross_entropy, kl_divergence, prior_logits
 from fedkg.tasks.poi.common.user_features import USER_FEATURES
 from fedkg.tasks.poi.config import PlaceSettings
 from fedkg.tasks.poi.data.tables import read, units
 from fedkg.tasks.poi.personal import data_splits, fitting
+from fedkg.tasks.poi.personal.answering import Questions
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
-from fedkg.tasks.poi.personal.discovery_features import FEATURES, top_discoveries
+from fedkg.tasks.poi.personal.discovery_features import FEATURES
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
+from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 from fedkg.tasks.poi.personal.windows import latest_windows
-from fedkg.tasks.poi.shared import gkd, natural_gradient
+from fedkg.tasks.poi.shared import gkd, scorer_stages
 from fedkg.tasks.poi.shared.stages import initial_state, stages
 
 LATER = "2024-01-09T08:30:00Z"
@@ -91,11 +97,14 @@ def test_a_corrupted_shared_scorer_gets_no_weight(run, plain):
 
 
 def test_discovery_finds_the_landmarks_whatever_the_shared_scorer(run, plain):
-    table, scale = run.tables["west"], torch.randn(SHARED.size, generator=torch.Generator().manual_seed(0))
+    table, scale = (
+        run.tables["west"],
+        torch.randn(SHARED_DISCOVERY.size, generator=torch.Generator().manual_seed(0)),
+    )
     landmarks = np.flatnonzero(
         table.first_visits & np.isin(table.place_ids[table.place], ["000", "001", "002"])
     )
-    model = fitting.fit(table, plain, {**run.state, state_keys.WEIGHTS: 30 * scale}, None).model
+    model = fitting.fit(table, plain, {**run.state, state_keys.DISCOVERY_WEIGHTS: 30 * scale}, None).model
     assert model.ranker.discovery_blend.tolist() == [1, 0]
     for each in model, run.models["west"]:
         assert (each.ranks(table, landmarks, CandidateFilter(new_only=True)) <= 10).mean() > 0.8
@@ -118,35 +127,108 @@ def test_discovery_features_owe_nothing_to_the_users_own_or_anyones_later_visits
         seen.append(dict(zip(FEATURES, features.new[..., features.weight[0] > 0], strict=True)))
     for name in "log_gravity", "block_popularity", "district_popularity", "popularity_by_usual":
         assert seen[0][name] == pytest.approx(seen[1][name], abs=0.01), name
+    # The silo's mean context, which includes the user, is the centre of its profiles.
+    assert seen[0]["suits_the_hour"] == pytest.approx(seen[1]["suits_the_hour"], abs=0.05)
+    assert seen[1]["suits_the_hour"].std() > 0.2
     assert seen[1]["trend_of_days"].std() > 0.1
     assert seen[1]["trend_of_days"] == pytest.approx(seen[2]["trend_of_days"], abs=1e-4)
 
 
-def test_other_silos_hours_are_what_is_left_of_the_release(run, frames, catalog):
-    """Without noise, a silo that subtracts its own part is left with the others' exactly."""
-    step, tables = (
-        next(each for each in lay_out(stages(PlaceSettings())) if each.stage.name == "hours"),
-        run.tables,
-    )
-    prepared, rng = step.stage.prepare(run.context, run.state), np.random.default_rng(0)
-    sums = {name: np.zeros(place_hours.SIZE) for name in tables}
-    for name, table in tables.items():
-        for inputs in filter(
-            None, (step.stage.encode(prepared, unit, rng) for unit in units(table, run.context))
-        ):
+def exact_profiles(run, tables):
+    """The state, had the profiles of these tables' users been released without noise."""
+    stage = next(each for each in stages(PlaceSettings()) if each.name == "profiles")
+    prepared, total = stage.prepare(run.context, run.state), np.zeros(place_profiles.SIZE)
+    for unit in (unit for table in tables for unit in units(table, run.context)):
+        if inputs := stage.encode(prepared, unit, None):
             assert np.linalg.norm(inputs["value"]) < 1 + 1e-6
-            sums[name][inputs["index"]] += inputs["value"]
-    exact = {
-        state_keys.HOURS: torch.from_numpy(sum(sums.values())),
-        state_keys.HOURS_DEVIATION: torch.tensor(0.0),
-    }
-    found = FeatureStore.of(tables["east"], catalog, {**run.state, **exact}, 0).other_hours
-    assert found.visits.ravel() == pytest.approx(
-        (sums["west"] + sums["north"])[: found.visits.size], abs=1e-3
+            total[inputs["index"]] += inputs["value"]
+    return {**run.state, state_keys.PROFILES: torch.from_numpy(total)}
+
+
+def test_other_silos_profiles_are_what_is_left_of_the_release(run, catalog):
+    """A silo that subtracts its own part is left with the others' exactly."""
+    found = FeatureStore.of(run.tables["east"], catalog, exact_profiles(run, run.tables.values()), 0).profiles
+    _, others, _ = place_profiles.released(exact_profiles(run, [run.tables["west"], run.tables["north"]]))
+    sums = found.table[:-1, :-1] + found.table[:-1, -1:] * found.centre
+    assert sums / found.shrinkage[:-1, None] == pytest.approx(others[:, :-1], abs=1e-3)
+    # Cafes are visited at about 8:30, offices at 13:30 and bars at 20:30.
+    contexts = place_profiles.context_of(np.array([[8.5, 13.5, 20.5]]), np.ones((1, 3)), np.ones((1, 3)))
+    means = place_profiles.mean_contexts(found.at(found.place[None]))
+    suited = place_profiles.log_lifts(contexts - found.centre, means, place_profiles.HOUR)[0].argmax(0)
+    assert np.mean((suited == found.place % 3)[found.place > 2]) > 0.9
+
+
+def test_the_shared_network_sees_no_users_own_visits_in_the_profiles(run):
+    table, popular = run.tables["east"], place_profiles.popular_places(run.state)
+    (unit, *_), index = units(table, run.context), run.models["east"].feature_store.place_index
+    own = place_profiles.contribution(History.of_one(unit.rows, index.places), popular)
+    popularity = run.state[state_keys.POPULARITY].numpy()
+    # Only this user is in the release, so nothing is left without them.
+    state = exact_profiles(run, [table.select(table.user == 0)])
+    index = replace(index, profiles=place_profiles.Profiles.of(*place_profiles.released(state), popularity))
+    rows = index.profiles.at(popular[None], own)[0]
+    assert np.abs(rows[:, :-1] + rows[:, -1:] * index.profiles.centre).max() < 1e-5 < np.abs(own.values).max()
+    counted, uncounted = (
+        examples.discoveries_of_unit(unit.rows, index, 9, np.random.default_rng(0), counted=each).new
+        for each in (True, False)
     )
-    # Cafes are visited at about 8:30.
-    cafes = found.visits[[catalog.categories[kind] == "cafe" for kind in catalog.category[found.place]]]
-    assert cafes.sum(0).argmax() == 2
+    assert not counted.equal(uncounted)
+
+
+@pytest.mark.parametrize("scale", [-1e10, 1e-3, 1e10])
+def test_any_released_profiles_give_finite_scores(run, plain, scale):
+    values = scale * torch.randn(place_profiles.SIZE, generator=torch.Generator().manual_seed(0)).clamp(-1, 1)
+    state = {**run.state, state_keys.PROFILES: values, state_keys.PROFILES_DEVIATION: torch.tensor(0.0)}
+    table = run.tables["east"].select(run.tables["east"].user < 5)
+    model, rows = fitting.fit(table, plain, state, None).model, table.starts[1:] - 1
+    for new_only in False, True:
+        asked = Questions.at_rows(table, rows)
+        scores = model.answer(table, asked, 10, CandidateFilter(new_only=new_only)).score
+        assert len(scores) == 50 and ((scores > 0) & (scores <= 1)).all()
+
+
+def test_the_shared_network_for_discovery_learns(run, model):
+    rng, index = np.random.default_rng(0), model.feature_store.place_index
+    parts = (
+        examples.discoveries_of_unit(u.rows, index, 9, rng) for u in units(run.tables["east"], run.context)
+    )
+    found = examples.joined(list(filter(None, parts)))
+    before, after = (
+        cross_entropy(
+            prior_logits(found) + SHARED_DISCOVERY(state[state_keys.DISCOVERY_WEIGHTS], found), found.label
+        )
+        for state in (initial_state(run.context, None), run.state)
+    )
+    assert after.mean() < before.mean() - 0.02
+
+
+def test_no_model_of_the_trial_learns_from_or_is_chosen_on_its_check_ins(run, plain, monkeypatch):
+    table, learnt, features = run.tables["north"], [], CandidateSet.features
+
+    def watched(self):
+        learnt.extend(zip(self._users[self.owner], self.queries.hours.take(self.choice.rows), strict=True))
+        return features(self)
+
+    monkeypatch.setattr(CandidateSet, "features", watched)
+    monkeypatch.setattr(PlaceModel, "ranks", lambda _, __, rows, *___: np.ones(len(rows)))
+    monkeypatch.setattr(data_splits, "RESERVED_USERS", 0.9)
+    model = fitting.fit(table, plain, run.state, None).model
+    rows = get_task("poi").trial(table, Joined(plain, run.state, model)).parts[0].truth
+    asked = zip(
+        model.feature_store.numbers_of(table.users[table.user[rows]]), table.time[rows] / 3600, strict=True
+    )
+    assert len(rows) > 40 and len(learnt) > len(table) / 2 and set(learnt).isdisjoint(asked)
+
+
+def test_a_store_without_the_shared_track_is_that_of_a_fit_alone(run, model, catalog):
+    found, alone = (
+        model.feature_store.alone(),
+        FeatureStore.of(run.tables["east"], catalog, None, run.context.seed),
+    )
+    assert found.counts.popularity.tolist() == alone.counts.popularity.tolist()
+    assert found.counts.categories.tolist() == alone.counts.categories.tolist() and not len(
+        found.profiles.place
+    )
 
 
 def test_a_local_stgan_gives_pkd_synthetic_check_ins_to_try(run, monkeypatch):
@@ -185,10 +267,11 @@ def test_lost_steps_leave_a_usable_state(plain):
     assert all(state[name].shape == first[name].shape and state[name].isfinite().all() for name in first)
 
 
-def test_the_basis_whitens_and_gkd_moves_towards_the_teacher(run, model):
-    synthetic = gkd.synthetic_examples(run.state, model.catalog, model.feature_store.place_index, 0)
-    state = natural_gradient.with_basis(run.state, synthetic, 0)
-    stretch = state[natural_gradient.BASIS].norm(dim=0)
+def test_the_basis_whitens_and_gkd_moves_towards_the_teacher(run):
+    optimiser = scorer_stages.RECOMMENDER
+    synthetic = scorer_stages.synthetic_examples(run.context, run.state)[optimiser]
+    state = optimiser.with_basis(run.state, synthetic, 0)
+    stretch = state[optimiser.basis].norm(dim=0)
     assert stretch[0] > 5 * stretch[-1]
 
     teacher = SHARED.start(0)
@@ -196,7 +279,7 @@ def test_the_basis_whitens_and_gkd_moves_towards_the_teacher(run, model):
     before = kl_divergence(
         target, prior_logits(synthetic) + SHARED(state[state_keys.WEIGHTS], synthetic), 1
     ).mean()
-    tuned, loss = gkd.distil(state, teacher, synthetic, progress=1)
+    tuned, loss = gkd.distil(optimiser, state, teacher, synthetic, progress=1)
     assert loss < before and not tuned.equal(state[state_keys.WEIGHTS])
 
 
@@ -218,5 +301,5 @@ def test_alone_reads_one_silo_and_pooled_all(commuters, catalog_frame):
 def test_a_fit_stops_looking_for_examples_after_so_many_check_ins(run, model, monkeypatch):
     table = next(iter(run.tables.values()))
     monkeypatch.setattr(data_splits, "MAX_QUERIES", 1)
-    cases = data_splits.prepare(table, model.feature_store, np.random.default_rng(0)).cases
+    cases = data_splits.Splitter(table, model.feature_store, np.random.default_rng(0)).all_visits().cases
     assert 1 <= len(set(table.user[cases.row])) <= 2 < len(table.users)

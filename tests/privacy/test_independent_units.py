@@ -20,7 +20,7 @@ from fedkg.task.stage import Gradient, Statistic
 from fedkg.task.units import Unit
 from fedkg.tasks.poi.common import state_keys
 from fedkg.tasks.poi.common.scorer import SHARED
-from fedkg.tasks.poi.shared.natural_gradient import BASIS
+from fedkg.tasks.poi.shared.scorer_stages import RECOMMENDER
 from populations import Bins, population_of
 
 pytestmark = pytest.mark.promises
@@ -63,12 +63,17 @@ def test_weights_that_amplify_rounding_find_none_that_depends_on_other_units(exa
     """Hidden units that are all alike, and a basis that subtracts their gradients from each other."""
     (jobs, units), weights = example("poi"), torch.full([SHARED.size], 0.3)
     honest, step = jobs[1].start().for_silos.state, jobs[1].spec.steps[-1]
-    basis = torch.zeros_like(honest[BASIS])
+    basis = torch.zeros_like(honest[RECOMMENDER.basis])
     outputs = SHARED.layers(torch.arange(SHARED.size))[2][0]
     # Far beyond the state's bounds, so that this holds without them.
     basis[outputs[0], : len(outputs) - 1] = 2.0**40
     basis[outputs[1:], torch.arange(len(outputs) - 1)] = -(2.0**40)
-    state = {**honest, state_keys.WEIGHTS: weights, BASIS: basis, state_keys.UNITS: torch.tensor(10_000.0)}
+    state = {
+        **honest,
+        state_keys.WEIGHTS: weights,
+        RECOMMENDER.basis: basis,
+        state_keys.UNITS: torch.tensor(10_000.0),
+    }
     trial = Trial(job=jobs[1], steps=[(step, state)], secret=b"", cache_bytes=[0, 1 << 30], threads=[4, 1])
     effect = trial.effect(units, [1])
     assert effect.coupling == 0 and 0 < effect.move <= 1

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fedkg.errors import InputError
-from fedkg.tasks.poi.common import statistics
+from fedkg.tasks.poi.common import place_profiles, statistics
 from fedkg.tasks.poi.common.places import places_of
-from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY
+from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY, PROFILES, PROFILES_DEVIATION
 from fedkg.tasks.poi.personal import synthesis
 from fedkg.tasks.poi.report import fidelity
 from fedkg.tasks.poi.stgan import calibration, flows, homes, training
@@ -22,16 +22,18 @@ def small_pilots(monkeypatch):
     monkeypatch.setattr(calibration, "_PILOT_LENGTH", 16)
 
 
-def generator_with(values, deviation, town):
+def generator_with(values, deviation, town, changes={}):  # noqa: B006
     released = {
         flows.VALUES: torch.from_numpy(values).float(),
         flows.DEVIATION: torch.tensor(deviation),
         POPULARITY: torch.ones(len(town)),
         COUNTS: torch.zeros(statistics.size(places_of(town))),
         DEVIATION: torch.tensor(1.0),
+        PROFILES: torch.zeros(place_profiles.SIZE),
+        PROFILES_DEVIATION: torch.tensor(1.0),
         homes.LENGTH_SHARES: torch.eye(10)[4],
     }
-    state = synthesis.generator_state(training.untrained_state() | released)
+    state = synthesis.generator_state(training.untrained_state() | released | changes)
     synthesis.check_generator(state, town, "model")
     return state
 
@@ -51,10 +53,33 @@ def test_calibration_brings_flows_and_weekdays_towards_the_released_ones(town, r
     )
 
 
+def test_calibration_gives_a_landmark_its_share_of_visitors_and_its_hours(town):
+    popularity, profiles = (
+        torch.ones(len(town)),
+        torch.zeros(place_profiles.MAX_PLACES, place_profiles.COLUMNS),
+    )
+    popularity[:2] = len(town) / 15
+    # As if the first were visited at 9:00, and the second at 21:00.
+    contexts = place_profiles.context_of(np.array([9.0, 21.0]), np.ones(2), np.ones(2))
+    profiles[:2] = 50 * torch.from_numpy(np.column_stack([contexts, [0.5, 0.5]]))
+    changes = {POPULARITY: popularity, PROFILES: profiles.flatten()}
+    state = generator_with(np.full(flows.SIZE, 100.0), 1.0, town, changes)
+    misses, mornings = [], []
+    for make in synthesis.sample, synthesis.synthesize:
+        table = make(state, town, 600, 0)
+        table = table.select(table.first_visits)
+        place, hour = table.match(town), flows.hour_of_week(table.time, table.longitude) % 24
+        misses.append(abs(np.mean(place < 2) - float(popularity[:2].sum() / popularity.sum())))
+        mornings.append([np.mean((hour[place == each] > 3) & (hour[place == each] < 15)) for each in (0, 1)])
+    assert misses[1] < misses[0]
+    assert abs(np.subtract(*mornings[0])) < 0.15 < 0.3 < np.subtract(*mornings[1])
+
+
 @pytest.mark.parametrize("scale", [0, -1e10, 1e-3, 1e10])
 def test_any_released_flows_give_valid_histories(town, scale):
     values = scale * np.random.default_rng(0).normal(0.3, 1, flows.SIZE)
-    table = synthesis.synthesize(generator_with(values, 0.0, town), town, 5, 0)
+    profiles = {PROFILES: torch.from_numpy(np.resize(values, place_profiles.SIZE)).float()}
+    table = synthesis.synthesize(generator_with(values, 0.0, town, profiles), town, 5, 0)
     assert len(table.users) == 5 and (np.diff(table.time)[np.diff(table.user) == 0] > 0).all()
 
 

@@ -155,7 +155,7 @@ class NextPlace(Task[PlaceSettings, "Catalog", "CheckIns", "PlaceModel"]):
     def trial(self, table: CheckIns, joined: Joined) -> Trial:
         from fedkg.tasks.poi.report.trial import trial
 
-        return trial(self, table, joined)
+        return trial(table, joined)
 
     def endpoint(self) -> Endpoint[CheckIns, PlaceModel]:
         from fedkg.tasks.poi.serving import Request, Response, answer, answer_many, example, reads_table

@@ -3,31 +3,43 @@
 Nothing about a query depends on a check-in at or after its time.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from fedkg.tasks.poi.common.history import Array, History, Queries, along, compacted
+from fedkg.tasks.poi.common.place_profiles import Profiles
 from fedkg.tasks.poi.common.places import NEAREST, Places, Retriever
-from fedkg.tasks.poi.common.statistics import Contributions, PlaceCounts
+from fedkg.tasks.poi.common.statistics import ByUser, Contributions, PlaceCounts
 from fedkg.tasks.poi.common.user_features import F32, UserFeatures
 
-ALWAYS_RETRIEVED = 24
-"""How many of the most popular places are in every pool."""
-WIDE_ALWAYS_RETRIEVED, WIDE_NEAREST = 128, 24  # Tuned.
 ONE_VISITOR = 0.2
 """About what one user adds to a place's popularity."""
 _STEP_BITS = 10
 """Enough to number the distinct places of a history."""
 
 
+class Reach(NamedTuple):
+    """The size of a pool. The defaults are tuned."""
+
+    nearest: int = NEAREST
+    """Around each known place, at each level of popularity."""
+    popular: int = 24
+    """How many of the most popular places are in every pool."""
+
+
+USUAL_REACH = Reach()
+
+
 @dataclass(frozen=True)
 class PlaceIndex:
-    """The places, their counts, and the indexes that retrieval needs."""
+    """The places, their counts and profiles, and the indexes that retrieval needs."""
 
     places: Places
     counts: PlaceCounts
+    profiles: Profiles = field(default_factory=Profiles.none)
 
     @cached_property
     def retriever(self) -> Retriever:
@@ -65,23 +77,25 @@ class CandidatePool:
         place_index: PlaceIndex,
         *,
         own: Contributions | None = None,
+        own_profiles: ByUser | None = None,
         here: Array | None = None,
         also: Array | None = None,
         excluded: Array | None = None,
-        wide: bool = False,
+        reach: Reach = USUAL_REACH,
     ) -> None:
-        """`own` is the users' contribution to the counts, which is left out.
+        """`own` and `own_profiles` are the users' contributions to `place_index`, which are left out.
 
         `here` is where each user is, or NaN for their last place. `also` are further places for each user's
-        pool, and `excluded` those to keep out of it. Both are padded with -1. A `wide` pool is for discovery.
+        pool, and `excluded` those to keep out of it. Both are padded with -1.
         """
         self.history, self.queries, self.place_index, self.own = history, queries, place_index, own
+        self.own_profiles = own_profiles
         self.user = UserFeatures(history, queries)
         self.origin = along(history.position, self.user.last)
         """Where the user is at each query. [users, queries, 3]"""
         if here is not None:
             self.origin = np.where(np.isnan(here[:, None]), self.origin, here[:, None])
-        self.place, eligible = self._retrieve(also, excluded, wide)
+        self.place, eligible = self._retrieve(also, excluded, reach)
         """Each user's pool, in rising order, then padding: a place beyond the last. [users, pool]"""
         listed = np.minimum(self.place, len(place_index.places) - 1)
         self.position = place_index.places.position.take(listed, 0)
@@ -92,17 +106,16 @@ class CandidatePool:
         self.proposal = normalised(self._gravity() * eligible)
         """The proposal distribution over new places. [users, queries, pool]"""
 
-    def _retrieve(self, also: Array | None, excluded: Array | None, wide: bool) -> tuple[Array, Array]:
+    def _retrieve(self, also: Array | None, excluded: Array | None, reach: Reach) -> tuple[Array, Array]:
         """The pool, and which of it is eligible at each query: near a place known by then, yet unvisited."""
         history, retriever, beyond = self.history, self.place_index.retriever, len(self.place_index.places)
         (users, known), real = history.place.shape, history.real
-        nearest, popular = (WIDE_NEAREST, WIDE_ALWAYS_RETRIEVED) if wide else (NEAREST, ALWAYS_RETRIEVED)
-        found = retriever.around_places(history.place[real], history.position[real], nearest)
+        found = retriever.around_places(history.place[real], history.position[real], reach.nearest)
         # Each entry has a place in its high bits, and in its low ones how many places must be known by then.
         padding = beyond << _STEP_BITS
         around = np.full((users, known, found.shape[1]), padding)
         around[real] = (found.astype(np.int64) << _STEP_BITS) + np.nonzero(real)[1][:, None] + 1
-        always = np.tile(retriever.by_popularity[:popular], (users, 1))
+        always = np.tile(retriever.by_popularity[: reach.popular], (users, 1))
         if also is not None:
             always = np.hstack([always, np.where(also < 0, beyond, also)])
         entries = np.hstack([always << _STEP_BITS, around.reshape(users, -1)])

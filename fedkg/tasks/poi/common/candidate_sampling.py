@@ -12,10 +12,13 @@ SAMPLED_NEW = 10
 MAX_TARGETS = 128
 
 
-def is_target(history: History) -> Array:
+def is_target(history: History, *, first_visits: bool = False) -> Array:
     """The check-ins to predict: the latest ones that have an earlier check-in. [users, check-ins]"""
-    left = history.length[:, None] - np.arange(history.hours.shape[1])
+    check_ins = np.arange(history.hours.shape[1])
+    left = history.length[:, None] - check_ins
     marked: Array = (history.hours > history.hours[:, :1]) & (left > 0) & (left <= MAX_TARGETS)
+    if first_visits:
+        marked &= along(history.first, history.visit) == check_ins
     return marked
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedkg.tasks.poi.common.candidate_pool import ONE_VISITOR, CandidatePool, normalised, squared_km
 from fedkg.tasks.poi.common.history import Array, along, compacted
+from fedkg.tasks.poi.common.place_profiles import context_of
 from fedkg.tasks.poi.common.statistics import lifts
 from fedkg.tasks.poi.common.user_features import F32, QUERY_FEATURES, USER_FEATURES, evaluate, near
 
@@ -84,6 +85,14 @@ class CandidateSet:
         np.divide(_SQUARED_SCALES, kernels, out=kernels)
         kernels[..., range(self.known), range(self.known)] = 0
         return dict(zip(SCALES_KM, kernels, strict=True))
+
+    @cached_property
+    def released_profiles(self) -> Array:
+        return self.place_index.profiles.at(self.place, self.pool.own_profiles)
+
+    @cached_property
+    def query_context(self) -> Array:
+        return context_of(self.queries.clock, self.user.gap, self.queries.cut)
 
     def hourly_visit_share(self) -> Array:
         return normalised(self.user.weighted_visits("same_hour_and_day_type") + self.visit_share / 2)

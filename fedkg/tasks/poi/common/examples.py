@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkg.tasks.poi.common import place_profiles
 from fedkg.tasks.poi.common.candidate_pool import CandidatePool, PlaceIndex
 from fedkg.tasks.poi.common.candidate_sampling import is_target, sample, visited_columns
 from fedkg.tasks.poi.common.candidate_set import CandidateSet, Features
+from fedkg.tasks.poi.common.discovery_set import SHARED_REACH, DiscoverySet, sampled_discoveries
 from fedkg.tasks.poi.common.history import Array, History
 
 
@@ -66,12 +68,9 @@ def of_unit(
     rows: Mapping[str, Array], place_index: PlaceIndex, limit: int, rng: np.random.Generator
 ) -> Examples | None:
     """Up to `limit` examples from one user's rows and the public state alone."""
-    if rows["time"][0] == rows["time"][-1]:
+    if (drawn := _targets(rows, place_index, limit, rng, first_visits=False)) is None:
         return None
-    history = History.of_one(rows, place_index.places)
-    targets = np.sort(rng.permutation(np.flatnonzero(is_target(history)))[:limit])[None]
-    if not targets.size:
-        return None
+    history, targets = drawn
     pool = CandidatePool(history, history.queries_at(targets), place_index)
     known, new = visited_columns(pool, targets)
     usable = np.flatnonzero((known >= 0) | (new >= 0))
@@ -79,3 +78,40 @@ def of_unit(
         return None
     choice, label = sample(pool, usable, known[usable], new[usable], rng)
     return Examples.of(CandidateSet(pool, choice).features(), label)
+
+
+def discoveries_of_unit(
+    rows: Mapping[str, Array],
+    place_index: PlaceIndex,
+    limit: int,
+    rng: np.random.Generator,
+    *,
+    counted: bool = False,
+) -> Examples | None:
+    """As `of_unit`, for first visits. A user who was `counted` in the profiles is left out of them."""
+    if (drawn := _targets(rows, place_index, limit, rng, first_visits=True)) is None:
+        return None
+    history, targets = drawn
+    own = place_profiles.contribution(history, place_index.profiles.place) if counted else None
+    pool = CandidatePool(
+        history, history.queries_at(targets), place_index, own_profiles=own, reach=SHARED_REACH
+    )
+    choice, _ = sampled_discoveries(pool, np.arange(targets.size), visited_columns(pool, targets)[1], rng)
+    if not len(choice.rows):
+        return None
+    return Examples.of(DiscoverySet(pool, choice).features(), np.zeros_like(choice.rows))
+
+
+def _targets(
+    rows: Mapping[str, Array],
+    place_index: PlaceIndex,
+    limit: int,
+    rng: np.random.Generator,
+    *,
+    first_visits: bool,
+) -> tuple[History, Array] | None:
+    if rows["time"][0] == rows["time"][-1]:
+        return None
+    history = History.of_one(rows, place_index.places)
+    targets = np.sort(rng.permutation(np.flatnonzero(is_target(history, first_visits=first_visits)))[:limit])
+    return (history, targets[None]) if targets.size else None

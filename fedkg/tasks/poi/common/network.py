@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, CONTEXT_FEATURES, Features
+from fedkg.tasks.poi.common.discovery_set import DISCOVERY_FEATURES
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.user_features import F32, USER_FEATURES
 
@@ -26,7 +27,7 @@ class Architecture:
 
     known: int
     new: int
-    """The hidden layer's width in each network."""
+    """The hidden layer's width in each network. A network for discovery has none for known places."""
     extra: int = 0
     """How many features it reads beyond those of the shared track."""
 
@@ -37,7 +38,8 @@ class Architecture:
         return [
             shape
             for hidden, features in ((self.known, len(USER_FEATURES) + new), (self.new, new))
-            for shape in ((1 + hidden, features), (1 + hidden, 1 + len(CONTEXT_FEATURES)), (1, hidden))
+            for units in [hidden and 1 + hidden]
+            for shape in ((units, features), (units, 1 + len(CONTEXT_FEATURES)), (1, hidden))
         ]
 
     @property
@@ -50,6 +52,7 @@ class Architecture:
 
 
 SHARED_ARCHITECTURE = Architecture(known=12, new=6)
+SHARED_DISCOVERY_ARCHITECTURE = Architecture(known=0, new=10, extra=len(DISCOVERY_FEATURES))
 
 
 class Networks(NamedTuple):

@@ -4,6 +4,7 @@ It has no embedding of places, only features. With so few weights it learns unde
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -34,16 +35,20 @@ class Scorer:
         weights = 0.1 * torch.randn(self.size, generator=torch.Generator().manual_seed(seed))
         layers = self.layers(weights)
         for features, context, to_score in (layers[:3], layers[3:]):
-            features[0] = context[0] = 0
+            features[:1] = context[:1] = 0
             to_score[0, ::2], to_score[0, 1::2] = output, -output
         return weights
+
+    def linear(self, weights: Tensor, coefficients: Sequence[float]) -> Tensor:
+        """`weights` with these coefficients of new places' features in the skip connection."""
+        changed = weights.clone()
+        self.layers(changed)[3][0] = torch.tensor(coefficients)
+        return changed
 
     def widened(self, smaller: "Scorer", weights: Tensor, seed: int) -> Tensor:
         """Weights that reproduce the smaller scorer's logits, with further hidden units to train."""
         wide = self.start(seed)
-        # A scorer for discovery takes only the network for new places.
-        first = 0 if self.architecture.known else 3
-        for layer, small in zip(self.layers(wide)[first:], smaller.layers(weights)[first:], strict=True):
+        for layer, small in zip(self.layers(wide), smaller.layers(weights), strict=True):
             layer[: len(small)] = 0
             layer[: len(small), : small.shape[1]] = small
         return wide
@@ -51,22 +56,21 @@ class Scorer:
     def __call__(self, weights: Tensor, examples: Examples) -> Tensor:
         """The residual to add to each candidate's `prior_logits`.
 
-        Either `weights` is [size] and the examples are [queries, ...], or both have one more leading axis.
+        Either `weights` is [size] and the examples are [queries, ...], or both have one more leading axis,
+        along which the examples broadcast.
         """
         if weights.dim() == 1:
             return self(weights[None], examples.map(lambda tensor: tensor[None]))[0]
         context = functional.pad(examples.context, (1, 0), value=1.0)
         layers = self.layers(weights)
-        known = _network(examples.known, context, layers[:3])
-        return torch.cat([known, _network(examples.new, context, layers[3:])], -1)
-
-    def new_logits(self, weights: Tensor, examples: Examples) -> Tensor:
-        """The residual for new places alone, by several scorers: [scorers, queries, candidates]."""
-        context = functional.pad(examples.context, (1, 0), value=1.0)
-        return _network(examples.new[None], context[None], self.layers(weights)[3:])
+        new = _network(examples.new, context, layers[3:])
+        if not self.architecture.known:
+            return new
+        return torch.cat([_network(examples.known, context, layers[:3]), new], -1)
 
 
 SHARED = Scorer(network.SHARED_ARCHITECTURE)
+SHARED_DISCOVERY = Scorer(network.SHARED_DISCOVERY_ARCHITECTURE)
 
 
 def _network(features: Tensor, context: Tensor, layers: list[Tensor]) -> Tensor:

@@ -4,15 +4,17 @@ from fedkg.task.stage import State
 
 WEIGHTS = "recommender.weights"
 """The weights of `scorer.SHARED`."""
+DISCOVERY_WEIGHTS = "discovery.weights"
+"""The weights of `scorer.SHARED_DISCOVERY`."""
 POPULARITY = "popularity.places"
 """Each place's denoised count."""
 COUNTS = "counts.values"
 """The noisy sum of `statistics.contribution` over all users."""
 DEVIATION = "counts.deviation"
 """The standard deviation of the noise in each entry of `COUNTS`."""
-HOURS = "hours.values"
-"""The noisy sum of `place_hours.contribution` over all users."""
-HOURS_DEVIATION = "hours.deviation"
+PROFILES = "profiles.values"
+"""The noisy sum of `place_profiles.contribution` over all users."""
+PROFILES_DEVIATION = "profiles.deviation"
 UNITS = "counts.units"
 """The noisy number of users in all silos."""
 
@@ -21,5 +23,5 @@ UNITS = "counts.units"
 ENOUGH_USERS = 20_000
 
 
-def sample_rate(state: State) -> float:
-    return ENOUGH_USERS / max(float(state[UNITS]), ENOUGH_USERS)
+def sample_rate(state: State, enough: int = ENOUGH_USERS) -> float:
+    return enough / max(float(state[UNITS]), enough)

@@ -29,7 +29,7 @@ class UserFeatures:
         self.last = along(history.visit, before)
         """The place of the check-in before each query."""
         self.gap = (queries.hours - along(history.hours, before)).astype(F32)
-        self.hour, self.weekday = _on_circle(queries.clock), _weekday(queries.clock)
+        self.hour, self.weekday = on_circle(queries.clock), weekday_of(queries.clock)
         self.previous = np.hstack([np.full((users, 1), -1), history.visit[:, :-1]])
         """The place of the check-in before each check-in."""
         self.repeats = along(np.cumsum(history.visit == self.previous, axis=1), before)
@@ -76,10 +76,10 @@ class _Pairs:
         self.past = (self.lag > 0).astype(F32)
         self.recency = self.past / np.sqrt(1 + np.abs(self.lag) / 8)
         # Von Mises kernels on the time of day.
-        self.clock_cosine = user.hour @ _on_circle(history.clock).mT - 1
+        self.clock_cosine = user.hour @ on_circle(history.clock).mT - 1
         self.daypart = np.exp(2.5 * self.clock_cosine)
         self.hour = np.square(np.square(self.daypart))
-        today, then = user.weekday[..., None], _weekday(history.clock)[:, None]
+        today, then = user.weekday[..., None], weekday_of(history.clock)[:, None]
         self.weekday = self.past * (today == then)
         self.day_type = self.recency * ((today >= SATURDAY) == (then >= SATURDAY))
         log_gaps = np.log(np.diff(history.hours, prepend=-1e6) + 0.1).astype(F32)[:, None]
@@ -119,12 +119,12 @@ def near(distance: Array, width: float) -> Array:
     return closeness
 
 
-def _on_circle(clock: Array) -> Array:
+def on_circle(clock: Array) -> Array:
     angle = ((clock - 24 * np.floor(clock / 24)) * (np.pi / 12)).astype(F32)
     return np.stack([np.cos(angle), np.sin(angle)], -1)
 
 
-def _weekday(clock: Array) -> Array:
+def weekday_of(clock: Array) -> Array:
     weekday: Array = (np.floor((clock - DAY_START_HOUR) / 24).astype(np.int32) % 7).astype(np.int8)
     return weekday
 

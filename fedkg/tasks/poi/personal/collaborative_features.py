@@ -6,23 +6,24 @@ They read the whole silo, so only the personal scorer has them. Their tables are
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from scipy.sparse import csc_array
 
+from fedkg.tasks.poi.common import place_profiles
 from fedkg.tasks.poi.common.candidate_pool import CandidatePool
 from fedkg.tasks.poi.common.candidate_set import CandidateSet, Choice
 from fedkg.tasks.poi.common.history import Array, History, along
-from fedkg.tasks.poi.common.place_hours import position_in
-from fedkg.tasks.poi.common.statistics import COLUMNS, DAYPARTS, TRIED, lifts, summed, visit_patterns
+from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, lifts, summed, visit_patterns
 from fedkg.tasks.poi.common.user_features import F32, evaluate
 
 # A query reads at most this many visitors of one place, and moves from it.
 MAX_VISITORS = 32
 MAX_MOVES = 256
 _NONE = np.zeros(0, np.int32)
-_NO_ROWS = (_NONE, _NONE, np.zeros((0, COLUMNS), F32), _NONE, _NONE, _NONE, _NONE, np.zeros(0, F32))
+_NO_VISITS = _NONE, _NONE, np.zeros((0, COLUMNS), F32), _NONE, np.zeros((0, place_profiles.CONTEXT), F32)
+_NO_ROWS = (*_NO_VISITS, _NONE, _NONE, _NONE, np.zeros(0, F32))
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class InvertedIndex:
 
 @dataclass(frozen=True)
 class Visits:
-    """Two tables as columns: visits (`user` to `pattern`), and moves (`mover` to `move_weight`).
+    """Two tables as columns: visits (`user` to `context`), and moves (`mover` to `move_weight`).
 
     A visit is a user and a distinct place. A move is a transition between consecutive check-ins, stored once
     in each direction.
@@ -68,6 +69,8 @@ class Visits:
     pattern: Array
     first_hour: Array
     """The first whole hour since 1970 after the user's first visit."""
+    context: Array
+    """Of that visit, as in `place_profiles`."""
     mover: Array
     origin: Array
     destination: Array
@@ -77,21 +80,21 @@ class Visits:
     def of(cls, batches: Iterable[tuple[Array, History]]) -> Self:
         """Each batch has its users' numbers, and their histories."""
         rows = [(*_visits(*batch), *_moves(*batch)) for batch in batches]
-        user, place, pattern, hour, mover, *moves = (
+        user, place, pattern, hour, context, mover, *moves = (
             np.concatenate(each) for each in zip(_NO_ROWS, *rows, strict=True)
         )
         by_user, by_mover = np.argsort(user, kind="stable"), np.argsort(mover, kind="stable")
         return cls(
-            *(each[by_user] for each in (user, place, pattern, hour)),
+            *(each[by_user] for each in (user, place, pattern, hour, context)),
             *(each[by_mover] for each in (mover, *moves)),
         )
 
     def of_users(self, kept: Array) -> "Visits":
         """The rows of the users for whom `kept` is true, who are numbered afresh."""
         number, visit, move = _renumbered(kept), kept[self.user], kept[self.mover]
-        visits = number[self.user[visit]], self.place[visit], self.pattern[visit], self.first_hour[visit]
+        visits = self.place[visit], self.pattern[visit], self.first_hour[visit], self.context[visit]
         moves = number[self.mover[move]], self.origin[move], self.destination[move], self.move_weight[move]
-        return Visits(*visits, *moves)
+        return Visits(number[self.user[visit]], *visits, *moves)
 
     def with_places(self, kept: Array) -> Self:
         """The same rows, once only the places for which `kept` is true have numbers."""
@@ -108,7 +111,8 @@ def _renumbered(kept: Array) -> Array:
 def _visits(users: Array, history: History) -> tuple[Array, ...]:
     user, place = users[np.nonzero(history.real)[0]], history.place[history.real]
     hour = np.floor(along(history.hours, history.first * history.real)[history.real]) + 1
-    return user.astype(np.int32), place.astype(np.int32), visit_patterns(history), hour.astype(np.int32)
+    pattern, context = visit_patterns(history), place_profiles.first_visit_contexts(history)
+    return user.astype(np.int32), place.astype(np.int32), pattern, hour.astype(np.int32), context
 
 
 def _moves(users: Array, history: History) -> tuple[Array, ...]:
@@ -126,35 +130,35 @@ def _moves(users: Array, history: History) -> tuple[Array, ...]:
     return users[user].astype(np.int32), origin, destination, weight
 
 
-class OtherHours(NamedTuple):
-    """Other silos' visits by part of the day, at the places whose hours were released."""
-
-    place: Array
-    visits: Array
-
-    @classmethod
-    def none(cls) -> Self:
-        return cls(_NONE, np.zeros((0, DAYPARTS), F32))
-
-
 class VisitIndex:
     """Visits, indexed by user and by place. The user -1 is someone whom it does not hold."""
 
-    def __init__(self, visits: Visits, other_hours: OtherHours, places: int) -> None:
+    def __init__(self, visits: Visits, places: int) -> None:
         self.visits, self.places = visits, places
         self.by_user = InvertedIndex.of(visits.user, int(visits.user.max(initial=0)) + 1)
         self.places_of = InvertedIndex(self.by_user.starts, visits.place[self.by_user.rows].astype(np.intp))
         self.by_place = InvertedIndex.of(visits.place, places, MAX_VISITORS)
         self.by_origin = InvertedIndex.of(visits.origin, places, MAX_MOVES)
         self.patterns = summed(visits.place, visits.pattern, places + 1).astype(F32)
-        self.hours_row = position_in(other_hours.place, np.append(np.arange(places), -1)).astype(np.int16)
-        self.other_hours = np.pad(other_hours.visits, ((0, 1), (0, COLUMNS - DAYPARTS)))
         self.user_norm = np.bincount(visits.user).astype(F32) ** 0.25
 
     def of_users(self, users: Array) -> tuple[Array, Array, Array]:
         """For each place of each user: the position in `users`, the place, and its `visit_patterns`."""
         which, rows = self.by_user.find(users)
         return which, self.visits.place[rows], self.visits.pattern[rows]
+
+    @cached_property
+    def mean_context(self) -> Array:
+        mean: Array = self.visits.context.sum(0) / max(len(self.visits.context), 1)
+        return mean
+
+    def profile_rows(self, rows: Array | slice) -> Array:
+        """What each of these visits adds to its place's profile."""
+        return np.pad(self.visits.context[rows] - self.mean_context, ((0, 0), (0, 1)), constant_values=1)
+
+    @cached_property
+    def profiles(self) -> Array:
+        return summed(self.visits.place, self.profile_rows(slice(None)), self.places + 1).astype(F32)
 
     @cached_property
     def _by_hour(self) -> tuple[Array, Array]:
@@ -195,16 +199,24 @@ class CollaborativeSet(CandidateSet):
         self._cell_of[:, 0] = 0
         self._cell = self._cells_of(everyone, self.place)
 
-        user, place, pattern = index.of_users(users)
-        own = np.zeros((self._cell_count, COLUMNS), F32)
-        own[self._cells_of(user, place)] = pattern
-        patterns = np.maximum(index.patterns.take(self.place, 0) - own.take(self._cell, 0), 0)
+        user, self.own_rows = index.by_user.find(users)
+        self._own_cells = self._cells_of(user, index.visits.place[self.own_rows])
+        patterns = np.maximum(self.without_user(index.patterns, index.visits.pattern[self.own_rows]), 0)
         self.visitors = 2 * patterns[..., TRIED]
         self.hourly_lift, self.revisit_lift = lifts(
             patterns, self.place_index.counts.average, 2, self.queries.clock
         )
-        elsewhere = index.other_hours.take(index.hours_row[self.place], 0)
-        self.hourly_lift *= lifts(elsewhere, self.place_index.counts.average, 3, self.queries.clock)[0]
+        if len(self.place_index.profiles.place):
+            context = self.query_context - self.place_index.profiles.centre
+            means = place_profiles.mean_contexts(self.released_profiles)
+            self.hourly_lift *= np.exp(place_profiles.log_lifts(context, means, place_profiles.HOUR) / 2)
+
+    def without_user(self, sums: Array, own: Array) -> Array:
+        """The slots' rows of a table of sums by place, less the user's part. `own` is by `own_rows`."""
+        parts = np.zeros((self._cell_count, sums.shape[1]), F32)
+        parts[self._own_cells] = own
+        others: Array = sums.take(self.place, 0) - parts.take(self._cell, 0)
+        return others
 
     def _cells_of(self, user: Array, place: Array) -> Array:
         cells: Array = self._cell_of.take(user * self._cell_of.shape[1] + self._column_of.take(place))

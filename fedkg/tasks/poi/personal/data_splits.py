@@ -1,17 +1,22 @@
-"""Splits a silo's check-ins by time: the earlier ones to train on, and each user's latest to validate on."""
+"""Splits a silo's check-ins by time: the earlier ones to train on, and each user's latest to validate on.
 
+A fit with a shared track also reserves some of the latest for measuring the gain from joining. It neither
+learns from those nor chooses anything by them.
+"""
+
+import zlib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from fedkg.tasks.poi.common.candidate_pool import CandidatePool
+from fedkg.tasks.poi.common.candidate_pool import USUAL_REACH, CandidatePool
 from fedkg.tasks.poi.common.candidate_sampling import MAX_TARGETS, is_target, of_rows, sample, visited_columns
+from fedkg.tasks.poi.common.discovery_set import REACH, sampled_discoveries
 from fedkg.tasks.poi.common.examples import Examples, joined
 from fedkg.tasks.poi.common.history import Array, along, compacted
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal.discovery_features import sampled_discoveries
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.windows import latest_windows
 
@@ -20,6 +25,8 @@ MAX_EXAMPLES = 200_000
 MAX_QUERIES = 2 * MAX_EXAMPLES
 MAX_RANKED = 1_500
 HELD_OUT = 0.1
+RESERVED_USERS, MAX_RESERVED, MAX_RESERVED_A_USER = 0.5, 2_000, 10
+_NO_ROWS = np.zeros(0, int)
 
 
 class ValidationCases(NamedTuple):
@@ -49,89 +56,109 @@ class _Targets(NamedTuple):
     new: Array
     """As from `visited_columns`."""
     late: Array
+    reserved: Array
     table_row: Array
 
 
-def prepare(
-    table: CheckIns, store: FeatureStore, rng: np.random.Generator, share: float = HELD_OUT
-) -> DataSplits:
-    """Holds out the latest `share` of each user's check-ins."""
-    training, held_out = [], []
-    cases = [ValidationCases(np.zeros(0, int), np.zeros(0, bool), np.zeros(0))]
-    parts = _random_users(table, rng)
-    for some in parts:
-        for users, pool, rows, known, new, late, table_row in _targets(table, store, some, share):
-            usable = (known >= 0) | (new >= 0)
+def reserved_rows(table: CheckIns, store: FeatureStore) -> Array:
+    """The latest tenth, and at least one, of the check-ins of some users who have two or more.
+
+    A hash of the id picks the users, so that an earlier model, which may teach this one, reserved theirs too.
+    Only those in the store count, since only they can be left out of the released counts.
+    """
+    lengths = np.diff(table.starts)
+    draw = np.array([zlib.crc32(user.encode(errors="replace")) for user in table.users]) / 2**32
+    chosen = (lengths > 1) & (draw < RESERVED_USERS) & (store.numbers_of(table.users) >= 0)
+    counts, order = chosen * (lengths // 10).clip(1, MAX_RESERVED_A_USER), np.argsort(draw, kind="stable")
+    counts[order[counts[order].cumsum() > MAX_RESERVED]] = 0
+    return np.flatnonzero(np.arange(len(table)) >= (table.starts[1:] - counts)[table.user])
+
+
+@dataclass(frozen=True)
+class Splitter:
+    table: CheckIns
+    store: FeatureStore
+    rng: np.random.Generator
+    held_out: float = HELD_OUT
+    """The latest share of each user's check-ins."""
+    reserved: Array = field(default_factory=lambda: _NO_ROWS)
+    """Rows of the table that make no example."""
+    sampled: float = 1.0
+    """The share of users to read."""
+
+    def all_visits(self) -> DataSplits:
+        training: list[Examples] = []
+        held_out: list[Examples] = []
+        cases = [ValidationCases(_NO_ROWS, np.zeros(0, bool), np.zeros(0))]
+        parts = self._random_users()
+        for users, pool, rows, known, new, late, reserved, table_row in self._targets(parts, training):
+            usable = ((known >= 0) | (new >= 0)) & ~reserved
             if usable.any():
-                choice, label = sample(pool, rows[usable], known[usable], new[usable], rng)
-                drawn = Examples.of(store.candidates(users, pool, choice).features(), label)
+                choice, label = sample(pool, rows[usable], known[usable], new[usable], self.rng)
+                drawn = Examples.of(self.store.candidates(users, pool, choice).features(), label)
                 training.append(drawn.where(~late[usable]))
                 held_out.append(drawn.where(late[usable]))
-            cases.append(
-                ValidationCases(
-                    table_row[late], known[late] < 0, _most_visited_ranks(pool, rows[late], known[late])
-                )
-            )
-        if sum(map(len, training)) >= MAX_EXAMPLES:
-            break
-    return DataSplits(
-        joined(training), joined(held_out), _of_first_users(cases, table, np.concatenate(parts))
-    )
+            most_visited = _most_visited_ranks(pool, rows[late], known[late])
+            cases.append(ValidationCases(table_row[late], known[late] < 0, most_visited))
+        first_cases = _of_first_users(cases, self.table, np.concatenate(parts))
+        return DataSplits(joined(training), joined(held_out), first_cases)
 
-
-def for_discovery(
-    table: CheckIns, store: FeatureStore, rng: np.random.Generator
-) -> tuple[Examples | None, Examples | None]:
-    """The same split's first visits, to train on and held out."""
-    training, held_out = [], []
-    for some in _random_users(table, rng):
-        for users, pool, rows, _, new, late, _ in _targets(table, store, some, HELD_OUT, first_visits=True):
-            if not (retrieved := new >= 0).any():
-                continue
-            choice, usable = sampled_discoveries(pool, rows[retrieved], new[retrieved], rng)
+    def first_visits(self) -> tuple[Examples | None, Examples | None]:
+        """For discovery: those to train on, and those held out."""
+        training: list[Examples] = []
+        held_out: list[Examples] = []
+        for each in self._targets(self._random_users(), training, first_visits=True):
+            visited = np.where(each.reserved, -1, each.new)
+            choice, usable = sampled_discoveries(each.pool, each.rows, visited, self.rng)
             if usable.any():
-                drawn = Examples.of(
-                    store.discoveries(users, pool, choice).features(), np.zeros_like(choice.rows)
-                )
-                training.append(drawn.where(~late[retrieved][usable]))
-                held_out.append(drawn.where(late[retrieved][usable]))
-        if sum(map(len, training)) >= MAX_EXAMPLES:
-            break
-    return joined(training), joined(held_out)
+                features = self.store.discoveries(each.users, each.pool, choice).features()
+                drawn = Examples.of(features, np.zeros_like(choice.rows))
+                training.append(drawn.where(~each.late[usable]))
+                held_out.append(drawn.where(each.late[usable]))
+        return joined(training), joined(held_out)
 
+    def _random_users(self) -> list[Array]:
+        """Users with about `MAX_QUERIES` targets, in ten random parts. Within a part, batches go by size."""
+        lengths = np.diff(self.table.starts)
+        order = self.rng.permutation(np.flatnonzero(lengths > 1))
+        targets = np.cumsum(np.minimum(lengths[order] - 1, MAX_TARGETS))
+        most = self.sampled * min(MAX_QUERIES, targets.max(initial=0))
+        ends = np.searchsorted(targets, np.minimum(np.linspace(0, MAX_QUERIES, 11)[1:], most)) + 1
+        return np.split(order, ends)[:-1]
 
-def _random_users(table: CheckIns, rng: np.random.Generator) -> list[Array]:
-    """Users with about `MAX_QUERIES` targets, in ten random parts. Within a part, batches go by size."""
-    order = rng.permutation(np.flatnonzero(np.diff(table.starts) > 1))
-    targets = np.cumsum(np.minimum(np.diff(table.starts)[order] - 1, MAX_TARGETS))
-    return np.split(order, np.searchsorted(targets, np.linspace(0, MAX_QUERIES, 11)[1:]) + 1)[:-1]
+    def _targets(
+        self, parts: list[Array], training: list[Examples], *, first_visits: bool = False
+    ) -> Iterator[_Targets]:
+        """It stops after the part in which the caller's `training` examples have become enough."""
+        for users in parts:
+            yield from self._targets_of(users, first_visits=first_visits)
+            if sum(map(len, training)) >= self.sampled * MAX_EXAMPLES:
+                return
 
-
-def _targets(
-    table: CheckIns, store: FeatureStore, users: Array, share: float, *, first_visits: bool = False
-) -> Iterator[_Targets]:
-    windows = latest_windows(table, users)
-    windows = replace(windows, count=np.minimum(windows.end - windows.begin - 1, MAX_TARGETS))
-    # Where all of a window's check-ins share one second, none follows another.
-    timed = np.flatnonzero(table.time[windows.begin] < table.time[windows.end - 1])
-    users, windows = users[timed], windows[timed]
-    for some in windows.batches(table, scale=2):
-        history, numbers = (
-            windows.history(table, store.own_places, some),
-            store.numbers_of(table.users[users[some]]),
-        )
-        marked, check_ins = is_target(history), np.arange(history.visit.shape[1])
-        if first_visits:
-            marked &= along(history.first, history.visit) == check_ins
-        targets = compacted(np.broadcast_to(check_ins, marked.shape), marked, -1)
-        rows, targets = (
-            np.flatnonzero(targets >= 0),
-            np.where(targets < 0, history.length[:, None] - 1, targets),
-        )
-        pool = store.pool(numbers, history, history.queries_at(targets), wide=first_visits)
-        late = targets >= history.length[:, None] * (1 - share) - 0.5
-        columns = *visited_columns(pool, targets), late, windows.begin[some, None] + targets
-        yield _Targets(numbers, pool, rows, *(column.take(rows) for column in columns))
+    def _targets_of(self, users: Array, *, first_visits: bool) -> Iterator[_Targets]:
+        table, store = self.table, self.store
+        windows = latest_windows(table, users)
+        windows = replace(windows, count=np.minimum(windows.end - windows.begin - 1, MAX_TARGETS))
+        # Where all of a window's check-ins share one second, none follows another.
+        timed = np.flatnonzero(table.time[windows.begin] < table.time[windows.end - 1])
+        users, windows = users[timed], windows[timed]
+        for some in windows.batches(table, scale=2):
+            history = windows.history(table, store.own_places, some)
+            numbers = store.numbers_of(table.users[users[some]])
+            marked, check_ins = (
+                is_target(history, first_visits=first_visits),
+                np.arange(history.visit.shape[1]),
+            )
+            targets = compacted(np.broadcast_to(check_ins, marked.shape), marked, -1)
+            rows = np.flatnonzero(targets >= 0)
+            targets = np.where(targets < 0, history.length[:, None] - 1, targets)
+            pool = store.pool(
+                numbers, history, history.queries_at(targets), reach=REACH if first_visits else USUAL_REACH
+            )
+            late = targets >= history.length[:, None] * (1 - self.held_out) - 0.5
+            table_row = windows.begin[some, None] + targets
+            columns = *visited_columns(pool, targets), late, np.isin(table_row, self.reserved), table_row
+            yield _Targets(numbers, pool, rows, *(column.take(rows) for column in columns))
 
 
 def _of_first_users(parts: list[ValidationCases], table: CheckIns, order: Array) -> ValidationCases:

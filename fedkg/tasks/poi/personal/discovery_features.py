@@ -1,174 +1,34 @@
-"""Candidates and features for discovery: ranking only the places that are new to the user.
-
-People go further for a new place than the gravity model expects, and more often to a popular one. So the
-pool is wider, and a log-linear first stage corrects the proposal. The features' tables are at the end.
-"""
-
-from collections.abc import Callable, Mapping
-from functools import cached_property
+"""A silo's features for discovery: the shared track's, then the collaborative ones, then places' trends."""
 
 import numpy as np
 
-from fedkg.tasks.poi.common.candidate_pool import ONE_VISITOR, CandidatePool, normalised, squared_km
-from fedkg.tasks.poi.common.candidate_sampling import largest, of_rows, priority_sample
-from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, Choice
-from fedkg.tasks.poi.common.history import Array, along
-from fedkg.tasks.poi.common.user_features import F32, evaluate, near
+from fedkg.tasks.poi.common import discovery_set
+from fedkg.tasks.poi.common.discovery_set import DiscoverySet
+from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES, CollaborativeSet
 
-# All of these are tuned.
-RANKED = 160
-SAMPLED = 24
-TRAINED_ON = 384
-"""A check-in further down the first stage makes no example: its own visit may be why it was retrieved."""
-FIRST_STAGE = {"log_gravity": -0.6, "log_popularity": 0.65, "log_km": -0.1, "log_km_soon_after": -1.2}
-"""The weights of the features that correct the gravity model's logits."""
+TREND_HOURS = {"trend_of_days": 48, "trend_of_weeks": 336, "trend_of_months": 2160}
+FEATURES = (*discovery_set.FEATURES, *COLLABORATIVE_FEATURES, *TREND_HOURS)
 
 
-def _first_stage(pool: CandidatePool, rows: Array, gravity: Array) -> Array:
-    """The odds of the pool's places, by `FIRST_STAGE`. [rows, pool]"""
-    log_km = _log_km(np.sqrt(of_rows(squared_km(pool.origin, pool.position), rows)))
-    slope = FIRST_STAGE["log_km"] + FIRST_STAGE["log_km_soon_after"] * _soon(
-        pool.user.gap.take(rows)[:, None]
-    )
-    attraction = FIRST_STAGE["log_popularity"] * np.log(pool.popularity + ONE_VISITOR)
-    logits = (1 + FIRST_STAGE["log_gravity"]) * np.log(gravity + 1e-30) + slope * log_km
-    odds: Array = np.exp(logits + attraction[rows // pool.user.gap.shape[1]]) * (gravity > 0)
-    return odds
+class SiloDiscoverySet(CollaborativeSet, DiscoverySet):
+    """Its profiles add the silo's other users to the released ones."""
 
+    def profile_rows(self) -> Array:
+        index = self.index
+        own = self.without_user(index.profiles, index.profile_rows(self.own_rows))
+        rows: Array = self.released_profiles + own
+        return rows
 
-def top_discoveries(pool: CandidatePool, rows: Array, allowed: Array | None) -> Choice:
-    gravity = of_rows(pool.proposal if allowed is None else pool.proposal * allowed, rows)
-    top = largest(_first_stage(pool, rows, gravity), RANKED)
-    return Choice(rows, top[:, :0], top, along(gravity, top))
+    def mean_context(self) -> Array:
+        return super().mean_context() if len(self.place_index.profiles.place) else self.index.mean_context
 
-
-def sampled_discoveries(
-    pool: CandidatePool, rows: Array, visited: Array, rng: np.random.Generator
-) -> tuple[Choice, Array]:
-    """A sampled softmax whose first candidate is the `visited` column, and the rows that make an example."""
-    gravity = of_rows(pool.proposal, rows)
-    odds = _first_stage(pool, rows, gravity)
-    if odds.shape[1] > TRAINED_ON:
-        odds *= odds >= np.partition(odds, -TRAINED_ON)[:, -TRAINED_ON, None]
-    usable = along(odds, visited[:, None])[:, 0] > 0
-    drawn, weight = priority_sample(normalised(odds), visited, SAMPLED, rng)
-    return Choice(
-        rows[usable], drawn[usable, :0], drawn[usable], (along(gravity, drawn) * weight)[usable]
-    ), usable
-
-
-class DiscoverySet(CollaborativeSet):
-    """New candidates only, whose features end with `DISCOVERY_FEATURES`. Arrays are [queries, candidates]."""
-
-    def of_query(self, values: Array) -> Array:
-        """From [users, queries] to a column."""
-        column: Array = values.take(self.choice.rows)[:, None].astype(F32)
-        return column
-
-    @cached_property
-    def km(self) -> Array:
-        km: Array = self.km_away.take(self.cells)
-        return km
-
-    @cached_property
-    def log_km(self) -> Array:
-        return _log_km(self.km)
-
-    @cached_property
-    def gap(self) -> Array:
-        return self.of_query(self.user.gap)
-
-    @cached_property
-    def log_popularity(self) -> Array:
-        logs: Array = np.log(self.popularity + ONE_VISITOR).take(self.slots)
-        return logs
-
-    def log_gravity(self) -> Array:
-        gravity = self.pool.proposal.take(
-            self.choice.rows[:, None] * self.pool.place.shape[1] + self.choice.new
-        )
-        logs: Array = np.log(gravity + 1e-9) + 6
-        return logs
-
-    def places_nearby(self, scale: str) -> Array:
-        """How many of the user's places are around the candidate, however often each was visited."""
-        count: Array = (self.user.known.astype(F32) @ self.proximity[scale]).take(self.cells)
-        return count
-
-    def visits_nearby_today(self) -> Array:
-        history, hours = self.history, self.queries.hours
-        age = (hours[..., None] - history.hours[:, None]).astype(F32)
-        recent = (np.arange(age.shape[2]) < self.queries.cut[..., None]) * near(age, 24)
-        visits: Array = (recent @ self.user.one_hot @ self.proximity["street"]).take(self.cells)
-        return visits
-
-    def usual_popularity(self) -> Array:
-        """The mean log popularity of the user's places, shrunk towards 0."""
-        logs = np.log(self.popularity[:, : self.known, None] + ONE_VISITOR)
-        return self.of_query((self.user.known.astype(F32) @ logs)[..., 0] / (self.user.known.sum(2) + 2))
-
-    def usual_move(self) -> Array:
-        """The mean log distance of the user's moves, shrunk towards 0."""
-        history, cut = self.history, self.queries.cut
-        pairs = history.visit * self.place.shape[1] + np.maximum(self.user.previous, 0)
-        logs = np.log(np.sqrt(along(self.squared_km.reshape(len(pairs), -1), pairs)) + 0.1)
-        return self.of_query((along(np.cumsum(logs, axis=1), cut - 1) - logs[:, :1]) / (cut + 2))
-
-    def km_from_own_places(self) -> Array:
-        return self.of_query((self.visit_share * self.km_away[..., : self.known]).sum(2))
-
-    def popularity_around(self, grid: int) -> Array:
-        """Of the other places in the candidate's cell of one of `Places.grids`, without the user's visits."""
-        cell = self.place_index.places.grids[grid]
-        around = self.place_index.cell_popularity[grid][cell[self.place]] - self.popularity
-        if self.pool.own is not None:
-            around -= self.pool.own.places.regrouped(cell).at(cell[self.place])
-        popularity: Array = np.maximum(around, 0).take(self.slots)
-        return popularity
-
-    @cached_property
-    def trends(self) -> dict[str, Array]:
+    def trends(self) -> Array:
         """By span, the log lift of first visits just before the query, over the silo's pace at that time."""
-        hours = self.queries.hours.take(self.choice.rows)
-        place = self.place.take(self.slots)
+        hours, place = self.queries.hours.take(self.choice.rows), self.place.take(self.slots)
         visits, shares = self.index.first_visits(place, hours, np.array(list(TREND_HOURS.values())))
-        lifts = 2 * np.log((visits + 1) / (shares[..., None] * self.visitors.take(self.slots) + 1))
-        return dict(zip(TREND_HOURS, lifts, strict=True))
+        lifts: Array = 2 * np.log((visits + 1) / (shares[..., None] * self.visitors.take(self.slots) + 1))
+        return lifts
 
     def candidate_features(self) -> list[Array]:
-        return [*super().candidate_features(), evaluate(DISCOVERY_FEATURES, self)]
-
-
-def _log_km(km: Array) -> Array:
-    logs: Array = np.log(km + 0.03)
-    return logs
-
-
-def _soon(gap: Array) -> Array:
-    return 1 / (1 + gap / 2)
-
-
-TREND_HOURS = {"days": 48, "weeks": 336, "months": 2160}
-# Products are explicit, because a small silo has too few examples for a network to find them.
-DISCOVERY_FEATURES: Mapping[str, Callable[[DiscoverySet], Array]] = {
-    "log_gravity": lambda c: c.log_gravity(),
-    "log_km": lambda c: c.log_km,
-    "same_building": lambda c: 2 * near(c.km, 0.025),
-    "log_km_soon_after": lambda c: _soon(c.gap) * c.log_km,
-    "log_km_same_day": lambda c: _soon(c.gap / 12) * c.log_km / 2,
-    "next_door_soon_after": lambda c: 3 * _soon(c.gap) * near(c.km, 0.2),
-    "log_km_by_usual_move": lambda c: c.usual_move() * c.log_km / 2,
-    "places_in_block": lambda c: np.log1p(3 * c.places_nearby("block")),
-    "places_in_street": lambda c: np.log1p(2 * c.places_nearby("street")),
-    "visits_in_street_today": lambda c: np.log1p(4 * c.visits_nearby_today()),
-    "popularity_by_usual": lambda c: (c.usual_popularity() - 0.7) * c.log_popularity / 2,
-    "popularity_when_away": lambda c: np.log1p(c.km_from_own_places() / 30) * c.log_popularity / 2,
-    # Competing destinations: among many popular places, each gets less of the visits to the area.
-    "block_popularity": lambda c: np.log(c.popularity_around(0) + 0.5) / 2,
-    "district_popularity": lambda c: np.log(c.popularity_around(1) + 0.5) / 2 - 1,
-    "trend_of_days": lambda c: c.trends["days"],
-    "trend_of_weeks": lambda c: c.trends["weeks"],
-    "trend_of_months": lambda c: c.trends["months"],
-}
-FEATURES = (*CANDIDATE_FEATURES, *COLLABORATIVE_FEATURES, *DISCOVERY_FEATURES)
+        return [*super().candidate_features(), self.trends()]

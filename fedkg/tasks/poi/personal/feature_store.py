@@ -1,7 +1,7 @@
 """A silo's inputs to the features: its own users' visits, combined with the released counts."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from typing import Any, Self
@@ -9,17 +9,18 @@ from typing import Any, Self
 import numpy as np
 
 from fedkg.task.stage import State
-from fedkg.tasks.poi.common import place_hours, state_keys, statistics
+from fedkg.tasks.poi.common import place_profiles, state_keys, statistics
 from fedkg.tasks.poi.common.candidate_pool import CandidatePool, PlaceIndex
 from fedkg.tasks.poi.common.candidate_set import Choice
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array, History, Queries
+from fedkg.tasks.poi.common.place_profiles import Profiles
 from fedkg.tasks.poi.common.places import Places
 from fedkg.tasks.poi.common.statistics import Contributions, PlaceCounts
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.cached_retrieval import CachingPlaceIndex
-from fedkg.tasks.poi.personal.collaborative_features import CollaborativeSet, OtherHours, VisitIndex, Visits
-from fedkg.tasks.poi.personal.discovery_features import DiscoverySet
+from fedkg.tasks.poi.personal.collaborative_features import CollaborativeSet, VisitIndex, Visits
+from fedkg.tasks.poi.personal.discovery_features import SiloDiscoverySet
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
 from fedkg.tasks.poi.personal.windows import latest_windows
 
@@ -35,7 +36,8 @@ class FeatureStore:
     visits: Visits
     users: Sequence[str]
     """The ids of the users in `visits`, so that each can be left out of their own features."""
-    other_hours: OtherHours
+    profiles: Profiles
+    """The other silos' part of the release."""
 
     @classmethod
     def of(cls, table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> Self:
@@ -46,16 +48,21 @@ class FeatureStore:
         visits = Visits.of(
             (some, windows.history(table, own_places, some)) for some in windows.batches(table)
         )
-        counts = _counts(visits, places)
+        counts, profiles = _counts(visits, places), Profiles.none()
         if state is not None:
-            counts += _other_silos(counts, state, places, len(catalog))
-        return cls(
-            own_places,
-            PlaceCounts.of(counts, places),
-            visits,
-            table.users[chosen].tolist(),
-            _other_hours(visits, state),
+            others = _other_silos(counts, state, places, len(catalog))
+            counts, profiles = counts + others, _other_profiles(visits, state, others)
+        return cls(own_places, PlaceCounts.of(counts, places), visits, table.users[chosen].tolist(), profiles)
+
+    def alone(self) -> "FeatureStore":
+        """The store of the same rows without a shared track."""
+        places = self.own_places.places
+        store = replace(
+            self, counts=PlaceCounts.of(_counts(self.visits, places), places), profiles=Profiles.none()
         )
+        # These depend on the silo's rows only, so they need not be built again.
+        vars(store).update(_visit_index=self._visit_index, _number_of=self._number_of)
+        return store
 
     def without(self, forgotten: Callable[[str], bool]) -> "FeatureStore":
         """A copy without these users' visits and counts, or the silo's places that only they visited."""
@@ -74,16 +81,16 @@ class FeatureStore:
             PlaceCounts.of(left[kept], own_places.places),
             visits.with_places(kept_places),
             list(compress(self.users, ~gone)),
-            self.other_hours,
+            self.profiles,
         )
 
     @cached_property
     def place_index(self) -> PlaceIndex:
-        return CachingPlaceIndex(self.own_places.places, self.counts)
+        return CachingPlaceIndex(self.own_places.places, self.counts, self.profiles)
 
     @cached_property
     def _visit_index(self) -> VisitIndex:
-        return VisitIndex(self.visits, self.other_hours, len(self.own_places.places))
+        return VisitIndex(self.visits, len(self.own_places.places))
 
     @cached_property
     def _number_of(self) -> dict[str, int]:
@@ -101,8 +108,8 @@ class FeatureStore:
     def candidates(self, users: Array, pool: CandidatePool, choice: Choice) -> CollaborativeSet:
         return CollaborativeSet(pool, choice, self._visit_index, users)
 
-    def discoveries(self, users: Array, pool: CandidatePool, choice: Choice) -> DiscoverySet:
-        return DiscoverySet(pool, choice, self._visit_index, users)
+    def discoveries(self, users: Array, pool: CandidatePool, choice: Choice) -> SiloDiscoverySet:
+        return SiloDiscoverySet(pool, choice, self._visit_index, users)
 
 
 def _counts(visits: Visits, places: Places) -> Array:
@@ -110,35 +117,14 @@ def _counts(visits: Visits, places: Places) -> Array:
     return np.bincount(index, value, statistics.size(places)).astype(np.float64)
 
 
-def own_part(table: CheckIns, catalog: Catalog, state: State, seed: int) -> dict[str, Array]:
-    """What these check-ins add to each of the state's released sums, by its key."""
-    store = FeatureStore.of(table, catalog, None, seed)
-    places, listed = store.own_places.places, len(catalog)
-    counts, size = _counts(store.visits, places), len(state[state_keys.COUNTS])
-    parts = {state_keys.COUNTS: np.r_[counts[:listed], counts[len(places) :][: size - listed]]}
-    if state_keys.HOURS in state and state[state_keys.HOURS].any():
-        hours = _own_hours(store.visits, state)[1].ravel()
-        parts[state_keys.HOURS] = np.pad(hours, (0, len(state[state_keys.HOURS]) - len(hours)))
-    return parts
-
-
-def _own_hours(visits: Visits, state: State) -> tuple[Array, Array]:
-    """The popular places, and the visits' part of their released hours."""
-    popularity, deviation = state[state_keys.POPULARITY].numpy(), float(state[state_keys.DEVIATION])
-    popular = place_hours.popular_places(popularity, deviation)
-    table = place_hours.table_of(visits.user, visits.place, visits.pattern, popular)
-    return popular, statistics.summed(*table, len(popular))
-
-
-def _other_hours(visits: Visits, state: State | None) -> OtherHours:
+def _other_profiles(visits: Visits, state: State, other_counts: Array) -> Profiles:
     """A job of 0.1.0 released none, and neither did one that lost all of that stage's steps."""
-    if state is None or state_keys.HOURS not in state or not state[state_keys.HOURS].any():
-        return OtherHours.none()
-    popularity = state[state_keys.POPULARITY].numpy()
-    popular, own = _own_hours(visits, state)
-    noisy = state[state_keys.HOURS].numpy().reshape(-1, statistics.DAYPARTS)[: len(popular)] - own
-    rows = place_hours.discounted(noisy, float(state[state_keys.HOURS_DEVIATION]), popularity[popular])
-    return OtherHours(popular, rows.astype(np.float32))
+    if state_keys.PROFILES not in state or not state[state_keys.PROFILES].any():
+        return Profiles.none()
+    popular, noisy, deviation = place_profiles.released(state)
+    own = place_profiles.contributions(visits.user, visits.place, visits.context, popular)
+    others = noisy - statistics.summed(own.keys % own.size, own.values, len(popular))
+    return Profiles.of(popular, others, deviation, other_counts)
 
 
 def _other_silos(own: Array, state: State, places: Places, listed: int) -> Array:

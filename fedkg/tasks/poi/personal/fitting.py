@@ -11,12 +11,14 @@ from fedkg.task.stage import State
 from fedkg.tasks.poi.common import state_keys
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.data.check_ins import CheckIns
-from fedkg.tasks.poi.personal import data_splits, discovery_training, evaluation, local_stgan, pkd, synthesis
+from fedkg.tasks.poi.personal import discovery_training, evaluation, local_stgan, pkd, synthesis
+from fedkg.tasks.poi.personal.data_splits import Splitter, reserved_rows
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 
 SYNTHETIC_USERS = 40
+ADAPTED_USERS = 0.2
 MIN_HELD_OUT = 100
 """With fewer held-out check-ins, validation could not tell whether synthetic ones help."""
 
@@ -24,7 +26,10 @@ MIN_HELD_OUT = 100
 def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceModel | None) -> Fit:
     settings, seed, rng = context.settings, context.seed, np.random.default_rng(context.seed)
     store = FeatureStore.of(table, context.public, state, seed)
-    splits = data_splits.prepare(table, store, rng)
+    splitter = Splitter(table, store, rng)
+    if state is not None:
+        splitter = replace(splitter, reserved=reserved_rows(table, store))
+    splits = splitter.all_visits()
 
     synthetic = None
     if (
@@ -34,19 +39,20 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
         and len(splits.held_out or ()) >= MIN_HELD_OUT
     ):
         check_ins = local_stgan.synthetic_check_ins(table, context.public, state, SYNTHETIC_USERS, seed)
-        synthetic = data_splits.prepare(check_ins, store, rng, share=0).training
+        synthetic = Splitter(check_ins, store, rng, held_out=0).all_visits().training
 
-    shared = None if state is None else state[state_keys.WEIGHTS]
     teacher = previous.ranker if previous and isinstance(previous.ranker, PersonalRanker) else None
-    ranker, metrics = pkd.train(splits, shared, teacher, synthetic, distil=settings.pkd, seed=seed)
+    ranker, metrics = pkd.train(splits, state, teacher, synthetic, distil=settings.pkd, seed=seed)
 
-    discovery, blend = discovery_training.train(*data_splits.for_discovery(table, store, rng), shared, seed)
+    # A job of 0.1.0 trained no network for discovery.
+    shared_discovery = (state or {}).get(state_keys.DISCOVERY_WEIGHTS)
+    discovery, blend = discovery_training.train(*splitter.first_visits(), shared_discovery, seed)
     ranker = replace(ranker, discovery=discovery, discovery_blend=blend)
 
     model, cases = PlaceModel(store, ranker), splits.cases
     ranks = {"most visited": cases.most_visited_rank}
-    if shared is not None:
-        ranks["shared"] = replace(model, ranker=PersonalRanker(shared=shared.numpy())).ranks(table, cases.row)
+    if state is not None:
+        ranks["shared"] = replace(model, ranker=PersonalRanker(shared=ranker.shared)).ranks(table, cases.row)
     ranks["personal"] = model.ranks(table, cases.row)
     validation = {name: evaluation.score(rank, cases.new) for name, rank in ranks.items()}
     generator = synthesis.generator_state(state) if state and settings.stgan else {}
@@ -58,6 +64,20 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
         _compare(ranks["personal"], previous, table, cases.row) if previous and len(cases.row) else None
     )
     return Fit(model=model, metric="Acc@1", scores=scores, comparison=comparison, metrics=metrics)
+
+
+def without_shared_track(table: CheckIns, model: PlaceModel, reserved: Array, seed: int) -> PlaceModel:
+    """Stands in for a fit alone, at a fraction of its cost. `model` was fitted on this table.
+
+    The networks that owe nothing to the shared ones have already learnt from all of the silo's examples. They
+    are tuned, on a sample of users, to the features that the silo's own counts give.
+    """
+    assert isinstance(model.ranker, PersonalRanker)
+    store = model.feature_store.alone()
+    splitter = Splitter(table, store, np.random.default_rng(seed), 0, reserved, ADAPTED_USERS)
+    ranker = pkd.adapted(model.ranker, splitter.all_visits().training, seed)
+    discovery, blend = discovery_training.adapted(model.ranker.discovery, splitter.first_visits()[0], seed)
+    return PlaceModel(store, replace(ranker, discovery=discovery, discovery_blend=blend))
 
 
 def _compare(ranks: Array, previous: PlaceModel, table: CheckIns, rows: Array) -> Comparison:

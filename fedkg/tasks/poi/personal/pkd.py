@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkg.task.stage import State
 from fedkg.tasks.poi.common.examples import Examples
 from fedkg.tasks.poi.common.scorer import SHARED, Scorer, cross_entropy, distillation_loss, prior_logits
+from fedkg.tasks.poi.common.state_keys import UNITS, WEIGHTS
 from fedkg.tasks.poi.personal.data_splits import DataSplits
 from fedkg.tasks.poi.personal.optimising import minimise
 from fedkg.tasks.poi.personal.ranker import PERSONAL_ARCHITECTURE, PersonalRanker
@@ -19,8 +21,9 @@ LOCAL_EPOCHS = 9
 STUDENT_EPOCHS = 4
 PKD_EPOCHS = 1
 DECAY = 0.35
-# With this many examples, a silo is expected to know as much as the shared scorer does.
-SHARED_EQUIVALENT = 3_000
+ADAPTING_RATE = 0.15
+# A shared scorer is expected to know as much as a silo with one example for each of its users, up to this.
+MAX_SHARED_EQUIVALENT = 3_000
 # The standard deviation of the blend's Gaussian prior, so that a few held-out check-ins cannot decide alone.
 BLEND_DEVIATION = 0.15
 
@@ -57,7 +60,7 @@ class DistillationDataset:
 
 def train(
     splits: DataSplits,
-    shared: Tensor | None,
+    state: State | None,
     previous: PersonalRanker | None,
     synthetic: Examples | None,
     *,
@@ -65,11 +68,12 @@ def train(
     seed: int,
 ) -> tuple[PersonalRanker, dict[str, float]]:
     """The ranker, and the metrics that say what validation chose."""
+    shared = None if state is None else state[WEIGHTS]
     ranker = PersonalRanker() if shared is None else PersonalRanker(shared=shared.numpy())
     if splits.training is None:
         return ranker, {}
-    count = len(splits.training)
-    share = 0.0 if shared is None else SHARED_EQUIVALENT / (SHARED_EQUIVALENT + count)
+    equivalent = 0.0 if state is None else min(max(float(state[UNITS]), 0), MAX_SHARED_EQUIVALENT)
+    share = equivalent / (equivalent + len(splits.training))
     # The prior mean of the blend: shared, local, student, and the correction among new places.
     expected = torch.tensor([share, (1 - share) / 2, (1 - share) / 2, share - share**3])
 
@@ -79,7 +83,8 @@ def train(
     pretrained, _ = _optimise(start, real, seed + 1, STUDENT_EPOCHS, (0.7, 0.35))
     ranker = replace(ranker, local=local.numpy(), blend=np.array([share, 1 - share, 0, 0], np.float32))
 
-    teacher = previous or ranker
+    # A first fit has no teacher but itself, from which only synthetic examples could teach anything.
+    teacher, distil = previous or ranker, distil and (previous is not None or synthetic is not None)
     real = DistillationDataset(splits.training, teacher) if distil else real
     generated = None if synthetic is None else DistillationDataset(synthetic, teacher)
     outcomes = []
@@ -96,6 +101,16 @@ def train(
         "synthetic_weight": choice.synthetic,
         "shared_weight": float(ranker.blend[0]),
     }
+
+
+def adapted(ranker: PersonalRanker, training: Examples | None, seed: int) -> PersonalRanker:
+    """The local and student scorers without the shared one, tuned on examples from another feature store."""
+    scorers = [torch.tensor(each) for each in (ranker.local, ranker.student)]
+    if training is not None:
+        real = DistillationDataset(training)
+        scorers = [_optimise(each, real, seed, 1, (ADAPTING_RATE, 0))[0] for each in scorers]
+    local, student = (each.numpy() for each in scorers)
+    return PersonalRanker(local=local, student=student, blend=np.array([0, 0.5, 0.5, 0], np.float32))
 
 
 def _optimise(

@@ -7,9 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from fedkg.tasks.poi.common.candidate_pool import CandidatePool
+from fedkg.tasks.poi.common.candidate_pool import USUAL_REACH, CandidatePool, Reach
 from fedkg.tasks.poi.common.candidate_sampling import best_first, top_candidates
 from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, CandidateSet, Features
+from fedkg.tasks.poi.common.discovery_set import REACH, top_discoveries
 from fedkg.tasks.poi.common.history import Array, along
 from fedkg.tasks.poi.common.network import (
     SHARED_ARCHITECTURE,
@@ -20,16 +21,15 @@ from fedkg.tasks.poi.common.network import (
     prior_logits,
 )
 from fedkg.tasks.poi.common.user_features import F32, USER_FEATURES
-from fedkg.tasks.poi.personal import storage
+from fedkg.tasks.poi.personal import discovery_features, storage
 from fedkg.tasks.poi.personal.answering import Ranking, RequestBatch
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter, search
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
-from fedkg.tasks.poi.personal.discovery_features import DISCOVERY_FEATURES, top_discoveries
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 
 PERSONAL_ARCHITECTURE = Architecture(known=32, new=16, extra=len(COLLABORATIVE_FEATURES))
 DISCOVERY_ARCHITECTURE = Architecture(
-    known=0, new=16, extra=len(COLLABORATIVE_FEATURES) + len(DISCOVERY_FEATURES)
+    known=0, new=20, extra=len(discovery_features.FEATURES) - len(CANDIDATE_FEATURES)
 )
 RANKED_NEW = 96
 FILE = "ranker.safetensors"
@@ -109,7 +109,7 @@ class PersonalRanker:
 
     def rank(self, store: FeatureStore, batch: RequestBatch, k: int, filters: CandidateFilter) -> Ranking:
         discovers = filters.new_only and len(self.discovery) > 0
-        pool, history = _pool(store, batch, filters, wide=discovers), batch.history
+        pool, history = _pool(store, batch, filters, REACH if discovers else USUAL_REACH), batch.history
         known, new = None if filters.new_only else pool.user.known, None
         if filters.narrows:
             new = filters.allows(batch.here, pool.position, pool.category)[:, None]
@@ -136,7 +136,8 @@ class PersonalRanker:
             features.known, query[is_known], best[is_known], _KNOWN_FEATURES, _KNOWN_REASONS
         )
         column = best[~is_known] - choice.known.shape[1]
-        reason[~is_known] = _reasons(features.new, query[~is_known], column, _NEW_FEATURES, _NEW_REASONS)
+        names = discovery_features.FEATURES if discovers else _NEW_FEATURES
+        reason[~is_known] = _reasons(features.new, query[~is_known], column, names, _NEW_REASONS)
         own_place = np.where(is_known, history.own_place[owner, slot * is_known], -1)
         return Ranking(candidates.place[owner, slot], own_place, score, reason)
 
@@ -155,7 +156,7 @@ class PersonalRanker:
             return cls(**{name: arrays[name].reshape(shape) for name, shape in shapes.items()})
 
 
-def _pool(store: FeatureStore, batch: RequestBatch, filters: CandidateFilter, *, wide: bool) -> CandidatePool:
+def _pool(store: FeatureStore, batch: RequestBatch, filters: CandidateFilter, reach: Reach) -> CandidatePool:
     """The best places by a request's position and filters join those around the user's own."""
     also, searched = None, np.flatnonzero(np.isfinite(batch.here[:, 0]) | filters.narrows)
     if len(searched):
@@ -170,7 +171,7 @@ def _pool(store: FeatureStore, batch: RequestBatch, filters: CandidateFilter, *,
         here=batch.here,
         also=also,
         excluded=batch.excluded,
-        wide=wide,
+        reach=reach,
     )
 
 

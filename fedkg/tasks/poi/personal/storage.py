@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -13,8 +14,9 @@ from fedkg.errors import InputError
 from fedkg.service.settings import Settings
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
+from fedkg.tasks.poi.common.place_profiles import CONTEXT, Profiles
 from fedkg.tasks.poi.common.statistics import PlaceCounts
-from fedkg.tasks.poi.personal.collaborative_features import OtherHours, Visits
+from fedkg.tasks.poi.personal.collaborative_features import Visits
 from fedkg.tasks.poi.personal.evaluation import Validation
 from fedkg.tasks.poi.personal.feature_store import FeatureStore
 from fedkg.tasks.poi.personal.own_places import OwnPlaces
@@ -27,7 +29,8 @@ _TEXTS = "places.json"
 _ARRAYS = "places.safetensors"
 GENERATOR = "generator.safetensors"
 # The stored names of the fields of `Visits`, in order.
-_VISITS = ("user", "place", "manner", "first_hour", "mover", "origin", "destination", "promptness")
+_VISITS = ("user", "place", "manner", "first_hour", "context", "mover", "origin", "destination", "promptness")
+_PROFILES = tuple(f"profile_{each.name}" for each in fields(Profiles))
 
 
 class _Texts(Settings):
@@ -91,9 +94,9 @@ def write_store(folder: Path, store: FeatureStore, validation: Validation) -> No
         "category": own.category,
         "popularity": counts.popularity,
         "categories": counts.categories,
-        "hours_place": store.other_hours.place,
-        "hours": store.other_hours.visits,
-    } | dict(zip(_VISITS, vars(store.visits).values(), strict=True))
+    }
+    for names, record in (_VISITS, store.visits), (_PROFILES, store.profiles):
+        arrays |= dict(zip(names, vars(record).values(), strict=True))
     (folder / _CATALOG).write_bytes(own.catalog.pack())
     (folder / _TEXTS).write_text(texts.model_dump_json(), encoding="utf-8")
     write_arrays(folder / _ARRAYS, arrays)
@@ -108,11 +111,12 @@ def read_store(folder: Path) -> tuple[FeatureStore, Validation]:
         own = OwnPlaces(catalog, texts.place_ids, *columns, texts.further_categories)
         counts = PlaceCounts(arrays["popularity"], arrays["categories"])
         if texts.format == 1:
-            # Only the discovery networks read first visits' hours, and it has none.
-            hours, arrays["first_hour"] = OtherHours.none(), np.zeros_like(arrays["user"])
+            # Only the discovery networks read first visits' hours and contexts, and it has none.
+            profiles, arrays["first_hour"] = Profiles.none(), np.zeros_like(arrays["user"])
+            arrays["context"] = np.zeros((len(arrays["user"]), CONTEXT), np.float32)
         else:
-            hours = OtherHours(arrays["hours_place"], arrays["hours"])
+            profiles = Profiles(*(arrays[name] for name in _PROFILES))
         visits = Visits(*(arrays[name] for name in _VISITS))
     if len(own.ids) != len(own.index) or len(own.places) != len(counts.popularity):
         raise InputError(f"the files in {folder} do not belong to one model")
-    return FeatureStore(own, counts, visits, texts.users, hours), texts.validation
+    return FeatureStore(own, counts, visits, texts.users, profiles), texts.validation

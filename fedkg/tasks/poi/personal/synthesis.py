@@ -10,10 +10,10 @@ from fedkg.errors import InputError
 from fedkg.tables.dates import EARLIEST, LATEST
 from fedkg.task.optimisers import weights_of
 from fedkg.task.stage import State
-from fedkg.tasks.poi.common import statistics
+from fedkg.tasks.poi.common import place_profiles, statistics
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.places import places_of
-from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY
+from fedkg.tasks.poi.common.state_keys import COUNTS, DEVIATION, POPULARITY, PROFILES, PROFILES_DEVIATION
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.stgan import calibration, flows, generator, homes
 from fedkg.tasks.poi.stgan.rollout import Biases, sample_trajectories
@@ -21,7 +21,7 @@ from fedkg.tasks.poi.stgan.trajectories import DAY, MAX_LENGTH
 
 DEFAULT_START = datetime.date(2024, 1, 1)
 _WEEK = 7 * DAY
-_FOR_CALIBRATION = (flows.VALUES, flows.DEVIATION, COUNTS, DEVIATION)
+_FOR_CALIBRATION = (flows.VALUES, flows.DEVIATION, COUNTS, DEVIATION, PROFILES, PROFILES_DEVIATION)
 
 
 def generator_state(state: State) -> dict[str, Tensor]:
@@ -40,7 +40,7 @@ def check_generator(state: State, catalog: Catalog, source: object) -> None:
     if POPULARITY in state:
         shapes[POPULARITY] = (len(catalog),)
     if flows.VALUES in state:
-        sizes = (flows.SIZE,), (), (statistics.size(places_of(catalog)),), ()
+        sizes = (flows.SIZE,), (), (statistics.size(places_of(catalog)),), (), (place_profiles.SIZE,), ()
         shapes |= dict(zip(_FOR_CALIBRATION, sizes, strict=True)) | {POPULARITY: (len(catalog),)}
     whole = shapes == {name: tuple(tensor.shape) for name, tensor in state.items()}
     if not whole or not all(tensor.isfinite().all() for tensor in state.values()):

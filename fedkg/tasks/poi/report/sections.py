@@ -12,6 +12,7 @@ from fedkg.task.units import Unit
 from fedkg.tasks.poi.common.state_keys import POPULARITY
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.data.tables import units
+from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.synthesis import generator_state
 from fedkg.tasks.poi.report import fidelity, figures
@@ -106,14 +107,17 @@ def _samples(silos: Silos) -> Section:
 
 
 def sample(table: CheckIns, model: PlaceModel) -> Section:
-    """What the user with the median number of check-ins would have been offered before their last one."""
+    """The new places that a user of median activity would have been offered before their last discovery."""
     title, columns = "Sample recommendations", ["rank", "place", "category", "score", "why"]
     if not len(table):
         return Section(title=title, columns=columns, paragraphs=["This silo has no check-ins."])
     user = np.argsort(np.diff(table.starts), kind="stable")[len(table.users) // 2]
-    last = table.starts[[user + 1]] - 1
+    last = np.flatnonzero(table.first_visits[: table.starts[user + 1]])[-1:]
     user_id, visited = table.users[user], table.place_ids[table.place[last[0]]]
-    (found,) = model.suggest(table, user_id, table.time[last], table.utc_offset[last], _PLACES_SHOWN)
+    new_only = CandidateFilter(new_only=True)
+    (found,) = model.suggest(
+        table, user_id, table.time[last], table.utc_offset[last], _PLACES_SHOWN, new_only
+    )
     own = model.feature_store.own_places
     labels = np.array([*own.categories, "-"], object)[own.places.category]
     category = dict(zip(own.names, labels, strict=True))
@@ -125,7 +129,7 @@ def sample(table: CheckIns, model: PlaceModel) -> Section:
             [rank, place.poi_id, category.get(place.poi_id, "-"), place.score, place.reason]
             for rank, place in enumerate(found, 1)
         ],
-        paragraphs=[f"For user {user_id} at {when}, who went to {visited}."],
+        paragraphs=[f"New places for user {user_id} at {when}, who went to {visited}."],
     )
 
 

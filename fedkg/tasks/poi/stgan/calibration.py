@@ -1,13 +1,13 @@
-"""Calibrates a generator to the released flows and hours, by iterative proportional fitting on pilot samples.
+"""Calibrates a generator to the released flows, hours and popularity.
 
-It reads only releases, so it costs no budget.
+The method is iterative proportional fitting on pilot samples. It reads only releases, so it costs no budget.
 """
 
 import numpy as np
 import torch
 
 from fedkg.task.stage import State
-from fedkg.tasks.poi.common import statistics
+from fedkg.tasks.poi.common import place_profiles, statistics
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.places import places_of
@@ -25,21 +25,27 @@ _PRIOR_SPREAD = 0.5
 _CLEAR = 3.5
 """Noise hardly ever moves an entry by this many deviations."""
 _CATEGORY_SMOOTHING = 2.0
+_PRIOR_POPULARITY = 2.0
 
 
 def calibrated(state: State, catalog: Catalog, rng: np.random.Generator) -> tuple[State, Biases]:
     """The state with new shares of homes, and the biases to sample it with."""
-    biases = Biases.none(len(catalog.categories))
+    biases = Biases.none(catalog)
     if flows.VALUES not in state:
         return state, biases
-    biases = biases._replace(category_hours=_category_hours(state, catalog))
+    profiles = place_profiles.Profiles.of(*place_profiles.released(state), state[POPULARITY].numpy())
+    biases = biases._replace(category_hours=_category_hours(state, catalog), profiles=profiles)
     noisy, deviation = state[flows.VALUES].double().numpy(), float(state[flows.DEVIATION])
     mass = noisy[DAYS].sum()
     if mass <= _CLEAR * deviation * np.sqrt(7):
         return state, biases
-    target = None
+    target, popularity = None, homes.popularity_in(state, len(catalog))
     for rate in _RATES:
-        pilot = _pilot(state, catalog, biases, rng)
+        paths = sample_trajectories(state, catalog, _PILOT_USERS, rng, _PILOT_LENGTH, biases)
+        user = np.cumsum(paths.position == 0)
+        pilot = np.bincount(
+            *flows.entries(user, paths.place, paths.time, spatial_index_of(catalog)), flows.SIZE
+        )
         pilot *= mass / pilot[DAYS].sum()
         if target is None:
             target = _posterior(noisy, deviation, pilot)
@@ -55,6 +61,7 @@ def calibrated(state: State, catalog: Catalog, rng: np.random.Generator) -> tupl
             moves=biases.moves + rate * (_log_ratio(wanted, found) - leaving[:, None]).clip(-2, 2),
             hours=biases.hours + rate * step.clip(-2, 2),
             first_hours=_week(target),
+            attraction=biases.attraction * _shortfall(user, paths.place, popularity) ** rate,
         )
         cells = state[homes.CELL_SHARES].numpy() * np.repeat(
             np.exp(rate * leaving.clip(-1, 1) / 2), CELLS // REGIONS
@@ -63,10 +70,20 @@ def calibrated(state: State, catalog: Catalog, rng: np.random.Generator) -> tupl
     return state, biases
 
 
-def _pilot(state: State, catalog: Catalog, biases: Biases, rng: np.random.Generator) -> Array:
-    paths = sample_trajectories(state, catalog, _PILOT_USERS, rng, _PILOT_LENGTH, biases)
-    user = np.cumsum(paths.position == 0)
-    return np.bincount(*flows.entries(user, paths.place, paths.time, spatial_index_of(catalog)), flows.SIZE)
+def _shortfall(user: Array, place: Array, popularity: Array) -> Array:
+    """Each place's popularity over that in a pilot, shrunk towards the ratio of places about as popular."""
+    user, place = np.divmod(np.unique(user * len(popularity) + place), len(popularity))
+    found = np.bincount(place, np.bincount(user)[user] ** -0.5, len(popularity))
+    wanted, level = (
+        popularity * found.sum() / popularity.sum(),
+        np.log2(popularity / popularity.min()).astype(int),
+    )
+    found_at_level, wanted_at_level = (
+        np.bincount(level, each) + _PRIOR_POPULARITY for each in (found, wanted)
+    )
+    usual = (found_at_level / wanted_at_level)[level]
+    ratio: Array = (wanted + _PRIOR_POPULARITY) / (found + _PRIOR_POPULARITY * usual)
+    return ratio.clip(1 / 3, 3)
 
 
 def _posterior(noisy: Array, deviation: float, expected: Array) -> Array:

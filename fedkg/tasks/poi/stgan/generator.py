@@ -26,6 +26,9 @@ GAP_EDGES = 30 * 2.0 ** np.arange(20)
 """Seconds: from half a minute to half a year."""
 DISTANCE_EDGES = 10 * 2.5 ** np.arange(16)
 """Metres: from next door to another continent."""
+MAX_PAST = 64
+"""A return is learnt as a choice among this many of the latest check-ins. A logit's weights are the same for
+any subset of its options, so sampling can still offer them all."""
 _CLOCK_FEATURES = 5
 _COSINES = np.cos((np.arange(8, dtype=np.float32) + 0.5) * np.pi / 8)
 _CONTEXT = len(trajectories.MOVE_CONTEXT)
@@ -173,6 +176,8 @@ def move_features(
     known = category >= 0
     category_lift = np.zeros(len(rows), np.float32)
     category_lift[known] = own_share[known] / index.category_share[category[known]] - 1
+    earlier, real = earlier[:, :MAX_PAST], real[:, :MAX_PAST]
+    same_place = (paths.place[earlier] == paths.place[rows, None]) & real
     return {
         "mask": np.ones(len(rows), np.float32),
         "timed": with_gap(paths.context(rows), gaps),
@@ -181,7 +186,8 @@ def move_features(
         "returned": paths.visits[rows] > 0,
         "options": paths.return_features(rows, earlier, paths.time[rows]),
         "earlier": real,
-        "same_place": (paths.place[earlier] == paths.place[rows, None]) & real,
+        # A return to an older check-in than these tells nothing about them.
+        "same_place": np.where(same_place.any(1, keepdims=True), same_place, real),
         "category_lift": category_lift,
         "distance_bin": bin_of(DISTANCE_EDGES, paths.distances(rows)),
         "away": _directions(paths, rows, rng),

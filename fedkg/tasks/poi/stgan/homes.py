@@ -35,6 +35,11 @@ def popularity_in(state: State, places: int) -> Array:
     return counts + (counts.mean() / 10 or 1)
 
 
+def mean_length(state: State) -> float:
+    middles = np.sqrt(LENGTH_EDGES[:-1] * LENGTH_EDGES[1:])
+    return float(np.average(middles, weights=state[LENGTH_SHARES].double().numpy() + 1e-15))
+
+
 def entries(unit: Unit, index: SpatialIndex) -> Array | None:
     """The two histogram entries to which a user adds. Home is their median cell along the curve."""
     place = unit.rows["place"]

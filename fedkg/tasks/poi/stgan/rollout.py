@@ -9,8 +9,10 @@ from torch import Tensor
 from fedkg.task.optimisers import with_weights
 from fedkg.task.stage import State
 from fedkg.task.units import Unit
+from fedkg.tasks.poi.common import place_profiles
 from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.history import Array
+from fedkg.tasks.poi.common.place_profiles import Profiles
 from fedkg.tasks.poi.stgan import flows, generator, homes, trajectories
 from fedkg.tasks.poi.stgan.spatial_index import NeighbourSampler, spatial_index_of
 from fedkg.tasks.poi.stgan.trajectories import DAY, MAX_LENGTH, Trajectories, distance, scaled_distance
@@ -36,12 +38,26 @@ class Biases(NamedTuple):
     """For a new place, by the hour of the day and its category."""
     first_hours: Array
     """Not a bias: the distribution of a history's first hour of the week."""
+    attraction: Array
+    """Multiplies each place's popularity as a destination."""
+    profiles: Profiles
+    """A new place is likelier the more its profile suits the move."""
 
     @classmethod
-    def none(cls, categories: int) -> Self:
+    def none(cls, catalog: Catalog) -> Self:
         daytime = np.tile(np.isin(np.arange(24), range(8, 21)), 7)
-        moves, category_hours = np.zeros((flows.REGIONS, flows.REGIONS)), np.zeros((24, categories + 1))
-        return cls(moves, np.zeros(flows.WEEK), category_hours, daytime / daytime.sum())
+        moves, category_hours = (
+            np.zeros((flows.REGIONS, flows.REGIONS)),
+            np.zeros((24, len(catalog.categories) + 1)),
+        )
+        return cls(
+            moves,
+            np.zeros(flows.WEEK),
+            category_hours,
+            daytime / daytime.sum(),
+            np.ones(len(catalog)),
+            Profiles.none(),
+        )
 
 
 class _Rollout:
@@ -50,7 +66,7 @@ class _Rollout:
         self.model = with_weights(generator.Generator(), state, generator.NAME)
         self.index = spatial_index_of(catalog)
         self.popularity = homes.popularity_in(state, len(catalog))
-        self.neighbours = NeighbourSampler(self.index, self.popularity)
+        self.neighbours = NeighbourSampler(self.index, self.popularity * biases.attraction)
         self.rng = rng
 
     def arrive(self, paths: Trajectories, rows: Array, place: Array, time: Array) -> None:
@@ -68,20 +84,21 @@ class _Rollout:
         chosen = self.categorical(
             self.model.gap_logits(torch.from_numpy(context), clock), self.biases.hours[hours]
         )
-        gaps, hour = candidates[each, chosen], hours[each, chosen] % 24
+        gaps, hour = candidates[each, chosen], hours[each, chosen]
         time = paths.time[rows - 1] + gaps.astype(np.int64)
         timed = torch.from_numpy(generator.with_gap(context, gaps))
 
         earlier = paths.earlier(rows)[0]
         visited = paths.place[earlier]
         returns = self.bernoulli(self.model.return_logit(timed))
+        visit = place_profiles.context_of(hour + 0.5, gaps / 3600, paths.position[rows])
         place = np.empty(len(rows), np.int32)
         options = paths.return_features(rows[returns], earlier[returns], time[returns])
         logits = self.model.earlier_logits(timed[returns], torch.from_numpy(options))
         place[returns] = visited[
             each[returns], self.categorical(logits, self.move_bias(visited[returns, 0], visited[returns]))
         ]
-        place[~returns] = self.explore(timed[~returns], visited[~returns], hour[~returns])
+        place[~returns] = self.explore(timed[~returns], visited[~returns], hour[~returns], visit[~returns])
 
         self.arrive(paths, rows, place, time)
         paths.visits[rows] = (visited == place[:, None]).sum(1)
@@ -94,7 +111,7 @@ class _Rollout:
         ]
         return bias
 
-    def explore(self, timed: Tensor, visited: Array, hour: Array) -> Array:
+    def explore(self, timed: Tensor, visited: Array, hour: Array, context: Array) -> Array:
         """Emit a displacement and perhaps a category, and snap them to an unvisited place that fits."""
         each, last = np.arange(len(visited)), visited[:, 0]
         anchor = visited[each, self.rng.integers(visited.shape[1], size=len(each))]
@@ -107,11 +124,17 @@ class _Rollout:
         penalty += _VISITED_PENALTY * (places.astype(np.int32)[:, :, None] == visited[:, None, :]).any(2)
         bias = (
             self.move_bias(last, places)
-            + self.biases.category_hours[hour[:, None], self.index.category[places]]
+            + self.biases.category_hours[hour[:, None] % 24, self.index.category[places]]
+            + self.suitability(places, context)
         )
         return places[
             each, self.categorical(self.model.direction_logits(timed, torch.from_numpy(away)), bias - penalty)
         ]
+
+    def suitability(self, places: Array, context: Array) -> Array:
+        profiles = self.biases.profiles
+        means = place_profiles.mean_contexts(profiles.at(places))
+        return place_profiles.log_lifts((context - profiles.centre)[:, None], means, slice(None))[:, 0]
 
     def candidates(self, timed: Tensor, last: Array, anchor: Array) -> tuple[Array, Array]:
         """Places around the last one, and a penalty for lacking the anchor's category if it was emitted."""
@@ -144,7 +167,7 @@ def sample_trajectories(
     biases: Biases | None = None,
 ) -> Trajectories:
     """The first `max_length` check-ins of synthetic users at the catalogue's places, longest first."""
-    rollout = _Rollout(state, catalog, biases or Biases.none(len(catalog.categories)), rng)
+    rollout = _Rollout(state, catalog, biases or Biases.none(catalog), rng)
     home, lengths = homes.draw(state, rollout.index, rollout.popularity, users, rng)
     paths = Trajectories.blank(lengths, max_length)
     first = np.flatnonzero(paths.position == 0)

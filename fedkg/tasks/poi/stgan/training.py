@@ -8,7 +8,7 @@ from fedkg.task import stage
 from fedkg.task.context import Context
 from fedkg.task.earlier import Earlier
 from fedkg.task.optimisers import adam_step, weights_of, with_weights
-from fedkg.task.padding import bucket_length, padded
+from fedkg.task.padding import padded
 from fedkg.task.pooling import Estimate, pooled
 from fedkg.task.stage import Batch, Gradient, Inputs, Stage, State, Statistic, Step, Total
 from fedkg.task.units import Unit
@@ -26,9 +26,10 @@ _HOMES_DEVIATION = f"{stage.COORDINATOR_ONLY}homes.deviation"
 _HOMES_SUM = f"{stage.COORDINATOR_ONLY}homes.sum"
 _HOMES_STEPS = f"{stage.COORDINATOR_ONLY}homes.steps"
 # The sizes, rates and clip are tuned.
+_ENOUGH_USERS = 5_000
+"""For networks of about a hundred weights."""
 _POOL = 256
-_TARGETS = 16
-_SHORTEST_PAST = 16
+_TARGETS = 8
 _GENERATOR_RATE = 0.2
 _DISCRIMINATOR_RATE = 0.05
 _BETAS = (0.6, 0.99)
@@ -78,8 +79,11 @@ def update_discriminator(state: State, model: nn.Module, gradient: Tensor) -> St
 
 
 def _padded_moves(moves: Inputs) -> Inputs:
-    past = bucket_length(max(moves["earlier"].shape[-1], _SHORTEST_PAST), MAX_LENGTH)
-    widened = {name: padded(moves[name], past, axis=-1) for name in ("options", "earlier", "same_place")}
+    """To one shape, since a silo's batches are fuller the fewer shapes there are."""
+    widened = {
+        name: padded(moves[name], generator.MAX_PAST, axis=-1)
+        for name in ("options", "earlier", "same_place")
+    }
     return {name: padded(array, _TARGETS) for name, array in {**moves, **widened}.items()}
 
 
@@ -165,7 +169,12 @@ class Flows(_StGanStage):
         return state if total is None else running_mean(state, total, flows.VALUES, flows.DEVIATION)
 
 
-class Likelihood(_StGanStage):
+class _NetworkStage(_StGanStage):
+    def sample_rate(self, context: Context, state: State) -> float:
+        return sample_rate(state, _ENOUGH_USERS)
+
+
+class Likelihood(_NetworkStage):
     """The generator, by maximum likelihood."""
 
     @staticmethod
@@ -185,7 +194,7 @@ class Likelihood(_StGanStage):
         return _with_new_fakes(context, state, _rng(context, step)) if step.ends_stage else state
 
 
-class Adversarial(_StGanStage):
+class Adversarial(_NetworkStage):
     """The discriminator, by binary cross-entropy. After each round the generator takes a REINFORCE step."""
 
     @staticmethod
