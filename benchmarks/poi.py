@@ -1,4 +1,4 @@
-"""Next-place accuracy on real check-ins: by method, by epsilon, without each component, and for newcomers.
+"""Next-place accuracy on real check-ins: by method, by epsilon, and for newcomers.
 
 Each run's figures are kept as JSON in --cache, so an interrupted benchmark goes on where it stopped.
 Prints Markdown. `poi_protocol.py` says how the data are prepared and scored.
@@ -10,7 +10,7 @@ import sys
 import time
 from collections import deque
 from dataclasses import asdict, dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -38,19 +38,17 @@ class Run:
     method: str = "private"
     seed: int = 0
     epsilon: float = 4
-    without: str = ""
     case: str = "silos"
 
     @property
     def name(self):
-        return "-".join(str(value) for value in asdict(self).values() if value != "")
+        return "-".join(str(value) for value in asdict(self).values())
 
 
 def runs(names, seeds):
     """The most telling first."""
     kinds = [
         *({"method": method} for method in ("alone", "pooled", "private")),
-        {"without": "pkd"},
         *({"case": "newcomers", "method": method} for method in ("alone", "private")),
     ]
     yield from (Run(name, **kind) for name in names for kind in kinds)
@@ -60,8 +58,6 @@ def runs(names, seeds):
     later = [
         {"epsilon": 1},
         *({"case": "one-date", "method": method} for method in ("alone", "private")),
-        {"without": "stgan"},
-        {"without": "gkd"},
         {"epsilon": 2},
         {"epsilon": 8},
     ]
@@ -96,17 +92,10 @@ def arrange(name, case):
     return members, scored
 
 
-def switches(without):
-    return {without: False} if without else {}
-
-
-@lru_cache(maxsize=1)
 def shared_state(run):
     catalog, members = federation_of(run.data).catalog, arrange(run.data, run.case)[0]
     public = pd.DataFrame(catalog.columns())
-    job = plan_job(
-        get_task("poi"), members, public, settings=switches(run.without), epsilon=run.epsilon, seed=run.seed
-    )
+    job = plan_job(get_task("poi"), members, public, settings={}, epsilon=run.epsilon, seed=run.seed)
     ((_, snapshot, _),) = deque(private_steps(job, members), maxlen=1)
     return snapshot.for_silos.state
 
@@ -114,12 +103,10 @@ def shared_state(run):
 def measure(run):
     scored = arrange(run.data, run.case)[1]
     tables = {name: table.select(~test).compact() for name, (table, test) in scored.items()}
-    settings = PlaceSettings(**switches(run.without))
-    context = Context(settings=settings, public=federation_of(run.data).catalog, seed=run.seed)
+    context = Context(settings=PlaceSettings(), public=federation_of(run.data).catalog, seed=run.seed)
     began = time.process_time()
     if run.method == "private":
-        # PKD plays no part in the shared track.
-        state = shared_state(replace(run, without="") if run.without == "pkd" else run)
+        state = shared_state(run)
         fits = {name: fitting.fit(table, context, state, None) for name, table in tables.items()}
     else:
         fits = DEFAULT_BASELINES[run.method](Experiment(get_task("poi"), context, tables, train_shared=None))
@@ -129,7 +116,6 @@ def measure(run):
     return {
         **{part: asdict(accuracy) for part, accuracy in parts.items()},
         "by_silo": {name: evaluation.score(*each)["all"].ndcg10 for name, each in ranks.items()},
-        "readings": [dict(fit.metrics) for fit in fits.values()],
         "cpu_seconds": seconds,
     }
 
@@ -140,7 +126,6 @@ def main():
     parser.add_argument("--cache", type=Path, required=True, help="a folder for each run's figures")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--no-runs", action="store_true", help="only print what the cache holds")
-    parser.add_argument("--plot", type=Path, help="write the figure here")
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)
     results = []
@@ -151,7 +136,7 @@ def main():
             file.write_text(json.dumps(measure(run)))
         if file.exists():
             results.append(asdict(run) | json.loads(file.read_text()))
-    poi_tables.report(poi_tables.Results(results), arguments.data, arguments.plot)
+    poi_tables.report(poi_tables.Results(results), arguments.data)
 
 
 if __name__ == "__main__":

@@ -107,13 +107,11 @@ def rows_among(table, frame):
 
 
 def shared_track(run, folder):
-    """The job, and its last state. PKD plays no part in it."""
+    """The job, and its last state."""
     federation, settings = federation_of(run.data), {run.without: False} if run.without else {}
     tables = list(federation.training.values())
     job = plan_job(TASK, tables, federation.catalog, settings=settings, epsilon=4, seed=run.seed)
-    file = (
-        folder / f"{replace(run, method='private', without=run.without.replace('pkd', '')).name}.safetensors"
-    )
+    file = folder / f"{replace(run, method='private').name}.safetensors"
     if run.method in DEFAULT_BASELINES:
         return job, None
     if not file.exists():
@@ -147,14 +145,14 @@ def slices(table, rows, users):
     }
 
 
-def measure(run, folder):
-    """By column: the accuracy, and how many requests it rests on."""
-    federation, models, hits = federation_of(run.data), models_of(run, folder), {}
+def hits_of(data, models):
+    """By column: whether each request was a hit."""
+    federation, hits = federation_of(data), {}
     users = sum(len(table.users) for table in federation.silos.values())
     for name, table in federation.silos.items():
         rows = federation.test[name]
         ranks, new = models[name].ranks(table, rows), rows[table.first_visits[rows]]
-        if run.data == GETNEXT:
+        if data == GETNEXT:
             found = {f"Acc@{k}": ranks <= k for k in (1, 5, 10)}
         else:
             discovered = models[name].ranks(table, new, CandidateFilter(new_only=True)) <= 10
@@ -162,7 +160,14 @@ def measure(run, folder):
             found["all, Acc@1"] = ranks == 1
         for title, each in found.items():
             hits.setdefault(title, []).extend(each.tolist())
-    return {title: [np.mean(each), len(each)] for title, each in hits.items() if len(each) >= MIN_REQUESTS}
+    return {title: np.array(each, float) for title, each in hits.items() if len(each) >= MIN_REQUESTS}
+
+
+def measure(run, folder):
+    """By column: the accuracy, and how many requests it rests on."""
+    return {
+        title: [each.mean(), len(each)] for title, each in hits_of(run.data, models_of(run, folder)).items()
+    }
 
 
 def summary(values):
@@ -174,7 +179,7 @@ def main():
     parser.add_argument("data", nargs="*", default=[*DEALING, GETNEXT])
     parser.add_argument("--cache", type=Path, required=True, help="a folder for each run's figures")
     parser.add_argument("--methods", nargs="*", default=["alone", "private", "pooled"], help="or synthetic")
-    parser.add_argument("--without", nargs="*", default=[], choices=["stgan", "gkd", "pkd"])
+    parser.add_argument("--without", nargs="*", default=[], choices=["stgan", "gkd"])
     parser.add_argument("--runs", type=int, default=1)
     arguments = parser.parse_args()
     arguments.cache.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
-"""The tables and the figure of `poi.py`."""
+"""The tables of `poi.py`."""
 
 import numpy as np
-from matplotlib.figure import Figure
 from timing import print_table
 
 METHODS = ("alone", "private", "pooled")
@@ -13,7 +12,7 @@ MEASURES = {
     "revisits, Acc@1": ("revisits", "acc1"),
     "new places, Acc@10": ("new", "acc10"),
 }
-_USUAL = {"method": "private", "epsilon": 4, "without": "", "case": "silos"}
+_USUAL = {"method": "private", "epsilon": 4, "case": "silos"}
 
 
 class Results:
@@ -82,14 +81,13 @@ def _weighted(runs, part, name):
     return np.average([each[part][name] for each in runs], weights=[each[part]["requests"] for each in runs])
 
 
-def variations(results, names):
-    for key, values in (("epsilon", EPSILONS), ("without", ("", "stgan", "gkd", "pkd"))):
-        rows = [
-            [name, measure, *(results.cell(measure, data=name, **{key: value}) for value in values)]
-            for name in names
-            for measure in ("Acc@1", "NDCG@10")
-        ]
-        print_table(["data", "", *(f"{key} {value}" if value else "whole method" for value in values)], rows)
+def by_epsilon(results, names):
+    rows = [
+        [name, measure, *(results.cell(measure, data=name, epsilon=epsilon) for epsilon in EPSILONS)]
+        for name in names
+        for measure in ("Acc@1", "NDCG@10")
+    ]
+    print_table(["data", "", *(f"epsilon {epsilon}" for epsilon in EPSILONS)], rows)
 
 
 def own_ids(results, names):
@@ -101,41 +99,6 @@ def own_ids(results, names):
     print_table(["Acc@1", "the catalogue's ids", "each silo's own ids"], rows)
 
 
-def choices(results, names):
-    rows = []
-    for name in names:
-        fits = [fit for each in results.where(data=name) for fit in each["readings"]]
-        chosen = [sum(fit[f"{what}_weight"] > 0 for fit in fits) for what in ("distillation", "synthetic")]
-        rows.append([name, len(fits), *chosen, np.mean([fit["shared_weight"] for fit in fits])])
-    print_table(["data", "fits", "chose to distil", "chose synthetic data", "mean shared weight"], rows)
-
-
-def plot(results, names, path):
-    figure = Figure(figsize=(3.2 * len(names), 3), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        for method, colour in (("pooled", "tab:green"), ("alone", "tab:grey")):
-            values = results.values("NDCG@10", data=name, method=method)
-            axes.axhspan(values.min(), values.max(), color=colour, alpha=0.15, linewidth=0)
-            axes.axhline(values.mean(), color=colour, linestyle="--", label=method)
-        measured = [epsilon for epsilon in EPSILONS if results.where(data=name, epsilon=epsilon)]
-        axes.plot(
-            measured, [results.mean("NDCG@10", data=name, epsilon=e) for e in measured], label="private"
-        )
-        for epsilon in measured:
-            values = results.values("NDCG@10", data=name, epsilon=epsilon)
-            axes.plot([epsilon] * len(values), values, "o", color="tab:blue", markersize=4)
-        axes.set(title=name, xlabel="epsilon", xscale="log")
-        axes.set_xticks(EPSILONS, map(str, EPSILONS))
-        axes.minorticks_off()
-    figure.axes[0].set_ylabel("NDCG@10")
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
-    )
-    figure.savefig(path, dpi=120)
-
-
-def report(results, names, figure):
-    for table in (by_method, gains, newcomers, variations, choices, own_ids):
+def report(results, names):
+    for table in (by_method, gains, newcomers, by_epsilon, own_ids):
         table(results, names)
-    if figure:
-        plot(results, names, figure)

@@ -8,18 +8,20 @@ import torch
 import fedkg
 from fedkg import simulate
 from fedkg.engine.plan import lay_out
+from fedkg.task.earlier import Earlier
 from fedkg.task.registry import get_task
 from fedkg.task.trial import Joined
 from fedkg.tasks.poi.common import examples, place_profiles, state_keys
 from fedkg.tasks.poi.common.candidate_sampling import top_candidates
 from fedkg.tasks.poi.common.candidate_set import CANDIDATE_FEATURES, CandidateSet
+from fedkg.tasks.poi.common.catalog import Catalog
 from fedkg.tasks.poi.common.discovery_set import top_discoveries
 from fedkg.tasks.poi.common.history import History
 from fedkg.tasks.poi.common.scorer import SHARED, SHARED_DISCOVERY, cross_entropy, kl_divergence, prior_logits
 from fedkg.tasks.poi.common.user_features import USER_FEATURES
 from fedkg.tasks.poi.config import PlaceSettings
-from fedkg.tasks.poi.data.tables import read, units
-from fedkg.tasks.poi.personal import data_splits, fitting
+from fedkg.tasks.poi.data.tables import pack_public, read, units
+from fedkg.tasks.poi.personal import data_splits, discovery_training, fitting
 from fedkg.tasks.poi.personal.answering import Questions
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 from fedkg.tasks.poi.personal.collaborative_features import COLLABORATIVE_FEATURES
@@ -242,6 +244,20 @@ def test_a_local_stgan_gives_pkd_synthetic_check_ins_to_try(run, monkeypatch):
     assert len(given[0]) > 100
 
 
+def test_pkd_draws_discovery_towards_the_teacher_unless_held_out_visits_say_otherwise(run, model):
+    splitter = data_splits.Splitter(run.tables["east"], model.feature_store, np.random.default_rng(0))
+    training, held_out = splitter.first_visits()
+    contrary = replace(model.ranker, discovery_blend=-3 * model.ranker.discovery_blend)
+
+    def distance(held_out, teacher):
+        networks, blend = discovery_training.train(training, held_out, None, teacher, 0)
+        rankers = contrary, PersonalRanker(discovery=networks, discovery_blend=blend)
+        return kl_divergence(*(training.scored_by(each.discovery_logits) for each in rankers)).mean()
+
+    assert distance(None, contrary) < 0.9 * distance(None, None)
+    assert distance(held_out, contrary) == distance(held_out, None)
+
+
 def test_a_model_is_promoted_only_if_no_worse(run, plain, model, monkeypatch):
     table = run.tables["east"]
     useless = PersonalRanker(shared=run.state[state_keys.WEIGHTS].numpy(), blend=np.float32([-9, 0, 0, 0]))
@@ -258,6 +274,24 @@ def test_a_silo_with_next_to_no_data_still_gets_a_model(run, frames, ask, rows, 
     ).save(tmp_path)
     answer = ask(fedkg.load(tmp_path), frames["east"], "east-0", LATER)
     assert len({place.poi_id for place in answer}) == 10
+
+
+def test_a_later_job_keeps_the_earlier_profiles_by_place_id(run, catalog_frame):
+    """Its catalogue has lost the first place, and every one of its steps is lost."""
+    catalog = Catalog.unpack(pack_public(catalog_frame[1:]))
+    context = replace(run.context, settings=PlaceSettings(stgan=False), public=catalog)
+    state = initial_state(context, Earlier(context=run.context, state=run.state, units=300, deviations={}))
+    for step in lay_out(stages(context.settings)[:2]):
+        state = step.stage.apply_update(context, step, state, None)
+    before, after = (
+        dict(zip(ids[place], rows.tolist(), strict=True))
+        for ids, each in ((run.context.public.ids, run.state), (catalog.ids, state))
+        for place, rows, _ in [place_profiles.released(each)]
+    )
+    kept = before.keys() & after.keys()
+    assert (
+        len(kept) > 50 and "001" in kept and all(after[name] == pytest.approx(before[name]) for name in kept)
+    )
 
 
 def test_lost_steps_leave_a_usable_state(plain):

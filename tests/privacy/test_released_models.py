@@ -100,7 +100,7 @@ def test_the_clipped_sum_equals_a_loop_over_single_units(case, monkeypatch):
         assert np.linalg.norm(fast - clipped.sum(0)) < 1e-3 * clip
     # Also batches of as many rows as some axis is long, where a wrong broadcast would go unnoticed.
     unit, batch = singles[0]
-    for count in {length for tensor in batch.tensors.values() for length in tensor.shape if length < 100}:
+    for count in {length for tensor in batch.tensors.values() for length in tensor.shape if 0 < length < 100}:
         monkeypatch.setattr(Encoded, "batch_size", count)
         fast = unnoised(job, [unit], step, state, clip)[: vectors.shape[1]]
         assert np.linalg.norm(fast - clipped[0]) < 1e-4 * clip

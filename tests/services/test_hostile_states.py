@@ -9,6 +9,7 @@ import torch
 
 from fedkg.privacy.clipping import whole_clip
 from fedkg.privacy.population import Population
+from fedkg.task.stage import METER_WEIGHT
 from fedkg.tasks.poi.common.state_keys import COUNTS, POPULARITY, UNITS, WEIGHTS
 from fedkg.transport.messages import params_to_wire
 from fedkg_proto import fedkg_pb2 as wire
@@ -17,7 +18,9 @@ from stand_ins import StandInCoordinator
 
 pytestmark = pytest.mark.promises
 
-FIRST_GRADIENT_STEP = 14
+
+def steps_of(hub, stage):
+    return [step for step in hub.job.spec.steps if step.stage.name == stage]
 
 
 @pytest.fixture
@@ -30,7 +33,8 @@ def sums(monkeypatch):
     return made
 
 
-def test_a_user_who_is_sampled_first_fills_no_cache_for_the_others(tmp_path, sums):
+@pytest.mark.parametrize("stage", ["discovery", "recommender"])
+def test_a_user_who_is_sampled_first_fills_no_cache_for_the_others(tmp_path, sums, stage):
     hub = StandInCoordinator(tmp_path, "abc", users=20)
     hub.plan(epsilon=1, groups=2)
     hub.form()
@@ -38,7 +42,7 @@ def test_a_user_who_is_sampled_first_fills_no_cache_for_the_others(tmp_path, sum
     later = {**first, POPULARITY: torch.arange(40.0) ** 3, COUNTS: torch.full_like(first[COUNTS], 1e9)}
     home, path = hub.homes["a"], hub.data / "silos/a.csv"
     header, *rows = path.read_text().splitlines(keepends=True)
-    steps = hub.job.spec.steps[FIRST_GRADIENT_STEP : FIRST_GRADIENT_STEP + 2]
+    steps = steps_of(hub, stage)[:2]
     users = hub.job.units(hub.job.task.read(path))
 
     def run(units):
@@ -66,11 +70,12 @@ def test_nothing_that_the_coordinator_chooses_decides_who_is_sampled(tmp_path, s
     for name in "bc":
         (hub.data / f"silos/{name}.csv").write_bytes((hub.data / "silos/a.csv").read_bytes())
     hub.form()
+    step = steps_of(hub, "recommender")[0]
     half = {**hub.snapshot.state, UNITS: torch.tensor(40_000.0)}
     for name in "abc":
-        assert hub.step(name, FIRST_GRADIENT_STEP, half).HasField("release")
+        assert hub.step(name, step.index, half).HasField("release")
     assert len({each.tobytes() for each in sums}) == 3
-    assert all(0 < each[-3] / (0.15 * 0.15) < 39 for each in sums)
+    assert all(0 < each[-3] / (METER_WEIGHT * step.stage.clip) < 39 for each in sums)
 
 
 @pytest.mark.parametrize(("name", "value"), [(COUNTS, 3e38), (POPULARITY, -1.0), (WEIGHTS, 2.0**40)])

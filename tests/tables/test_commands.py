@@ -46,10 +46,10 @@ def pooled(city):
 def test_the_synthetic_city(city):
     tables = silos("poi", city).values()
     assert sorted(len(table.users) for table in tables) == [120, 240, 360, 480]
-    assert all(np.ptp([20, 50, *np.diff(table.starts)]) == 30 for table in tables)
+    assert all(np.ptp([9, 76, *np.diff(table.starts)]) == 67 for table in tables)
     said = run("data", "check", "poi", city / "silos/hillside.csv", "--catalog", city / "catalog.csv")
     assert "units: 120\n" in said
-    assert "places: 800\n  match_rate: 1.0\n" in said
+    assert "places: 3,000\n  match_rate: 1.0\n" in said
 
 
 def test_silos_whose_place_ids_all_differ_give_the_same_units(city):

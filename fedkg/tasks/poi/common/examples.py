@@ -40,6 +40,11 @@ class Examples:
         known, new = (each.float().permute(2, 0, 1).numpy() for each in (self.known, self.new))
         return Features(known, new, self.context.numpy().T, self.weight.numpy())
 
+    def scored_by(self, logits: Callable[[Features], Array]) -> Tensor:
+        """In parts, since `Features` take twice the memory."""
+        parts = (self[start : start + 2048].features() for start in range(0, len(self), 2048))
+        return torch.from_numpy(np.concatenate(list(map(logits, parts))))
+
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 

@@ -8,10 +8,10 @@ from fedkg.tasks.poi.common.discovery_set import PRIOR
 from fedkg.tasks.poi.common.examples import Examples
 from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.network import log_weights
-from fedkg.tasks.poi.common.scorer import SHARED_DISCOVERY, Scorer, cross_entropy
+from fedkg.tasks.poi.common.scorer import SHARED_DISCOVERY, Scorer, cross_entropy, distillation_loss
 from fedkg.tasks.poi.personal.discovery_features import FEATURES
 from fedkg.tasks.poi.personal.optimising import minimise
-from fedkg.tasks.poi.personal.ranker import DISCOVERY_ARCHITECTURE
+from fedkg.tasks.poi.personal.ranker import DISCOVERY_ARCHITECTURE, PersonalRanker
 
 DISCOVERY = Scorer(DISCOVERY_ARCHITECTURE)
 
@@ -30,27 +30,33 @@ _SILO_PRIOR = {
     "trend_of_weeks": 0.05,
 }
 _FURTHER = 0.7
+"""The part of `_SILO_PRIOR` that is added to the shared network, which has made up for the rest."""
+DISTILLATION = 0.5
 _SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 _SHARE_DEVIATION = 0.2
 """Of the Gaussian prior around the usual share, so that a few held-out check-ins cannot decide alone."""
 
 
 def train(
-    training: Examples | None, held_out: Examples | None, shared: Tensor | None, seed: int
+    training: Examples | None,
+    held_out: Examples | None,
+    shared: Tensor | None,
+    teacher: PersonalRanker | None,
+    seed: int,
 ) -> tuple[Array, Array]:
-    """Both networks' weights, and their blend."""
+    """Both networks' weights, and their blend. The second also tries PKD, if there is a `teacher`."""
     prior = [(PRIOR | _SILO_PRIOR).get(name, 0.0) for name in FEATURES]
     start = torch.stack([DISCOVERY.linear(DISCOVERY.start(each), prior) for each in (seed, seed + 1)])
     if shared is not None:
-        widened = DISCOVERY.widened(SHARED_DISCOVERY, shared, seed + 1)
-        # The shared network has made up for some of what only a silo's features tell.
-        further = DISCOVERY.linear(
-            torch.zeros_like(widened), [_SILO_PRIOR.get(name, 0.0) for name in FEATURES]
-        )
-        start[1] = widened + _FURTHER * further
-    weights = _tuned(start, training, EPOCHS, seed)
+        further = [_FURTHER * _SILO_PRIOR.get(name, 0.0) for name in FEATURES]
+        start[1] = DISCOVERY.widened(SHARED_DISCOVERY, shared, seed + 1)
+        start[1] += DISCOVERY.linear(torch.zeros_like(start[1]), further)
+    options = [_tuned(start, training, EPOCHS, seed)]
+    if teacher is not None and len(teacher.discovery):
+        options.insert(0, torch.cat([options[0][:1], _tuned(start[1:], training, EPOCHS, seed, teacher)]))
     usual = 0.5 if shared is None else 0.75
-    share = usual if held_out is None else _second_share(weights, held_out, usual)
+    outcomes = [(*_second_share(weights, held_out, usual), weights) for weights in options]
+    _, share, weights = min(outcomes, key=lambda outcome: outcome[0])
     return weights.numpy(), np.array([1 - share, share], np.float32)
 
 
@@ -59,15 +65,21 @@ def adapted(networks: Array, training: Examples | None, seed: int) -> tuple[Arra
     return _tuned(torch.tensor(networks[:1]), training, ADAPTING_EPOCHS, seed).numpy(), np.ones(1, np.float32)
 
 
-def _tuned(start: Tensor, training: Examples | None, epochs: int, seed: int) -> Tensor:
+def _tuned(
+    start: Tensor, training: Examples | None, epochs: int, seed: int, teacher: PersonalRanker | None = None
+) -> Tensor:
     if training is None:
         return start
-    prior = _prior(training)
+    taught = prior = _prior(training)
+    if teacher is not None:
+        taught = training.scored_by(teacher.discovery_logits)
 
     def loss(change: Tensor, rows: Tensor) -> Tensor:
-        batch = training[rows]
+        batch, weight = training[rows], DISTILLATION * (teacher is not None)
         logits = prior[rows] + _logits(start + change, batch)
-        return cross_entropy(logits, batch.label.expand(len(start), -1)).mean(1).sum()
+        return (
+            distillation_loss(taught[rows], logits, batch.label.expand(len(start), -1), weight).mean(1).sum()
+        )
 
     rng, zeros = torch.Generator().manual_seed(seed), torch.zeros_like(start)
     change, _ = minimise(loss, zeros, len(training), epochs=epochs, rates=(RATE, 0), decay=DECAY, rng=rng)
@@ -83,12 +95,14 @@ def _prior(examples: Examples) -> Tensor:
     return torch.from_numpy(log_weights(examples.weight.numpy()))
 
 
-def _second_share(weights: Tensor, held_out: Examples, usual: float) -> float:
-    """The second network's MAP weight. A corrupted shared network gets none."""
+def _second_share(weights: Tensor, held_out: Examples | None, usual: float) -> tuple[float, float]:
+    """The held-out loss, and the second network's MAP weight. A corrupted shared network gets none."""
+    if held_out is None:
+        return 0.0, usual
     prior, (first, second) = _prior(held_out), _logits(weights, held_out)
 
     def error(share: float) -> float:
         loss = cross_entropy(prior + first.lerp(second, share), held_out.label).sum()
         return float(loss) + ((share - usual) / _SHARE_DEVIATION) ** 2 / 2
 
-    return min(_SHARES, key=error)
+    return min((error(share), share) for share in _SHARES)

@@ -46,7 +46,9 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
 
     # A job of 0.1.0 trained no network for discovery.
     shared_discovery = (state or {}).get(state_keys.DISCOVERY_WEIGHTS)
-    discovery, blend = discovery_training.train(*splitter.first_visits(), shared_discovery, seed)
+    discovery, blend = discovery_training.train(
+        *splitter.first_visits(), shared_discovery, teacher if settings.pkd else None, seed
+    )
     ranker = replace(ranker, discovery=discovery, discovery_blend=blend)
 
     model, cases = PlaceModel(store, ranker), splits.cases

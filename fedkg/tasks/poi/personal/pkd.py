@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedkg.task.stage import State
+from fedkg.tasks.poi.common import network
 from fedkg.tasks.poi.common.examples import Examples
 from fedkg.tasks.poi.common.scorer import SHARED, Scorer, cross_entropy, distillation_loss, prior_logits
 from fedkg.tasks.poi.common.state_keys import UNITS, WEIGHTS
@@ -44,13 +45,8 @@ class DistillationDataset:
 
     def __init__(self, examples: Examples, teacher: PersonalRanker | None = None) -> None:
         self.examples = examples
-        parts = [examples[start : start + 2048] for start in range(0, len(examples), 2048)]
-        self._prior = torch.cat([prior_logits(part) for part in parts])
-        self._teacher = (
-            self._prior
-            if teacher is None
-            else torch.cat([torch.from_numpy(teacher(part.features())) for part in parts])
-        )
+        self._prior = examples.scored_by(network.prior_logits)
+        self._teacher = self._prior if teacher is None else examples.scored_by(teacher)
 
     def loss(self, weights: Tensor, rows: Tensor, distillation: float) -> Tensor:
         batch = self.examples[rows]

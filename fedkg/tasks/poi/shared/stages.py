@@ -22,7 +22,7 @@ from fedkg.tasks.poi.common.state_keys import (
     UNITS,
 )
 from fedkg.tasks.poi.config import PlaceSettings
-from fedkg.tasks.poi.shared import counts, scorer_stages
+from fedkg.tasks.poi.shared import counts, profiles, scorer_stages
 from fedkg.tasks.poi.shared.scorer_stages import Discovery, Recommender
 from fedkg.tasks.poi.stgan import flows, homes, training
 
@@ -88,6 +88,7 @@ def initial_state(context: Context, earlier: Earlier | None) -> State:
         PROFILES: torch.zeros(place_profiles.SIZE),
         PROFILES_DEVIATION: torch.tensor(0.0),
         **(counts.carried_over(earlier, context.public) if earlier else {}),
+        **(profiles.carried_over(earlier, context.public) if earlier else {}),
     }
     return {**state, **training.initial_state(context.public, earlier)} if context.settings.stgan else state
 
@@ -133,7 +134,8 @@ class Profiles(Stage[tuple[Places, Array]]):
         return Statistic(place_profiles.SIZE)
 
     def apply_update(self, context: Context, step: Step, state: State, total: Total | None) -> State:
-        return state if total is None else running_mean(state, total, PROFILES, PROFILES_DEVIATION)
+        state = state if total is None else running_mean(state, total, PROFILES, PROFILES_DEVIATION)
+        return profiles.pooled_with_earlier(state) if step.ends_stage else state
 
 
 class _AdversarialThenBases(training.Adversarial):
