@@ -22,6 +22,7 @@ from scipy.stats import mannwhitneyu
 from timing import print_table
 
 from fedkg.engine.independence import Trial
+from fedkg.engine.plan import lay_out
 from fedkg.engine.planning import plan_job
 from fedkg.privacy import population
 from fedkg.privacy.batching import draws
@@ -30,12 +31,15 @@ from fedkg.task.optimisers import weights_of, with_weights
 from fedkg.task.registry import get_task, task_names
 from fedkg.task.units import Units
 from fedkg.tasks.poi.common.state_keys import ENOUGH_USERS, UNITS
+from fedkg.tasks.poi.config import PlaceSettings
+from fedkg.tasks.poi.shared.stages import stages
 from fedkg_crypto.hashing import keyed_hash
 from populations import job_of
 from stand_ins import StandInCoordinator, set_policy
 
 COLUMNS = ["stage", "cases", "that moved", "largest move, clips", "others' largest move"]
-FIRST_GRADIENT_STEP, TIMED_STEPS = 14, 10
+_PLAN = lay_out(stages(PlaceSettings(stgan=False)))
+FIRST_GRADIENT_STEP, TIMED_STEPS = next(step.index for step in _PLAN if step.stage.name == "discovery"), 10
 
 
 def sums(folder, cases):

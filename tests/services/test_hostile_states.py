@@ -108,7 +108,11 @@ def test_a_coordinator_cannot_have_users_encoded_again_and_again_by_switching_st
     monkeypatch.setattr(repeats, "MAX_REPEATS_PER_DAY", 3)
     hub, ready = StandInCoordinator(tmp_path, "abc"), []
     hub.form()
-    ahead = wire.Step(job=hub.hash, params=params_to_wire(hub.params(FIRST_GRADIENT_STEP)), model=hub.model())
+    ahead = wire.Step(
+        job=hub.hash,
+        params=params_to_wire(hub.params(steps_of(hub, "recommender")[0].index)),
+        model=hub.model(),
+    )
     for index in range(4):
         assert hub.step("a", index).HasField("release")
         ready.append(hub.ask("a", prepare=ahead).HasField("accepted"))

@@ -1,5 +1,7 @@
 """The names of the shared track's results in a job's state."""
 
+import math
+
 from fedkg.task.stage import State
 
 WEIGHTS = "recommender.weights"
@@ -23,5 +25,7 @@ UNITS = "counts.units"
 ENOUGH_USERS = 20_000
 
 
-def sample_rate(state: State, enough: int = ENOUGH_USERS) -> float:
+def sample_rate(state: State, enough: float = math.inf) -> float:
+    """For a stage that needs no more than `enough` users."""
+    enough = min(enough, ENOUGH_USERS)
     return enough / max(float(state[UNITS]), enough)

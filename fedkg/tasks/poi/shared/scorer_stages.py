@@ -1,7 +1,7 @@
 """The stages that train the shared scorers: natural gradient steps, GKD, and iterate averaging."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
@@ -152,6 +152,10 @@ class Discovery(_ScorerStage):
     """The shared network for new places, on users' first visits."""
 
     optimiser, steps_per_basis = DISCOVERY, 1
+
+    def prepare(self, context: Context, state: State) -> _Sampling:
+        """Its gradient is limited by the number of first visits, however many users there are."""
+        return replace(_Sampling.of(context, state), targets=MAX_TARGETS)
 
     @staticmethod
     def encode(sampling: _Sampling, unit: Unit, rng: np.random.Generator) -> Inputs | None:
