@@ -20,15 +20,13 @@ from fedkg.simulation import private_steps
 from fedkg.tasks.poi.personal import evaluation
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
 
-VISITS = "personal.collaborative_features"
-
 
 def changes(case, tables):
     rows, users = sum(map(len, tables)), sum(len(table.users) for table in tables)
     if case == "job":
         return {"users in the sampled stages, a quarter": {"common.state_keys.ENOUGH_USERS": users // 4}}
     return {
-        "a place's visitors and moves, times 8": {f"{VISITS}.MAX_VISITORS": 256, f"{VISITS}.MAX_MOVES": 2048},
+        "a place's visitors and moves, an eighth": {"personal.feature_store.MAX_VISITORS": 32},
         "a user's check-ins to learn from, all": {
             f"{module}.MAX_TARGETS": 256 for module in ("common.candidate_sampling", "personal.data_splits")
         },

@@ -18,9 +18,7 @@ from fedkg.tasks.poi.common.history import Array, History, along
 from fedkg.tasks.poi.common.statistics import COLUMNS, TRIED, lifts, summed, visit_patterns
 from fedkg.tasks.poi.common.user_features import F32, evaluate
 
-# A query reads at most this many visitors of one place, and moves from it.
-MAX_VISITORS = 32
-MAX_MOVES = 256
+_MOVES_PER_VISITOR = 8
 _NONE = np.zeros(0, np.int32)
 _NO_VISITS = _NONE, _NONE, np.zeros((0, COLUMNS), F32), _NONE, np.zeros((0, place_profiles.CONTEXT), F32)
 _NO_ROWS = (*_NO_VISITS, _NONE, _NONE, _NONE, np.zeros(0, F32))
@@ -133,12 +131,12 @@ def _moves(users: Array, history: History) -> tuple[Array, ...]:
 class VisitIndex:
     """Visits, indexed by user and by place. The user -1 is someone whom it does not hold."""
 
-    def __init__(self, visits: Visits, places: int) -> None:
+    def __init__(self, visits: Visits, places: int, max_visitors: int) -> None:
         self.visits, self.places = visits, places
         self.by_user = InvertedIndex.of(visits.user, int(visits.user.max(initial=0)) + 1)
         self.places_of = InvertedIndex(self.by_user.starts, visits.place[self.by_user.rows].astype(np.intp))
-        self.by_place = InvertedIndex.of(visits.place, places, MAX_VISITORS)
-        self.by_origin = InvertedIndex.of(visits.origin, places, MAX_MOVES)
+        self.by_place = InvertedIndex.of(visits.place, places, max_visitors)
+        self.by_origin = InvertedIndex.of(visits.origin, places, _MOVES_PER_VISITOR * max_visitors)
         self.patterns = summed(visits.place, visits.pattern, places + 1).astype(F32)
         self.user_norm = np.bincount(visits.user).astype(F32) ** 0.25
 

@@ -25,6 +25,7 @@ from fedkg.tasks.poi.personal.own_places import OwnPlaces
 from fedkg.tasks.poi.personal.windows import latest_windows
 
 MAX_USERS = 50_000
+MAX_VISITORS = 256
 _ROUNDING = 1e-5
 """Counts below this are float32 rounding error, left by subtracting a user's contribution."""
 
@@ -38,6 +39,8 @@ class FeatureStore:
     """The ids of the users in `visits`, so that each can be left out of their own features."""
     profiles: Profiles
     """The other silos' part of the release."""
+    max_visitors: int
+    """How many of one place's visitors a query reads. The scorers' weights depend on it."""
 
     @classmethod
     def of(cls, table: CheckIns, catalog: Catalog, state: State | None, seed: int) -> Self:
@@ -52,7 +55,14 @@ class FeatureStore:
         if state is not None:
             others = _other_silos(counts, state, places, len(catalog))
             counts, profiles = counts + others, _other_profiles(visits, state, others)
-        return cls(own_places, PlaceCounts.of(counts, places), visits, table.users[chosen].tolist(), profiles)
+        return cls(
+            own_places,
+            PlaceCounts.of(counts, places),
+            visits,
+            table.users[chosen].tolist(),
+            profiles,
+            MAX_VISITORS,
+        )
 
     def alone(self) -> "FeatureStore":
         """The store of the same rows without a shared track."""
@@ -82,6 +92,7 @@ class FeatureStore:
             visits.with_places(kept_places),
             list(compress(self.users, ~gone)),
             self.profiles,
+            self.max_visitors,
         )
 
     @cached_property
@@ -90,7 +101,7 @@ class FeatureStore:
 
     @cached_property
     def _visit_index(self) -> VisitIndex:
-        return VisitIndex(self.visits, len(self.own_places.places))
+        return VisitIndex(self.visits, len(self.own_places.places), self.max_visitors)
 
     @cached_property
     def _number_of(self) -> dict[str, int]:

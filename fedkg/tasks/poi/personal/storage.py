@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import safetensors.numpy
+from pydantic import PositiveInt
 from safetensors import SafetensorError
 
 from fedkg.errors import InputError
@@ -39,6 +40,8 @@ class _Texts(Settings):
     further_categories: list[str]
     users: list[str]
     validation: Validation
+    max_visitors: PositiveInt = 32
+    """Format 1 does not state it."""
 
 
 @contextmanager
@@ -87,6 +90,7 @@ def write_store(folder: Path, store: FeatureStore, validation: Validation) -> No
         further_categories=list(own.further_categories),
         users=list(store.users),
         validation=validation,
+        max_visitors=store.max_visitors,
     )
     arrays = {
         "index": own.index,
@@ -119,4 +123,4 @@ def read_store(folder: Path) -> tuple[FeatureStore, Validation]:
         visits = Visits(*(arrays[name] for name in _VISITS))
     if len(own.ids) != len(own.index) or len(own.places) != len(counts.popularity):
         raise InputError(f"the files in {folder} do not belong to one model")
-    return FeatureStore(own, counts, visits, texts.users, profiles), texts.validation
+    return FeatureStore(own, counts, visits, texts.users, profiles, texts.max_visitors), texts.validation
