@@ -93,11 +93,11 @@ def test_a_silo_gains_from_a_good_shared_model_and_not_from_noise():
 
 
 def test_a_silo_measures_once_for_each_job_or_on_request_and_shows_it(tmp_path):
-    hub = after_a_job(tmp_path, users=80)
+    hub = after_a_job(tmp_path, users=40)
     personal.catch_up(hub.home, "poi")
     personal.refresh(hub.home, None)
     [(_, job, gain)] = measured(hub.versions.dataset)
-    assert job == 1 and 30 <= gain.parts[0].rows <= 50
+    assert job == 1 and gain.parts[0].rows == 30
     [metric] = gain_metrics([hub.versions.dataset])
     values = {
         each.labels["bound"]: each.value for each in metric.samples if each.labels["rows"] == "all check-ins"

@@ -222,6 +222,13 @@ def test_no_model_of_the_trial_learns_from_or_is_chosen_on_its_check_ins(run, pl
     assert len(rows) > 40 and len(learnt) > len(table) / 2 and set(learnt).isdisjoint(asked)
 
 
+@pytest.mark.parametrize(("users", "reserved"), [(20, 0), (40, 30), (200, pytest.approx(100, abs=20))])
+def test_a_fit_reserves_enough_check_ins_or_none_and_keeps_some_to_validate_on(run, catalog, users, reserved):
+    table = run.tables["west"].select(run.tables["west"].user < users)
+    rows = data_splits.reserved_rows(table, FeatureStore.of(table, catalog, None, 0))
+    assert len(rows) == reserved and set(rows) <= set(table.starts[1:] - 1)
+
+
 def test_a_store_without_the_shared_track_is_that_of_a_fit_alone(run, model, catalog):
     found, alone = (
         model.feature_store.alone(),

@@ -25,7 +25,9 @@ MAX_EXAMPLES = 200_000
 MAX_QUERIES = 2 * MAX_EXAMPLES
 MAX_RANKED = 1_500
 HELD_OUT = 0.1
-RESERVED_USERS, MAX_RESERVED, MAX_RESERVED_A_USER = 0.5, 2_000, 10
+RESERVED_USERS, MAX_RESERVED_USERS = 0.5, 0.8
+"""The share of users: as a rule, and where it takes more to reach `MIN_RESERVED` rows."""
+MIN_RESERVED, MAX_RESERVED, MAX_RESERVED_A_USER = 30, 2_000, 10
 _NO_ROWS = np.zeros(0, int)
 
 
@@ -64,13 +66,20 @@ def reserved_rows(table: CheckIns, store: FeatureStore) -> Array:
     """The latest tenth, and at least one, of the check-ins of some users who have two or more.
 
     A hash of the id picks the users, so that an earlier model, which may teach this one, reserved theirs too.
-    Only those in the store count, since only they can be left out of the released counts.
+    Only those in the store count, since only they can be left out of the released counts. A silo with too
+    few to measure anything reserves none.
     """
     lengths = np.diff(table.starts)
     draw = np.array([zlib.crc32(user.encode(errors="replace")) for user in table.users]) / 2**32
-    chosen = (lengths > 1) & (draw < RESERVED_USERS) & (store.numbers_of(table.users) >= 0)
-    counts, order = chosen * (lengths // 10).clip(1, MAX_RESERVED_A_USER), np.argsort(draw, kind="stable")
-    counts[order[counts[order].cumsum() > MAX_RESERVED]] = 0
+    counts = (
+        (lengths // 10).clip(1, MAX_RESERVED_A_USER) * (lengths > 1) * (store.numbers_of(table.users) >= 0)
+    )
+    order = np.argsort(draw, kind="stable")
+    total = counts[order].cumsum()
+    needed = (total - counts[order] < MIN_RESERVED) & (total <= MAX_RESERVED_USERS * counts.sum())
+    counts[order] *= needed | ((draw[order] < RESERVED_USERS) & (total <= MAX_RESERVED))
+    if counts.sum() < MIN_RESERVED:
+        return _NO_ROWS
     return np.flatnonzero(np.arange(len(table)) >= (table.starts[1:] - counts)[table.user])
 
 

@@ -11,11 +11,10 @@ from fedkg.tasks.poi.common.history import Array
 from fedkg.tasks.poi.common.places import position_km
 from fedkg.tasks.poi.data.check_ins import CheckIns
 from fedkg.tasks.poi.personal.candidate_filter import CandidateFilter
-from fedkg.tasks.poi.personal.data_splits import reserved_rows
+from fedkg.tasks.poi.personal.data_splits import MIN_RESERVED, reserved_rows
 from fedkg.tasks.poi.personal.fitting import without_shared_track
 
 _K = 10
-_MIN_ROWS = 30
 _SHORT_HISTORY, _AWAY_KM = 5, 100
 _EXPLANATION = (
     f"They are users' latest check-ins. Acc@{_K} is how often the place visited was among the {_K} offered, "
@@ -34,7 +33,7 @@ def trial(table: CheckIns, joined: Joined) -> Trial:
         is_share=True,
         explanation=_EXPLANATION,
         score=lambda _, hits: float(hits.mean()),
-        parts=_outcomes(table, joined, rows) if len(rows) >= _MIN_ROWS else (),
+        parts=_outcomes(table, joined, rows) if len(rows) else (),
     )
 
 
@@ -58,7 +57,7 @@ def _outcomes(table: CheckIns, joined: Joined, rows: Array) -> list[Outcomes]:
         whole.where("short histories", rows - table.starts[user] < _SHORT_HISTORY),
         whole.where("travellers", away),
     ]
-    return [whole, *(each for each in slices if len(each.unit) >= _MIN_ROWS)]
+    return [whole, *(each for each in slices if len(each.unit) >= MIN_RESERVED)]
 
 
 def _km_from_home(table: CheckIns, rows: slice) -> float:
