@@ -115,7 +115,7 @@ class Factors:
         """Of a product of two Gram entries, relative to its four rows' norms, and with room to spare.
 
         A dot product of n terms, in any order, is off by at most n u / (1 - n u) times its two norms, where u
-        is the unit roundoff (Higham, "Accuracy and stability of numerical algorithms", section 3.1).
+        is the unit roundoff.
         """
         terms = self.shape[1] if self.is_lookup else sum(self.shape)
         roundoff = 2.0**-24 if self._in_float32 else 2.0**-53
@@ -158,10 +158,10 @@ def _is_small(shape: tuple[int, int], right: Tensor) -> bool:
 def _precision(shape: tuple[int, int], right: Tensor) -> torch.dtype:
     """Of Gram matrices. Only MKL's float32 is sure not to be TF32 or bfloat16, which settings can choose."""
     backends: Any = torch.backends
-    lowered = backends.mkldnn.matmul.fp32_precision not in ("none", "ieee") or torch.is_autocast_enabled(
-        "cpu"
+    unlowered = backends.mkldnn.matmul.fp32_precision in ("none", "ieee")
+    plain = (
+        right.is_cpu and backends.mkl.is_available() and unlowered and not torch.is_autocast_enabled("cpu")
     )
-    plain = right.is_cpu and backends.mkl.is_available() and not lowered
     return torch.float32 if plain and _is_small(shape, right) else torch.float64
 
 
@@ -230,11 +230,11 @@ def gathered(batches: Iterable[Computed]) -> Iterator[Computed]:
         return _joined(gradients), torch.cat(losses), np.concatenate(keys)
 
     for batch in batches:
-        gradients = batch[0]
+        gradients, losses, _ = batch
         if not gradients.factors or gradients.values >= _ENOUGH_VALUES:
             yield batch
             continue
-        layout = tuple((each.start, each.shape, each.left.shape[1:]) for each in gradients.factors)
+        layout = losses.dtype, *((each.start, each.shape, each.left.shape[1:]) for each in gradients.factors)
         waiting[layout].append(batch)
         parts = [each for each, _, _ in waiting[layout]]
         if sum(each.values for each in parts) >= _ENOUGH_VALUES or sum(map(len, parts)) >= _ENOUGH_UNITS:

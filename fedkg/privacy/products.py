@@ -34,6 +34,8 @@ _RELATIVE_ERROR, _ABSOLUTE_ERROR = 2.0**-21, 0.501
 _ROWS_PER_PRODUCT = 512
 # A product of bytes is padded to a multiple of this many rows, so that each of its sizes can be tried first.
 _ROW_STEP = 128
+# Trying a wider matrix would take more memory than a step.
+_MAX_TRIED_WIDTH = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,8 @@ def has_byte_kernel(shape: tuple[int, int]) -> bool:
     torch's kernel is slow without it, saturates if oneDNN is held to older instructions, and gives arbitrary
     values for some shapes. So it is first tried on each shape, by Freivalds's check, with extreme bytes.
     """
-    if not (torch.cpu.get_capabilities().get("avx512_vnni") and torch.backends.mkldnn.enabled):
+    offered = torch.cpu.get_capabilities().get("avx512_vnni") and torch.backends.mkldnn.enabled
+    if not offered or max(shape) > _MAX_TRIED_WIDTH:
         return False
     rng, extremes = np.random.default_rng(0), np.array([-128, -127, 126, 127], np.int8)
     left, right = (torch.tensor(rng.choice(extremes, (_ROWS_PER_PRODUCT, width))) for width in shape)

@@ -126,6 +126,14 @@ def test_no_norm_is_below_the_exact_one(width):
         assert (some.row_norms[1] >= some.right.double().norm(dim=2).numpy()).all()
 
 
+@pytest.mark.parametrize("width", [1, 7, 661, 20_000])
+def test_a_rows_norm_does_not_depend_on_the_other_rows(width):
+    rows = torch.randn(9, 3, width, generator=torch.Generator().manual_seed(0))
+    for kind in np.float32, np.float64:
+        apart = [factors.squared_rows(each[None], kind)[0] for each in rows]
+        assert np.array_equal(factors.squared_rows(rows, kind), apart)
+
+
 def test_gram_matrices_stay_in_float64_where_float32_might_mean_less():
     right = torch.ones(1, 2, 64)
     with torch.autocast("cpu"):
