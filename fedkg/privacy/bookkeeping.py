@@ -53,9 +53,13 @@ class Recorder(KeyedDropout):
         self._names = {id(weight): name for name, weight in weights.items()}
         self._following = dict(pairwise(weights))
         self._probes = None if probes is None else iter(probes)
-        self._replacements |= {functional.linear: self._linear, functional.embedding: self._embedding}
         self.calls: list[Call] = []
         self.inputs: list[Tensor] = []
+
+    def _replacement(self, func: Any) -> Any:
+        if func is functional.linear:
+            return self._linear
+        return self._embedding if func is functional.embedding else super()._replacement(func)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if id(weight) not in self._names or weight.dim() != 2:

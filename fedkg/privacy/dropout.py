@@ -14,6 +14,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+_SPATIAL_AXES = {
+    functional.dropout: 0,
+    functional.dropout1d: 1,
+    functional.dropout2d: 2,
+    functional.dropout3d: 3,
+}
+
 
 class KeyedDropout(TorchFunctionMode):
     """Takes the place of dropout in any module, attention included. `uniform(count)` gives a unit's draws."""
@@ -21,13 +28,12 @@ class KeyedDropout(TorchFunctionMode):
     def __init__(self, uniform: Callable[[int], Tensor]) -> None:
         super().__init__()
         self._uniform = uniform
-        self._replacements: dict[object, Callable[..., Tensor]] = {
-            functional.dropout: partial(self._dropout, 0),
-            functional.dropout1d: partial(self._dropout, 1),
-            functional.dropout2d: partial(self._dropout, 2),
-            functional.dropout3d: partial(self._dropout, 3),
-            functional.scaled_dot_product_attention: self._attention,
-        }
+
+    def _replacement(self, func: Any) -> Any:
+        """Bound anew: keeping the methods would keep a step's weights until the next collection."""
+        if func in _SPATIAL_AXES:
+            return partial(self._dropout, _SPATIAL_AXES[func])
+        return self._attention if func is functional.scaled_dot_product_attention else func
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -36,7 +42,7 @@ class KeyedDropout(TorchFunctionMode):
             # torch leaves a mode while it handles a call, and this call has dropout inside.
             with self:
                 return redispatch_function(func, types, args, kwargs)
-        return self._replacements.get(func, func)(*args, **kwargs or {})
+        return self._replacement(func)(*args, **kwargs or {})
 
     def _dropout(
         self, spatial_axes: int, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False

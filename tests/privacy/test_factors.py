@@ -1,5 +1,7 @@
 """Book-keeping clipping: on crafted factors, and on models that are large enough to choose it."""
 
+import gc
+import weakref
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -260,6 +262,23 @@ def computed(module, loss, x, on_fault=faults.stop):
     keys = np.arange(len(x), dtype=np.uint64) << np.uint64(32)
     batch = UnitBatch(keys, {"x": x}, np.arange(len(x)))
     return [some for some, _, _ in unit_gradients(Gradient(module, loss, 1.0), [batch], CPU, on_fault)]
+
+
+def test_a_steps_copies_of_the_weights_do_not_wait_for_the_garbage_collector():
+    copies = []
+
+    def noting(module, batch):
+        copies.append(weakref.ref(module))
+        return loss(module, batch)
+
+    # The first use imports much of torch, which leaves cycles of its own.
+    computed(nn.Linear(64, 64), loss, torch.randn(2, 1, 64))
+    gc.disable()
+    try:
+        computed(nn.Linear(64, 64), noting, torch.randn(2, 1, 64))
+        assert copies and not any(each() for each in copies)
+    finally:
+        gc.enable()
 
 
 def test_a_matrix_that_is_also_used_directly_or_for_many_rows_is_written_out():
