@@ -1,5 +1,7 @@
 """The periods that measure the gain from joining reach neither model, nor the shared track."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,25 +14,32 @@ from fedkg.task.trial import Joined
 from fedkg.task.units import Unit
 from fedkg.tasks.sales.common.series import FeatureSchema
 from fedkg.tasks.sales.config import SalesSettings
+from fedkg.tasks.sales.personal.fitting import trial_alone
 from fedkg.tasks.sales.shared.sampling import sample_series
 
 TASK = get_task("sales")
 
 
-def test_the_scored_sales_change_neither_the_shared_state_nor_either_forecast(shop, quick):
+def test_the_scored_sales_change_neither_the_shared_state_nor_either_model(shop, quick):
     rows = shop(0, series=4, days=80).drop(columns="customers")
     latest = rows.date > rows.date.max() - pd.Timedelta(days=10)
     factors = np.where(latest, np.random.default_rng(0).uniform(0.5, 3, len(rows)), 1)
-    states, outcomes = [], []
+    states, forecasts = [], []
     for table in map(TASK.read, (rows, rows.assign(sales=rows.sales * factors))):
-        job = plan_job(TASK, [table], None, settings=quick | {"horizon": 16})
+        job = plan_job(TASK, [table], None, settings=quick)
         states.append(train_without_privacy(job, [table]))
         model = TASK.fit(table, job.context, states[-1], None).model
-        outcomes += TASK.trial(table, Joined(job.context, states[-1], model)).parts
+        trials = model.trial, trial_alone(table, job.context)[0]
+        forecasts.append(
+            [
+                replace(model, forecaster=each).forecast(rows[~latest], rows[latest]).forecast
+                for each in trials
+            ]
+        )
     assert all(torch.equal(states[0][name], states[1][name]) for name in states[0])
-    before, after = outcomes
-    assert len(before.truth) == latest.sum() and not np.allclose(before.truth, after.truth)
-    np.testing.assert_allclose([before.joined, before.alone], [after.joined, after.alone], rtol=1e-3)
+    np.testing.assert_allclose(*forecasts, rtol=1e-3)
+    [outcomes] = TASK.trial(table, Joined(job.context, states[-1], model)).parts
+    assert set(outcomes.truth) == set((rows.sales * factors)[latest])
 
 
 def test_the_lone_model_is_the_trial_of_an_ordinary_fit_alone(sales_run):

@@ -17,7 +17,7 @@ from fedkg.tasks.sales.personal.forecaster import Forecaster
 from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.splits import ValidationSplit, target_periods
 
-_MAX_SERIES = 2000
+_MAX_SERIES, _ORIGINS = 500, 5
 _FIT_NOISE = 0.005  # Tuned: the WAPE of fits with different seeds.
 
 
@@ -28,7 +28,10 @@ def trial(table: SalesTable, joined: Joined) -> Trial:
         parts = _outcomes(split, joined.model.trial, alone, joined.context.seed) if split.tested else []
         ahead = max(min(split.horizon, split.tested.stop - split.cutoff), 1)
         latest, ahead_text = (counted(n, PERIOD_NAMES[table.frequency]) for n in (len(split.tested), ahead))
-        explanation = f"They are the latest {latest} of sales, forecast up to {ahead_text} ahead."
+        explanation = (
+            f"They are the latest {latest} of sales, forecast from several dates up to {ahead_text} ahead. "
+            "In another season the gain may differ."
+        )
     return Trial(
         metric="WAPE",
         meaning="the forecast error",
@@ -48,9 +51,9 @@ def _outcomes(split: ValidationSplit, joined: Forecaster, alone: Forecaster, see
     start = max(min(tested.stop - split.horizon, tested.start), split.cutoff)
     before, during = (table.owner[observed & rows] for rows in (period < start, split.is_tested(period)))
     chosen = np.random.default_rng(seed).permutation(np.intersect1d(before, during))[:_MAX_SERIES]
-    asked = replace(
-        split, origins=dict.fromkeys(chosen.tolist(), np.arange(start, tested.stop, split.horizon))
-    )
+    # Several origins, as the gain from one depends on what came just before it.
+    origins = np.arange(start, tested.stop, min(split.horizon, -(-(tested.stop - start) // _ORIGINS)))
+    asked = replace(split, origins=dict.fromkeys(chosen.tolist(), origins))
     ours, theirs = joined.windows(asked), alone.windows(asked)
     first, last = period[table.starts[:-1]], period[table.starts[1:] - 1]
     # The shared track leaves out fewer periods of a short series.
