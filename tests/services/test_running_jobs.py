@@ -107,7 +107,7 @@ def in_anothers_name(instruction, report):
 
 def claiming_all_steps(instruction, report):
     if instruction.HasField("job_offer"):
-        report.accepted.next_step = 15
+        report.accepted.next_step = 100
     return report
 
 

@@ -16,7 +16,7 @@ from fedkg.tasks.poi.personal.ranker import DISCOVERY_ARCHITECTURE, PersonalRank
 DISCOVERY = Scorer(DISCOVERY_ARCHITECTURE)
 
 # All of these are tuned.
-EPOCHS, ADAPTING_EPOCHS = 5, 3
+EPOCHS = 5
 RATE = 0.3
 DECAY = 0.6
 """Weights decay towards their start, so a silo with few examples stays close to it."""
@@ -45,15 +45,14 @@ def train(
     seed: int,
 ) -> tuple[Array, Array]:
     """Both networks' weights, and their blend. The second also tries PKD, if there is a `teacher`."""
-    prior = [(PRIOR | _SILO_PRIOR).get(name, 0.0) for name in FEATURES]
-    start = torch.stack([DISCOVERY.linear(DISCOVERY.start(each), prior) for each in (seed, seed + 1)])
+    start = torch.stack([_untrained(seed), _untrained(seed + 1)])
     if shared is not None:
         further = [_FURTHER * _SILO_PRIOR.get(name, 0.0) for name in FEATURES]
         start[1] = DISCOVERY.widened(SHARED_DISCOVERY, shared, seed + 1)
         start[1] += DISCOVERY.linear(torch.zeros_like(start[1]), further)
-    options = [_tuned(start, training, EPOCHS, seed)]
+    options = [_tuned(start, training, seed)]
     if teacher is not None and len(teacher.discovery):
-        options.insert(0, torch.cat([options[0][:1], _tuned(start[1:], training, EPOCHS, seed, teacher)]))
+        options.insert(0, torch.cat([options[0][:1], _tuned(start[1:], training, seed, teacher)]))
     usual = 0.5 if shared is None else 0.75
     outcomes = [(*_second_share(weights, held_out, usual), weights) for weights in options]
     _, share, weights = min(outcomes, key=lambda outcome: outcome[0])
@@ -61,12 +60,22 @@ def train(
 
 
 def adapted(networks: Array, training: Examples | None, seed: int) -> tuple[Array, Array]:
-    """As `train`, for the first network on its own, tuned on examples from another feature store."""
-    return _tuned(torch.tensor(networks[:1]), training, ADAPTING_EPOCHS, seed).numpy(), np.ones(1, np.float32)
+    """As `train` without a shared network, on a sample of the examples from another feature store.
+
+    The first of the fitted `networks` is one start, since it has learnt from all of the silo's first visits.
+    """
+    start = torch.stack([torch.tensor(networks[0]), _untrained(seed + 1)])
+    return _tuned(start, training, seed).numpy(), np.full(2, 0.5, np.float32)
+
+
+def _untrained(seed: int) -> Tensor:
+    return DISCOVERY.linear(
+        DISCOVERY.start(seed), [(PRIOR | _SILO_PRIOR).get(name, 0.0) for name in FEATURES]
+    )
 
 
 def _tuned(
-    start: Tensor, training: Examples | None, epochs: int, seed: int, teacher: PersonalRanker | None = None
+    start: Tensor, training: Examples | None, seed: int, teacher: PersonalRanker | None = None
 ) -> Tensor:
     if training is None:
         return start
@@ -82,7 +91,7 @@ def _tuned(
         )
 
     rng, zeros = torch.Generator().manual_seed(seed), torch.zeros_like(start)
-    change, _ = minimise(loss, zeros, len(training), epochs=epochs, rates=(RATE, 0), decay=DECAY, rng=rng)
+    change, _ = minimise(loss, zeros, len(training), epochs=EPOCHS, rates=(RATE, 0), decay=DECAY, rng=rng)
     return start + change
 
 

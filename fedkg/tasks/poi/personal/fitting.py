@@ -18,7 +18,8 @@ from fedkg.tasks.poi.personal.model import PlaceModel
 from fedkg.tasks.poi.personal.ranker import PersonalRanker
 
 SYNTHETIC_USERS = 40
-ADAPTED_USERS = 0.2
+ADAPTED_USERS, ADAPTED_FOR_DISCOVERY = 0.2, 0.5
+"""Tuned: with fewer users, `without_shared_track` falls short of a fit alone."""
 MIN_HELD_OUT = 100
 """With fewer held-out check-ins, validation could not tell whether synthetic ones help."""
 
@@ -71,14 +72,15 @@ def fit(table: CheckIns, context: Context, state: State | None, previous: PlaceM
 def without_shared_track(table: CheckIns, model: PlaceModel, reserved: Array, seed: int) -> PlaceModel:
     """Stands in for a fit alone, at a fraction of its cost. `model` was fitted on this table.
 
-    The networks that owe nothing to the shared ones have already learnt from all of the silo's examples. They
-    are tuned, on a sample of users, to the features that the silo's own counts give.
+    The silo's networks have already learnt from all of its examples. They are tuned, on a sample of users, to
+    the features that its own counts give.
     """
     assert isinstance(model.ranker, PersonalRanker)
     store = model.feature_store.alone()
     splitter = Splitter(table, store, np.random.default_rng(seed), 0, reserved, ADAPTED_USERS)
     ranker = pkd.adapted(model.ranker, splitter.all_visits().training, seed)
-    discovery, blend = discovery_training.adapted(model.ranker.discovery, splitter.first_visits()[0], seed)
+    first_visits, _ = replace(splitter, sampled=ADAPTED_FOR_DISCOVERY).first_visits()
+    discovery, blend = discovery_training.adapted(model.ranker.discovery, first_visits, seed)
     return PlaceModel(store, replace(ranker, discovery=discovery, discovery_blend=blend))
 
 
