@@ -129,7 +129,8 @@ def test_a_misbehaving_silo_is_named_and_the_others_finish(
     hub_process, owner, silos, submit, tamper, why, most_lost
 ):
     silos["c"].tamper = tamper
-    job = finish_resuming(hub_process, owner, submit(deadline_s=3 if "deadline" in why else 60))
+    # The plan ends before the silo's second backoff does.
+    job = finish_resuming(hub_process, owner, submit(steps=1, deadline_s=3 if "deadline" in why else 60))
     assert job.steps_lost <= most_lost
     cohorts = [
         entry.fields for entry in Home(hub_process.home(COORDINATOR) / "coordinator").journal.entries()
