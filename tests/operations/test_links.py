@@ -129,7 +129,7 @@ def test_the_doctor_tells_problems_apart(federation, start_proxy, monkeypatch, t
         patch.setattr(doctor.time, "time", lambda: datetime.now(UTC).timestamp() + 900)
         assert problems() == ["clock"]
     with monkeypatch.context() as patch:
-        patch.setattr(client, "PROTOCOL", 0)
+        patch.setattr(client, "_METADATA", ((client.options.PROTOCOL_HEADER, "0"),))
         assert problems() == ["version"]
 
     federation.run("a", "silo", "trust", "--remove", federation.fingerprints["b"])

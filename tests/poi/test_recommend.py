@@ -94,7 +94,11 @@ def test_a_changed_id_finds_its_history_and_unknown_users_are_counted(model, fra
     history = frames["east"].replace({"user_id": {"east-1": "7"}})
     requests = pd.DataFrame({"user_id": ["7", "7.0", "007", "nobody"], "timestamp": MORNING})
     result = model.recommend(history, requests, 3)
-    assert result.places[0] == result.places[1] == result.places[2] != result.places[3]
+    said = [[(each.poi_id, each.reason, each.new) for each in places] for places in result.places]
+    assert said[0] == said[1] == said[2] != said[3]
+    # Matrix products in float32 round by a row's place in the batch.
+    scores = np.array([[each.score for each in places] for places in result.places[:3]])
+    np.testing.assert_allclose(scores[1:], scores[[0, 0]], rtol=1e-5)
     assert result.without_history == ("nobody",)
     assert "1 of 4 users had no history: 'nobody'" in caplog.text
 

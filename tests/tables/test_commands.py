@@ -66,9 +66,9 @@ def test_silos_whose_place_ids_all_differ_give_the_same_units(city):
 def test_the_synthetic_retailers(tmp_path):
     get_task("sales").write_demo_data(tmp_path)
     tables = silos("sales", tmp_path).values()
-    assert sum(len(table.series) for table in tables) == 200
+    assert sum(len(table.series) for table in tables) == 210
     assert len({tuple(table.kinds) for table in tables}) == 4
-    assert sorted(table.starts[1] for table in tables) == [112, 546, 546, 546]
+    assert sorted(table.starts[1] for table in tables) == [42, 546, 546, 546]
 
 
 @pytest.mark.parametrize("by", ["region", "dirichlet", "random", "column:home_district"])
