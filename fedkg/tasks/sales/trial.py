@@ -18,7 +18,7 @@ from fedkg.tasks.sales.personal.metrics import wape
 from fedkg.tasks.sales.personal.splits import ValidationSplit, target_periods
 
 _MAX_SERIES, _ORIGINS = 500, 5
-_FIT_NOISE = 0.005  # Tuned: the WAPE of fits with different seeds.
+_FIT_NOISE = 0.005  # Two deviations are the 1% by which equally good fits may differ at promotion.
 
 
 def trial(table: SalesTable, joined: Joined) -> Trial:

@@ -51,6 +51,11 @@ def features_of(task: HasFeatures, declaration: Declaration, texts: Array) -> Ar
     return np.hstack(blocks)
 
 
+def unit_hash(unit: str) -> int:
+    """The same for an id in every job and refit."""
+    return zlib.crc32(unit.encode(errors="replace"))
+
+
 def is_held_out(unit: str) -> bool:
     """Whether a network leaves this unit out, in every job, so that its rows can measure the silo's gain."""
-    return zlib.crc32(unit.encode(errors="replace")) % 8 == 0
+    return unit_hash(unit) % 8 == 0

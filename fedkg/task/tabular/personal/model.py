@@ -1,6 +1,5 @@
 """A silo's personal tabular model: predicting, saving and loading."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from fedkg.task.result import Result
 from fedkg.task.tabular.columns import Declaration
 from fedkg.task.tabular.common.objectives import Array, expected
 from fedkg.task.tabular.common.scales import TARGET_MOMENTS
-from fedkg.task.tabular.common.shared_model import HasFeatures, SharedModel, features_of
+from fedkg.task.tabular.common.shared_model import HasFeatures, SharedModel, features_of, unit_hash
 from fedkg.task.tabular.data.declared import shared_rows
 from fedkg.task.tabular.data.reading import read_rows
 from fedkg.task.tabular.data.table import RowTable
@@ -178,4 +177,4 @@ class TabularModel(Model):
 
 def folds_of(table: RowTable) -> Array:
     """By the unit's id, so that a unit's rows stay together, and in the same fold at every refit."""
-    return table.unit.map(lambda unit: zlib.crc32(unit.encode(errors="replace")) % FOLDS, 0, int)
+    return table.unit.map(lambda unit: unit_hash(unit) % FOLDS, 0, int)

@@ -59,7 +59,7 @@ class Trees:
         import lightgbm
 
         mix = best_mix(parts, windows, usable & windows["has_last_year"])
-        # Errors count in units of sales. Half of that weight, in logs, goes into which rows are drawn.
+        # Errors count in units of sales, so rows are drawn, and then weighted, by the root of their scale.
         candidates = np.nonzero(usable)
         weights = np.sqrt(windows["scale"][candidates[0]])
         weights = weights.clip(max=np.quantile(weights, _MAX_WEIGHT))
